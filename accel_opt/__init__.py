@@ -1,0 +1,54 @@
+"""Multi-GPU optimizers for reinforcement learning, compiled from Aesara and PyTensor graphs.
+
+Names load on first use: importing this package starts neither MPI nor a JAX back end.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from accel_opt import _aesara_flags
+
+__version__ = "0.1.0"
+
+_aesara_flags.skip_blas_probe()
+
+_HOMES = {
+    "compile_function": "accel_opt.graph",
+    "A2cOptimizer": "accel_opt.optim.optimizers",
+    "DqnOptimizer": "accel_opt.optim.optimizers",
+    "PpoOptimizer": "accel_opt.optim.optimizers",
+    "NonFiniteError": "accel_opt.optim.progress",
+    "Single": "accel_opt.optim.strategies",
+    "Sync": "accel_opt.optim.strategies",
+    "RankError": "sync",
+    "world": "sync",
+}
+_MODULES = {"graph": "accel_opt.graph", "nn": "accel_opt.nn", "schedules": "accel_opt.schedules"}
+__all__ = sorted([*_HOMES, *_MODULES])
+
+if _typing.TYPE_CHECKING:
+    from accel_opt import graph as graph
+    from accel_opt import nn as nn
+    from accel_opt import schedules as schedules
+    from accel_opt.graph import compile_function as compile_function
+    from accel_opt.optim.optimizers import A2cOptimizer as A2cOptimizer
+    from accel_opt.optim.optimizers import DqnOptimizer as DqnOptimizer
+    from accel_opt.optim.optimizers import PpoOptimizer as PpoOptimizer
+    from accel_opt.optim.progress import NonFiniteError as NonFiniteError
+    from accel_opt.optim.strategies import Single as Single
+    from accel_opt.optim.strategies import Sync as Sync
+    from sync import RankError as RankError
+    from sync import world as world
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _MODULES:
+        return _importlib.import_module(_MODULES[name])
+    if name not in _HOMES:
+        raise AttributeError(f"module 'accel_opt' has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

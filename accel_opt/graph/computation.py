@@ -1,0 +1,162 @@
+"""A graph with its givens, updates and shared variables resolved: a pure function of its state."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from accel_opt.graph.feed import Feed, label
+from accel_opt.graph.library import (
+    T,
+    Variable,
+    is_shared,
+    is_stream,
+    is_variable,
+    op_name,
+    require_variable,
+)
+from accel_opt.graph.lowering import Lowered, LoweringError, Precision, Static
+from accel_opt.graph.residency import Cell, wide_types
+from accel_opt.graph.rules.indexing import index_limits
+from accel_opt.graph.walk import roots, substitute
+
+Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | None
+#: The values of shared variables, by the number of their cell.
+Scope: TypeAlias = dict[int, Any]
+
+
+def as_mapping(pairs: Pairs, role: str) -> dict[Variable, Variable]:
+    """Updates or givens as a dict, with each value of its key's type."""
+    mapping: dict[Variable, Variable] = {}
+    for key, value in pairs.items() if isinstance(pairs, Mapping) else pairs or ():
+        require_variable(key, f"Each key of {role}")
+        if key in mapping:
+            raise ValueError(f"{role} has two entries for {key}.")
+        if not is_stream(key):
+            value = value if is_variable(value) else T.as_tensor_variable(np.asarray(value, key.dtype))
+            # `w - 0.1 * g` is float64 under the default flags, and is meant for a float32 `w` all the same.
+            if np.can_cast(value.dtype, key.dtype, "same_kind"):
+                value = value.astype(key.dtype)
+        try:
+            mapping[key] = key.type.filter_variable(value, allow_convert=True)
+        except TypeError as error:
+            raise TypeError(f"In {role}, {key} is {key.type} but its value is {value.type}.") from error
+    return mapping
+
+
+def check_inputs(inputs: Iterable[Variable]) -> list[Variable]:
+    if is_variable(inputs):
+        raise TypeError("inputs must be a list of variables, even if there is only one.")
+    checked: list[Variable] = []
+    for position, variable in enumerate(inputs):
+        require_variable(variable, f"input {position}")
+        if is_shared(variable):
+            raise TypeError(f"{label(variable, position)} is a shared variable. Leave it out, or use givens.")
+        if any(variable is earlier for earlier in checked):
+            raise ValueError(f"{label(variable, position)} is listed twice.")
+        checked.append(variable)
+    return checked
+
+
+class Computation:
+    """``(arrays, scope) -> (outputs, changes to the scope)``, for JAX to trace.
+
+    ``arrays`` has a value for each input and then for each of ``bound``: variables, shared or not, that
+    the caller supplies itself. Every other shared variable is looked up in the scope.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        *,
+        updates: Pairs = None,
+        givens: Pairs = None,
+        bound: Sequence[Variable] = (),
+        precision: Precision = Precision(),  # noqa: B008  (frozen)
+    ) -> None:
+        replacements, changes = as_mapping(givens, "givens"), as_mapping(updates, "updates")
+        for variable in changes:
+            if not is_shared(variable):
+                raise TypeError(f"Only shared variables can be updated, and {variable} is not one.")
+        arguments = [*inputs, *bound]
+        while True:  # A default update may bring in further shared variables.
+            results = substitute([*outputs, *changes.values()], replacements)
+            free = roots(results, set(arguments))
+            pending = {
+                variable: variable.default_update
+                for variable in filter(is_shared, free)
+                if variable.default_update is not None and variable not in changes
+            }
+            if not pending:
+                break
+            changes.update(as_mapping(pending, "default updates"))
+        if missing := [str(variable) for variable in free if not is_shared(variable)]:
+            raise ValueError(f"The graph needs {', '.join(missing)}: add it to the inputs or the givens.")
+
+        # Clones of a shared variable have one cell between them, and so one value.
+        supplied = {Cell.of(variable): variable for variable in bound if is_shared(variable)}
+        clones = {v: supplied[Cell.of(v)] for v in free if Cell.of(v) in supplied}
+        shared = [variable for variable in free if variable not in clones]
+        names = [label(variable, position) for position, variable in enumerate(inputs)]
+        names += [repr(variable.name or "a shared variable") for variable in [*bound, *shared]]
+        named = {v: v.type(name=name) for v, name in zip([*arguments, *shared], names, strict=True)}
+        results = substitute(results, named | {clone: named[source] for clone, source in clones.items()})
+
+        self._lowered = Lowered(list(named.values()), results, precision)
+        self._n_inputs, self._n_outputs = len(inputs), len(outputs)
+        self.reads = [Cell.of(variable) for variable in shared]
+        self.writes = [Cell.of(variable) for variable in changes]
+        self.streams = {Cell.of(variable) for variable in [*shared, *changes] if is_stream(variable)}
+        static = self._check_static_inputs()
+        self.static = {cell for position, cell in enumerate(self.reads, len(arguments)) if position in static}
+        self.feed = Feed(inputs, precision, static)
+
+    def _check_static_inputs(self) -> set[int]:
+        for position, user in self._lowered.static_inputs.items():
+            root = self._lowered.inputs[position]
+            if is_stream(root) or root.ndim or np.dtype(root.dtype).kind not in "iu":
+                raise LoweringError(
+                    f"{op_name(user.outputs[0])} cannot be lowered here: the shape of its result depends on the "
+                    f"values in {root}, and XLA needs it to follow from shapes, constants and integer scalars. "
+                    "For a mask, use T.switch."
+                )
+        return set(self._lowered.static_inputs)
+
+    def __call__(self, arrays: Sequence[Any], scope: Scope) -> tuple[list[Any], Scope]:
+        results = self._lowered(*arrays, *(scope[cell.number] for cell in self.reads))
+        changes = {
+            cell.number: value if cell in self.streams else value.astype(cell.type.dtype)
+            for cell, value in zip(self.writes, results[self._n_outputs :], strict=True)
+        }
+        return results[: self._n_outputs], changes
+
+    def dry_run(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[int, int]]:
+        """Check shapes without computing anything.
+
+        Returns the outputs' shapes and dtypes, and for each input that serves as an index, the length of
+        the axis that it indexes.
+        """
+        positions = {root: position for position, root in enumerate(self._lowered.inputs[: self._n_inputs])}
+        limits: dict[int, int] = {}
+
+        def watch(node: Any, given: list[Any]) -> None:
+            for index, length in index_limits(node, given):
+                while op_name(index) in ("Cast", "DimShuffle", "Reshape", "ScalarFromTensor"):
+                    index = index.owner.inputs[0]
+                if index in positions:
+                    limits[positions[index]] = min(length, limits.get(positions[index], length))
+
+        with wide_types():
+            results = jax.eval_shape(
+                lambda *values: self._lowered(*values, watch=watch), *arrays, *map(self._outline, self.reads)
+            )
+        return results[: self._n_outputs], limits
+
+    def _outline(self, cell: Cell) -> Any:
+        if cell in self.static:
+            return Static(int(cell.value))
+        if cell in self.streams:
+            return jax.ShapeDtypeStruct((2,), np.uint32)
+        return jax.ShapeDtypeStruct(cell.shape if cell.block else np.shape(cell.peek()), cell.type.dtype)

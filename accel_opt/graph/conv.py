@@ -1,0 +1,175 @@
+"""2-D convolution and pooling as graph ops, which PyTensor lacks.
+
+Each op has a numpy ``perform``, so the library's own functions can evaluate these graphs too.
+Images are (batch, channels, rows, columns), filters (out channels, in channels, rows, columns).
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from accel_opt.graph.library import Apply, Node, Op, T, Variable, module
+
+Pair = tuple[int, int]
+
+
+def conv2d(
+    images: Variable, filters: Variable, *, stride: int | Pair = 1, padding: int | Pair = 0
+) -> Variable:
+    """Cross-correlate ``images`` with ``filters`` (which are not flipped), after padding with zeros."""
+    images, filters = _four_axes(images, "images"), _four_axes(filters, "filters")
+    dtype = np.result_type(images.dtype, filters.dtype).name
+    op = Conv2d(_pair(stride, "stride", 1), _pair(padding, "padding", 0))
+    return op(images.astype(dtype), filters.astype(dtype))
+
+
+def pool2d(
+    images: Variable,
+    size: int | Pair,
+    *,
+    stride: int | Pair | None = None,
+    mode: Literal["max", "mean"] = "max",
+) -> Variable:
+    """The maximum or mean of each whole window. ``stride`` defaults to ``size``."""
+    if mode not in ("max", "mean"):
+        raise ValueError(f"mode must be 'max' or 'mean', not {mode!r}.")
+    op = Pool2d(_pair(size, "size", 1), _pair(size if stride is None else stride, "stride", 1), mode)
+    return op(_four_axes(images, "images"))
+
+
+def _pair(value: int | Pair, name: str, least: int) -> Pair:
+    pair = np.broadcast_to(value, 2) if np.shape(value) in ((), (2,)) else None
+    if pair is None or pair.dtype.kind not in "iu" or pair.min() < least:
+        raise ValueError(f"{name} must be one or two integers of at least {least}, not {value!r}.")
+    return int(pair[0]), int(pair[1])
+
+
+def _four_axes(value: Any, name: str) -> Variable:
+    variable = T.as_tensor_variable(value)
+    if variable.ndim != 4:
+        raise ValueError(f"{name} must have 4 axes, but has {variable.ndim}.")
+    return variable if variable.dtype.startswith("float") else variable.astype("float32")
+
+
+def _windows(images: np.ndarray, size: Sequence[int], stride: Pair) -> Iterator[tuple[int, int, np.ndarray]]:
+    """For each place (i, j) within a window, a view of that element of every window."""
+    rows, columns = images.shape[2] - size[0] + 1, images.shape[3] - size[1] + 1
+    for i, j in np.ndindex(*size):
+        yield i, j, images[:, :, i : i + rows : stride[0], j : j + columns : stride[1]]
+
+
+class _ImageOp(Op):
+    #: The input whose type the result has, or None for a new stack of images.
+    like: int | None = None
+
+    def make_node(self, *inputs: Any) -> Node:
+        variables = [T.as_tensor_variable(value) for value in inputs]
+        fresh = T.TensorType(variables[0].dtype, shape=(None,) * 4)
+        return Apply(self, variables, [fresh() if self.like is None else variables[self.like].type()])
+
+    def perform(self, node: Node, inputs: Sequence[np.ndarray], outputs: list[list[Any]]) -> None:
+        outputs[0][0] = np.asarray(self.compute(*inputs), node.outputs[0].dtype)
+
+    def pullback(self, inputs: Sequence[Variable], outputs: Any, upstream: Sequence[Variable]) -> Any:
+        return self.backward(*inputs, upstream[0].astype(inputs[0].dtype))
+
+    if not hasattr(Op, "pullback"):
+        L_op = pullback
+
+
+class _Convolution(_ImageOp):
+    """Convolution is bilinear, so it and its two gradients are each other's gradients."""
+
+    __props__ = ("stride", "padding")
+
+    def __init__(self, stride: Pair, padding: Pair) -> None:
+        self.stride, self.padding = stride, padding
+
+    def twin(self, cls: type) -> Any:
+        return cls(self.stride, self.padding)
+
+    def padded(self, images: np.ndarray) -> np.ndarray:
+        return np.pad(images, [(0, 0), (0, 0), *((p, p) for p in self.padding)])
+
+
+class Conv2d(_Convolution):
+    def compute(self, images: np.ndarray, filters: np.ndarray) -> Any:
+        windows = _windows(self.padded(images), filters.shape[2:], self.stride)
+        return sum(np.einsum("bcyx,oc->boyx", view, filters[:, :, i, j]) for i, j, view in windows)
+
+    def backward(self, images: Variable, filters: Variable, top: Variable) -> list[Variable]:
+        return [self.twin(op)(images, filters, top) for op in (Conv2dImageGrad, Conv2dFilterGrad)]
+
+
+class Conv2dImageGrad(_Convolution):
+    """Takes (images, filters, top), the images for their shape alone."""
+
+    like = 0
+
+    def compute(self, images: np.ndarray, filters: np.ndarray, top: np.ndarray) -> Any:
+        result = self.padded(np.zeros_like(images))
+        for i, j, view in _windows(result, filters.shape[2:], self.stride):
+            view += np.einsum("boyx,oc->bcyx", top, filters[:, :, i, j])
+        (y, x), (rows, columns) = self.padding, images.shape[2:]
+        return result[:, :, y : y + rows, x : x + columns]
+
+    def backward(self, images: Variable, filters: Variable, top: Variable, up: Variable) -> list[Variable]:
+        return [
+            T.zeros_like(images),
+            self.twin(Conv2dFilterGrad)(up, filters, top),
+            self.twin(Conv2d)(up, filters),
+        ]
+
+
+class Conv2dFilterGrad(_Convolution):
+    """Takes (images, filters, top), the filters for their shape alone."""
+
+    like = 1
+
+    def compute(self, images: np.ndarray, filters: np.ndarray, top: np.ndarray) -> Any:
+        result = np.empty_like(filters)
+        for i, j, view in _windows(self.padded(images), filters.shape[2:], self.stride):
+            result[:, :, i, j] = np.einsum("boyx,bcyx->oc", top, view)
+        return result
+
+    def backward(self, images: Variable, filters: Variable, top: Variable, up: Variable) -> list[Variable]:
+        return [
+            self.twin(Conv2dImageGrad)(images, up, top),
+            T.zeros_like(filters),
+            self.twin(Conv2d)(images, up),
+        ]
+
+
+class _Pooling(_ImageOp):
+    __props__ = ("size", "stride", "mode")
+
+    def __init__(self, size: Pair, stride: Pair, mode: str) -> None:
+        self.size, self.stride, self.mode = size, stride, mode
+
+    def views(self, images: np.ndarray) -> list[np.ndarray]:
+        return [view for _, _, view in _windows(images, self.size, self.stride)]
+
+
+class Pool2d(_Pooling):
+    def compute(self, images: np.ndarray) -> Any:
+        return getattr(np, self.mode)(self.views(images), axis=0)
+
+    def backward(self, images: Variable, top: Variable) -> list[Variable]:
+        return [Pool2dGrad(self.size, self.stride, self.mode)(images, top)]
+
+
+class Pool2dGrad(_Pooling):
+    """Takes (images, top). Of equal maxima in a window, the first gets the gradient."""
+
+    like = 0
+
+    def compute(self, images: np.ndarray, top: np.ndarray) -> Any:
+        result = np.zeros_like(images)
+        views, winner = self.views(result), np.argmax(self.views(images), axis=0)
+        for place, view in enumerate(views):
+            view += top * (winner == place) if self.mode == "max" else top / len(views)
+        return result
+
+    def backward(self, images: Variable, top: Variable, up: Variable) -> list[Variable]:
+        return [T.zeros_like(images), module("gradient").grad_not_implemented(self, 1, top)]

@@ -1,0 +1,70 @@
+"""Checks and casts the arrays that a caller passes for a graph's inputs."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from accel_opt.graph.library import Variable
+from accel_opt.graph.lowering import Precision, Static
+
+
+def label(variable: Variable, position: int) -> str:
+    """How messages speak of an input."""
+    return f"input {position}" + (f" ({variable.name!r})" if variable.name else "")
+
+
+class Feed:
+    def __init__(self, inputs: Sequence[Variable], precision: Precision, static: Collection[int]) -> None:
+        self.labels = [label(variable, position) for position, variable in enumerate(inputs)]
+        self._dtypes = [precision(variable.type.dtype) for variable in inputs]
+        self._shapes = [variable.type.shape for variable in inputs]
+        self._fixed = [[(a, n) for a, n in enumerate(shape) if n is not None] for shape in self._shapes]
+        self._static = sorted(position for position in static if position < len(inputs))
+
+    def __call__(self, values: Sequence[Any], *, stacked: bool = False) -> list[Any]:
+        """The values as arrays of the inputs' dtypes. If ``stacked``, all but scalars have one more axis."""
+        if len(values) != len(self.labels):
+            raise ValueError(
+                f"Expected {len(self.labels)} arrays, one for each of [{', '.join(self.labels)}], "
+                f"but got {len(values)}."
+            )
+        arrays = []
+        for position, value in enumerate(values):
+            if type(value) is not np.ndarray or value.dtype != self._dtypes[position]:
+                value = self._cast(value, position)
+            shape = value.shape[1:] if stacked else value.shape
+            fixed = self._fixed[position]
+            if len(shape) != len(self._shapes[position]) or (fixed and any(shape[a] != n for a, n in fixed)):
+                wanted = ", ".join("any" if n is None else str(n) for n in self._shapes[position])
+                raise ValueError(
+                    f"{self.labels[position]} must have shape ({'steps, ' * stacked}{wanted}), "
+                    f"but the array has shape {value.shape}."
+                )
+            arrays.append(value)
+        for position in self._static:
+            if arrays[position].ndim:
+                raise ValueError(
+                    f"{self.labels[position]} decides a shape, so all steps must share one value."
+                )
+            arrays[position] = Static(int(arrays[position]))
+        return arrays
+
+    def _cast(self, value: Any, position: int) -> Any:
+        dtype, name = self._dtypes[position], self.labels[position]
+        if isinstance(value, jax.Array) and value.dtype == dtype:
+            return value
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array: {error}") from error
+        if array.dtype.kind not in ("biufc" if dtype.kind == "c" else "biuf"):
+            raise TypeError(f"{name} must hold {dtype} values, but the array holds {array.dtype}.")
+        if dtype.kind in "fc" or np.can_cast(array.dtype, dtype):
+            return array.astype(dtype, copy=False)
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(dtype)
+        if not np.array_equal(cast, array):
+            raise ValueError(f"{name} is {dtype}, which cannot hold the {array.dtype} values given for it.")
+        return cast

@@ -1,0 +1,60 @@
+"""``compile_function``: the library's ``function``, run by XLA."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from accel_opt.graph.computation import Computation, Pairs, Scope, check_inputs
+from accel_opt.graph.library import Variable, require_variable
+from accel_opt.graph.program import Program
+
+
+def compile_function(
+    inputs: Sequence[Variable],
+    outputs: Variable | Sequence[Variable] | Mapping[str, Variable] | None = None,
+    updates: Pairs = None,
+    givens: Pairs = None,
+    log_name: str | None = None,
+) -> Callable[..., Any]:
+    """Compile a graph into a function that takes one array for each input and returns numpy arrays.
+
+    Args:
+        inputs: The variables that the caller supplies. Unused ones are allowed.
+        outputs: A variable, or a list or dict of them; the result has the same form.
+        updates: New values for shared variables, which then stay on the device between calls.
+        givens: Substitutions to make in the outputs and updates.
+        log_name: The function's name in logs and profiles.
+
+    Raises:
+        LoweringError: If the graph holds an op that cannot run under XLA.
+    """
+    keys = list(outputs) if isinstance(outputs, Mapping) else None
+    single = outputs is not None and not isinstance(outputs, Mapping | list | tuple)
+    listed = (
+        [outputs] if single else list(outputs.values() if isinstance(outputs, Mapping) else outputs or ())
+    )
+    for position, output in enumerate(listed):
+        require_variable(output, f"output {position}")
+    computation = Computation(check_inputs(inputs), listed, updates=updates, givens=givens)
+
+    def body(scope: Scope, _: Any, *arrays: Any) -> tuple[Scope, Sequence[Any], Any]:
+        results, changes = computation(arrays, scope)
+        # With nothing to read back, the call would return while XLA still reads the caller's arrays.
+        return changes, (), results or [np.int8(0)]
+
+    program = Program(log_name or "function", body, [computation])
+    feed = computation.feed
+
+    def function(*arrays: Any) -> Any:
+        results = program(*feed(arrays))
+        if single:
+            return np.array(results[0])
+        if not listed:
+            jax.block_until_ready(results)
+            return []
+        values = [np.array(result) for result in results]
+        return values if keys is None else dict(zip(keys, values, strict=True))
+
+    return function

@@ -1,0 +1,208 @@
+"""Turns a graph into a function of JAX arrays, by applying one rule per node.
+
+Values that follow from shapes and constants stay numpy arrays while the function is traced. That is
+what lets ``T.arange(x.shape[0])``, reshapes and trip counts be static, as XLA needs them to be.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from accel_opt.graph.library import Constant, Node, Variable, is_stream, jax_dispatch, op_name
+from accel_opt.graph.rewrite import simplify
+from accel_opt.graph.walk import nodes_in_order
+
+_SHAPE_OPS = ("Shape", "Shape_i")
+
+
+class LoweringError(NotImplementedError):
+    """A graph holds an op, or a use of one, that cannot run under XLA."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """Maps the dtypes of a graph to those that it is computed in."""
+
+    demote: bool = False
+
+    def __call__(self, dtype: Any) -> np.dtype:
+        dtype = np.dtype(dtype)
+        if self.demote and dtype in (np.float64, np.complex128):
+            return np.dtype(np.float32 if dtype.kind == "f" else np.complex64)
+        return dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How to compute one node."""
+
+    function: Callable[..., Any]
+    #: The arguments that decide a shape, and so have to be known while tracing.
+    static: Iterable[int] = ()
+    #: Whether numpy computes the node instead when all its arguments are known.
+    folds: bool = True
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """An integer that passes through ``jax.jit`` untraced: each value is compiled for itself."""
+
+    value: int
+
+
+Builder = Callable[[Node, Precision], Rule]
+_F = TypeVar("_F", bound=Callable[..., Any])
+_builders: dict[type | str, Builder] = {}
+
+
+def lowers(*ops: type | str) -> Callable[[Builder], Builder]:
+    """Register a builder of rules. The libraries' ops go by name, as their modules vary by version."""
+
+    def register(builder: Builder) -> Builder:
+        _builders.update(dict.fromkeys(ops, builder))
+        return builder
+
+    return register
+
+
+def register_lowering(op_class: type) -> Callable[[_F], _F]:
+    """Teach the compiler an op: decorate ``function(op, *arrays)``, which computes it with JAX.
+
+    The function returns an array, or a sequence of them if the op has several outputs.
+    """
+
+    def register(function: _F) -> _F:
+        _builders[op_class] = lambda node, _: Rule(lambda *arrays: function(node.op, *arrays), folds=False)
+        return function
+
+    return register
+
+
+def rule_for(node: Node, precision: Precision) -> Rule:
+    """The rule for the op's most specific class: ours if we have one, else the library's."""
+    try:
+        for cls in type(node.op).__mro__:
+            from_library = cls.__module__.startswith(("aesara.", "pytensor."))
+            if builder := _builders.get(cls) or (_builders.get(cls.__name__) if from_library else None):
+                return builder(node, precision)
+            if cls in jax_dispatch.jax_funcify.registry:
+                break
+        return Rule(library_rule(node.op, node))
+    except LoweringError:
+        raise
+    except NotImplementedError as error:
+        raise LoweringError(
+            f"The op {op_name(node.outputs[0])} ({node.op}) has no lowering to XLA. "
+            "Write one with accel_opt.graph.register_lowering."
+        ) from error
+
+
+def library_rule(op: Any, node: Node) -> Callable[..., Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Mostly of arguments that are not constants, which we make so.
+        return jax_dispatch.jax_funcify(op, node=node)
+
+
+def is_known(value: object) -> bool:
+    """Whether a value met while tracing is a constant."""
+    return not isinstance(value, jax.Array)
+
+
+class Lowered:
+    """A graph, rewritten, as a pure function that JAX can trace: arrays in, a list of arrays out."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable], precision: Precision) -> None:
+        self.inputs, self.outputs = simplify(inputs, outputs)
+        self._precision = precision
+        self._nodes = nodes_in_order(self.outputs)
+        self._rules: dict[Node, Rule] = {}
+        from_shapes: set[Variable] = set()
+        for node in self._nodes:
+            foldable = op_name(node.outputs[0]) in _SHAPE_OPS or all(
+                isinstance(argument, Constant) or argument in from_shapes for argument in node.inputs
+            )
+            if foldable:
+                from_shapes.update(node.outputs)
+            try:
+                self._rules[node] = rule_for(node, precision)
+            except LoweringError:
+                if not foldable:
+                    raise
+        #: The inputs that decide a shape, by position, each with a node that needs it.
+        self.static_inputs = self._find_static_inputs()
+
+    def _find_static_inputs(self) -> dict[int, Node]:
+        needed: dict[Variable, Node] = {}
+        for node in reversed(self._nodes):
+            if node in self._rules:
+                needed.update({node.inputs[position]: node for position in self._rules[node].static})
+            user = next((needed[output] for output in node.outputs if output in needed), None)
+            if user is not None and op_name(node.outputs[0]) not in _SHAPE_OPS:
+                needed.update(dict.fromkeys(node.inputs, user))
+        return {position: needed[root] for position, root in enumerate(self.inputs) if root in needed}
+
+    def __call__(self, *arguments: Any, watch: Callable[[Node, list[Any]], None] | None = None) -> list[Any]:
+        """Compute the outputs. ``watch`` is shown every node with its arguments."""
+        values = {
+            variable: np.asarray(value.value, variable.type.dtype) if isinstance(value, Static) else value
+            for variable, value in zip(self.inputs, arguments, strict=True)
+        }
+        for node in self._nodes:
+            given = [value_of(argument, values) for argument in node.inputs]
+            try:
+                values.update(zip(node.outputs, self._compute(node, given), strict=True))
+            except LoweringError:
+                raise
+            except (TypeError, ValueError, IndexError, AssertionError) as error:
+                raise ValueError(self._blame(node, given, values, error)) from error
+            if watch:
+                watch(node, given)
+        return [self._cast(value_of(output, values), output) for output in self.outputs]
+
+    def _compute(self, node: Node, given: list[Any]) -> Sequence[Any]:
+        rule = self._rules.get(node)
+        if (rule is None or rule.folds) and all(map(is_known, given)):
+            return fold(node, given)
+        rule = rule or rule_for(node, self._precision)
+        results = rule.function(*map(self._cast, given, node.inputs))
+        if len(node.outputs) == 1 and not isinstance(results, list | tuple):
+            results = [results]
+        return list(map(self._cast, results, node.outputs))
+
+    def _cast(self, value: Any, variable: Variable) -> Any:
+        if is_stream(variable) or not hasattr(variable.type, "dtype"):
+            return value
+        dtype = self._precision(variable.type.dtype)
+        if is_known(value):
+            return np.asarray(value, dtype)
+        return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
+
+    def _blame(self, node: Node, given: list[Any], values: dict[Variable, Any], error: Exception) -> str:
+        used = {argument for earlier in nodes_in_order(node.outputs) for argument in earlier.inputs}
+        sources = [f"{root} {np.shape(values[root])}" for root in self.inputs if root in used]
+        shapes = ", ".join(str(value.shape) for value in given if hasattr(value, "shape"))
+        return (
+            f"{op_name(node.outputs[0])} cannot take operands of shape {shapes}, which come from "
+            f"{', '.join(sources) or 'constants'}: {error}"
+        )
+
+
+def value_of(variable: Variable, values: dict[Variable, Any]) -> Any:
+    return variable.data if isinstance(variable, Constant) else values[variable]
+
+
+def fold(node: Node, given: Sequence[Any]) -> list[Any]:
+    """Compute a node with numpy."""
+    storage = {
+        variable: [np.asarray(value, variable.type.dtype) if hasattr(variable.type, "dtype") else value]
+        for variable, value in zip(node.inputs, given, strict=True)
+    }
+    storage.update({output: [None] for output in node.outputs})
+    computed = {variable: [variable not in node.outputs] for variable in storage}
+    node.op.make_thunk(node, storage, computed, [], impl="py")()
+    return [storage[output][0] for output in node.outputs]

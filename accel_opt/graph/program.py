@@ -1,0 +1,130 @@
+"""Runs a traced function under ``jax.jit``, moving state in and out without copies."""
+
+import copy
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.computation import Computation, Scope
+from accel_opt.graph.lowering import Static
+from accel_opt.graph.residency import Block, Cell, wide_types
+
+logger = logging.getLogger("accel_opt")
+
+
+class Holder(Protocol):
+    """Keeps a value between calls. What ``take`` returns is donated, and ``put`` gets its successor."""
+
+    def peek(self) -> Any: ...
+    def take(self) -> Any: ...
+    def put(self, value: Any) -> None: ...
+
+
+class Program:
+    """A compiled ``body(scope, state, *arguments) -> (changes to the scope, new state, outputs)``.
+
+    The scope holds the shared variables of ``computations``. ``state`` has the values of ``writes`` and
+    then of ``reads``; the new state is for ``writes`` alone. With ``settle``, shared variables that are
+    only read stay on the device too. With ``read_only``, none changes, and random streams do not advance.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        body: Callable[..., tuple[Scope, Sequence[Any], Any]],
+        computations: Sequence[Computation] = (),
+        *,
+        writes: Sequence[Holder] = (),
+        reads: Sequence[Holder] = (),
+        settle: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        self._name, self._body, self._settle = name, body, settle
+        self._own_writes, self._own_reads = list(writes), list(reads)
+        self._written = {cell for c in computations for cell in c.writes if not read_only}
+        self._static = {cell for c in computations for cell in c.static}
+        streams = {cell for c in computations for cell in c.streams}
+        cells = dict.fromkeys(cell for c in computations for cell in (*c.reads, *c.writes))
+        self._streams = [cell for cell in cells if cell in streams]
+        self._tensors = [cell for cell in cells if cell not in streams]
+        self._epoch = -1
+        self._places: list[Any] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._epoch != Cell.epoch:
+            self._plan()
+        call = ([holder.take() for holder in self._writes], [read() for read in self._reads], arguments)
+        # Python runs signal handlers as soon as a C call returns. If Ctrl-C raised there, the donated
+        # state would be gone and its successor dropped, so C code stores the result and `finally` keeps it.
+        results: list[Any] = []
+        try:
+            with wide_types():
+                results.extend(itertools.starmap(self._compiled, [call]))
+        finally:
+            for holder, value in zip(self._writes, results[0][0] if results else (), strict=False):
+                holder.put(value)
+        return results[0][1]
+
+    def _plan(self) -> None:
+        """Decide which buffer each shared variable is passed in: its own, or its optimizer's block."""
+        self._epoch = Cell.epoch
+        places = [cell.block or cell for cell in self._tensors]
+        if places == self._places:
+            return
+        self._places = places
+        written = list(dict.fromkeys(cell.block or cell for cell in self._tensors if cell in self._written))
+        read = [place for place in dict.fromkeys(places) if place not in written]
+        static = [cell for cell in self._tensors if cell in self._static]
+        self._writes = [*self._own_writes, *written]
+        self._reads: list[Callable[[], Any]] = [holder.peek for holder in self._own_reads]
+        self._reads += [p.settle if self._settle and isinstance(p, Cell) else p.peek for p in read]
+        self._reads.append(lambda: (self._keys(), [Static(int(cell.value)) for cell in static]))
+        n_writes, n_reads = len(self._own_writes), len(self._own_reads)
+
+        def traced(donated: list[Any], kept: list[Any], arguments: Sequence[Any]) -> Any:
+            logger.debug("Compiling %s", self._name)
+            *kept, (keys, integers) = kept
+            buffers = dict(zip([*written, *read], [*donated[n_writes:], *kept[n_reads:]], strict=True))
+            scope = {cell.number: _extract(cell, buffers) for cell in self._tensors}
+            scope.update({cell.number: keys[row] for row, cell in enumerate(self._streams)})
+            scope.update({cell.number: value for cell, value in zip(static, integers, strict=True)})
+            changes, state, outputs = self._body(scope, [*donated[:n_writes], *kept[:n_reads]], *arguments)
+            for cell in self._tensors:
+                if cell.number in changes:
+                    _insert(cell, changes[cell.number], buffers)
+            return [*state, *(buffers[place] for place in written)], outputs
+
+        traced.__name__ = self._name
+        self._compiled = jax.jit(traced, donate_argnums=0)
+
+    def _keys(self) -> np.ndarray | None:
+        """A key from each stream's numpy generator, which stays on the host so that reseeding works."""
+        if not self._streams:
+            return None
+        # A stream without an update repeats its draws, as it does in the library.
+        generators = (c.value if c in self._written else copy.deepcopy(c.value) for c in self._streams)
+        return np.frombuffer(b"".join(generator.bytes(8) for generator in generators), np.uint32).reshape(
+            -1, 2
+        )
+
+
+def _extract(cell: Cell, buffers: dict[Cell | Block, Any]) -> Any:
+    return buffers[cell.block][cell.span].reshape(cell.shape) if cell.block else buffers[cell]
+
+
+def _insert(cell: Cell, value: Any, buffers: dict[Cell | Block, Any]) -> None:
+    if cell.block is None:
+        buffers[cell] = jnp.copy(value)  # JAX may hand an unchanged argument back as the same buffer.
+    elif value.shape == cell.shape:
+        buffers[cell.block] = jax.lax.dynamic_update_slice(
+            buffers[cell.block], value.ravel(), [cell.span.start]
+        )
+    else:
+        raise ValueError(
+            f"The parameter {cell.name} has shape {cell.shape}, but its update has {value.shape}."
+        )

@@ -1,0 +1,184 @@
+"""Where the value of a shared variable lives, and how it stays true on both sides.
+
+A value is in one of three places:
+
+* on the host, in the library's storage list, from where every call reads it;
+* on the device, after a compiled function updated it. ``get_value`` brings it back;
+* in a ``Block``, the flat device vector of an optimizer.
+"""
+
+import copy
+import itertools
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.experimental
+import numpy as np
+
+from accel_opt.graph.library import Variable, module
+
+_Container: Any = module("link.basic").Container
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+_serial_numbers = itertools.count()
+
+
+def wide_types() -> Any:
+    """A scope in which JAX keeps 64-bit values whole. The user's own setting is left alone."""
+    return _enable_x64(True)
+
+
+def to_device(value: Any) -> Any:
+    """A device array that shares no memory with ``value``. On CPU, ``device_put`` alone may alias it."""
+    with wide_types():
+        return jax.device_put(np.array(value))
+
+
+class Slot:
+    """Holds device arrays between calls. A program that updates them is given them to overwrite."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def peek(self) -> Any:
+        return self.value
+
+    def take(self) -> Any:
+        return self.value
+
+    def put(self, value: Any) -> None:
+        self.value = value
+
+
+class Cell(_Container):
+    """Takes the place of a shared variable's container, to follow its value onto the device."""
+
+    #: Counts the changes to which cells are in blocks, so that programs know to plan anew.
+    epoch = 0
+
+    number: int
+    array: Any = None
+    block: "Block | None" = None
+    span = slice(0)
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, variable: Variable) -> "Cell":
+        cell = variable.container
+        if not isinstance(cell, cls):
+            cell.__class__ = cls
+            cell.number = next(_serial_numbers)
+        return cell
+
+    @property
+    def storage(self) -> list[Any]:
+        """The library's view: a list holding the value, current at this moment."""
+        storage = self.__dict__["storage"]
+        if self.block is not None:
+            storage[0] = np.asarray(self.block.value)[self.span].reshape(self.shape).copy()
+        elif self.array is not None:
+            # The caller may edit it in place, so from here on the host's copy is the true one.
+            storage[0], self.array = np.array(self.array), None
+        return storage
+
+    def _get(self) -> Any:
+        return self.storage[0]
+
+    def _set(self, value: Any) -> None:
+        if self.block is not None and np.shape(value) != self.shape:
+            raise ValueError(f"The parameter {self.name} has shape {self.shape}, not {np.shape(value)}.")
+        _Container.__set__(self, value)
+        if self.block is not None:
+            vector = np.array(self.block.value)
+            vector[self.span] = self.__dict__["storage"][0].ravel()
+            self.block.put(to_device(vector))
+
+    data = value = property(_get, _set)
+
+    def peek(self) -> Any:
+        return self.__dict__["storage"][0] if self.array is None else self.array
+
+    def settle(self) -> Any:
+        """Like ``peek``, but leave the value on the device for the next call."""
+        if self.array is None and not self._read_by_library():
+            self.array = to_device(self.peek())
+        return self.peek()
+
+    def take(self) -> Any:
+        return to_device(self.peek()) if self.array is None else self.array
+
+    def put(self, value: Any) -> None:
+        if self._read_by_library():
+            self.__dict__["storage"][0], self.array = np.array(value), None
+        else:
+            self.array = value
+
+    def _read_by_library(self) -> bool:
+        """Whether a function compiled by the library holds the storage list.
+
+        Such a function reads and writes the list directly, so the value has to stay in it. The library
+        keeps no record of these functions; the list's reference count is the only trace.
+        """
+        return sys.getrefcount(self.__dict__["storage"]) > _SOLE_OWNER
+
+    def _plain(self) -> Any:
+        options = {name: getattr(self, name) for name in ("readonly", "strict", "allow_downcast", "name")}
+        return _Container(self.type, [self.value], **options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (_Container,), self._plain().__dict__
+
+
+def _count_sole_owner() -> int:
+    attributes: dict[str, list[Any]] = {"storage": []}
+    return sys.getrefcount(attributes["storage"])
+
+
+_SOLE_OWNER = _count_sole_owner()
+
+
+class Block(Slot):
+    """One flat device vector that holds several shared variables, end to end, for one owner."""
+
+    def __init__(self, variables: Sequence[Variable], owner: object) -> None:
+        self.cells = [Cell.of(variable) for variable in variables]
+        self._owner = weakref.ref(owner)
+        for cell in self.cells:
+            require_unowned(cell)
+        values = [cell.value for cell in self.cells]
+        super().__init__(to_device(np.concatenate([value.ravel() for value in values])))
+        start = 0
+        for cell, value in zip(self.cells, values, strict=True):
+            cell.block, cell.span, cell.shape = self, slice(start, start + value.size), value.shape
+            start += value.size
+        Cell.epoch += 1
+
+    def pull(self) -> None:
+        """Write the values to the library's storage, where its own functions read them."""
+        for cell in self.cells:
+            cell.storage  # noqa: B018
+
+    def release(self) -> None:
+        """Hand the values back to the host for good."""
+        self.pull()
+        for cell in self.cells:
+            cell.block = None
+        self.cells = []
+        Cell.epoch += 1
+
+
+def require_unowned(cell: Cell) -> None:
+    """Refuse a variable that a live optimizer keeps on the device; free one whose optimizer is gone."""
+    if cell.block is None:
+        return
+    if cell.block._owner() is not None:
+        raise ValueError(
+            f"The parameter {cell.name or '(unnamed)'} belongs to another optimizer, which has "
+            "shared_variables='device'. Close that one first, or give both shared_variables='host'."
+        )
+    cell.block.release()

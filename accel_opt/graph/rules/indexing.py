@@ -1,0 +1,141 @@
+"""Reading and writing subtensors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.library import Node, Variable, op_name
+from accel_opt.graph.lowering import Precision, Rule, is_known, lowers
+
+_READS = ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
+_WRITES = ("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
+
+
+def _index(op: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The numpy-style index that ``op`` builds from its operands."""
+    template = getattr(op, "idx_list", None)
+    if template is None:
+        return tuple(operands)
+    rest = iter(operands)
+
+    def fill(entry: Any) -> Any:
+        if isinstance(entry, slice):
+            return slice(fill(entry.start), fill(entry.stop), fill(entry.step))
+        return None if entry is None else next(rest)
+
+    return tuple(map(fill, template))
+
+
+def _plain(entry: Any) -> Any:
+    """Python integers for known scalars, so that JAX slices and does not gather; no narrow integers."""
+    if isinstance(entry, slice):
+        return slice(_plain(entry.start), _plain(entry.stop), _plain(entry.step))
+    if entry is None or isinstance(entry, int) or entry.dtype == bool:
+        return entry
+    if is_known(entry) and entry.ndim == 0:
+        return int(entry)
+    return entry.astype(np.int32) if entry.dtype.itemsize < 4 else entry
+
+
+def _is_mask(variable: Variable) -> bool:
+    return getattr(variable.type, "dtype", None) == "bool"
+
+
+def _static_operands(node: Node, first: int) -> Iterator[int]:
+    """Slice bounds and masks decide the shape of the result."""
+    for entry in _index(node.op, range(first, len(node.inputs))):
+        if isinstance(entry, slice):
+            yield from (bound for bound in (entry.start, entry.stop, entry.step) if bound is not None)
+        elif _is_mask(node.inputs[entry]):
+            yield entry
+
+
+def _indexed_axes(node: Node, first: int, given: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """For each operand that holds integer indices: its position, and the length of the axis it indexes."""
+    axis = 0
+    for entry in _index(node.op, range(first, len(given))):
+        if isinstance(entry, slice) or isinstance(given[entry], slice):
+            axis += 1
+        elif _is_mask(node.inputs[entry]):
+            axis += given[entry].ndim
+        elif given[entry] is not None:
+            yield entry, given[0].shape[axis]
+            axis += 1
+
+
+def index_limits(node: Node, given: Sequence[Any]) -> Iterator[tuple[Variable, int]]:
+    """The variables that ``node`` uses as indices, each with the length of its axis."""
+    name = op_name(node.outputs[0])
+    if name in _READS + _WRITES:
+        for position, length in _indexed_axes(node, 1 if name in _READS else 2, given):
+            yield node.inputs[position], length
+
+
+def _checked_index(node: Node, first: int, given: Sequence[Any]) -> tuple[Any, ...]:
+    for position, length in _indexed_axes(node, first, given):
+        index = given[position]
+        if is_known(index) and index.size and not -length <= int(index.min()) <= int(index.max()) < length:
+            raise IndexError(f"an index is out of range for an axis of length {length}")
+    return tuple(map(_plain, _index(node.op, given[first:])))
+
+
+@lowers(*_READS)
+def _read(node: Node, _: Precision) -> Rule:
+    def read(*given: Any) -> Any:
+        return jnp.asarray(given[0])[_checked_index(node, 1, given)]
+
+    return Rule(read, static=list(_static_operands(node, 1)))
+
+
+def _write_region(x: Any, y: Any, index: tuple[Any, ...], overwrite: bool) -> Any:
+    """Write to plain slices without a scatter, which is slow, and aborts XLA 0.10 beside a reversal."""
+    picks = [
+        range(length)[entry] for length, entry in zip(x.shape, index + (slice(None),) * x.ndim, strict=False)
+    ]
+    y = jnp.broadcast_to(y, [len(pick) for pick in picks if isinstance(pick, range)])
+    if y.size == 0:
+        return x
+    spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
+    y = jnp.flip(
+        y.reshape([len(span) for span in spans]), [a for a, span in enumerate(spans) if span.step < 0]
+    )
+    spans = [span if span.step > 0 else span[::-1] for span in spans]
+    gaps = [
+        (span[0], length - 1 - span[-1], span.step - 1) for span, length in zip(spans, x.shape, strict=True)
+    ]
+    spread = jax.lax.pad(y, np.zeros((), y.dtype), gaps)
+    return (
+        jnp.where(jax.lax.pad(jnp.ones(y.shape, bool), False, gaps), spread, x) if overwrite else x + spread
+    )
+
+
+@lowers(*_WRITES)
+def _write(node: Node, _: Precision) -> Rule:
+    overwrite = node.op.set_instead_of_inc
+
+    def write(*given: Any) -> Any:
+        x, y = jnp.asarray(given[0]), given[1].astype(given[0].dtype)
+        index = _checked_index(node, 2, given)
+        if all(isinstance(entry, int | slice) for entry in index):
+            return _write_region(x, y, index, overwrite)
+        place = x.at[index]
+        if overwrite:
+            return place.set(y)
+        return place.set(place.get() + y) if getattr(node.op, "ignore_duplicates", False) else place.add(y)
+
+    def write_where(x: Any, y: Any, mask: Any) -> Any:
+        mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+        return jnp.where(mask, y if overwrite else x + y, x)
+
+    one_value = all(node.inputs[1].type.broadcastable)
+    if one_value and _index(node.op, range(2, len(node.inputs))) == (2,) and _is_mask(node.inputs[2]):
+        return Rule(lambda x, y, mask: write_where(x, y.reshape(()), mask))
+    return Rule(write, static=list(_static_operands(node, 2)))
+
+
+@lowers("MakeSlice")
+def _make_slice(node: Node, _: Precision) -> Rule:
+    return Rule(slice, static=range(3))

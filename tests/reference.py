@@ -1,0 +1,19 @@
+"""The graph library's own evaluation, in pure Python and with no rewrites, as an oracle."""
+
+import numpy as np
+
+from accel_opt.graph import lib
+
+PLAIN = lib.compile.mode.Mode(linker="py", optimizer=None)
+
+
+def library_function(inputs, outputs=None, **options):
+    with lib.config.change_flags(cxx="", mode="FAST_COMPILE"):
+        return lib.function(inputs, outputs, mode=PLAIN, on_unused_input="ignore", **options)
+
+
+def assert_same(actual, expected, rtol=1e-6, atol=1e-9):
+    for ours, theirs in zip(actual, expected, strict=True):
+        theirs = np.asarray(theirs)
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
