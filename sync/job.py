@@ -1,0 +1,139 @@
+"""The ranks of this job, and the small collectives by which they agree on things."""
+
+import functools
+import json
+import socket
+import sys
+from typing import Any
+
+import numpy as np
+
+from sync import ending, launcher, placement
+from sync.waiting import RankError, Watch
+
+# Every message opens with a frame of this size, so ranks that are in different operations find out.
+_FRAME = 256
+
+
+class World:
+    """This process's place in the job.
+
+    Attributes:
+        rank: Its number, from 0.
+        size: The number of ranks.
+        local_rank: Its number among the ranks on this node.
+        local_size: The number of ranks on this node.
+    """
+
+    def __init__(self, mpi: Any = None) -> None:
+        self._mpi = mpi
+        self._device: Any = None
+        self.rank: int = mpi.COMM_WORLD.rank if mpi else 0
+        self.size: int = mpi.COMM_WORLD.size if mpi else 1
+        if mpi:
+            self._watch = Watch(mpi.COMM_WORLD.Dup())
+            ending.install_hooks(mpi, self._watch)
+            self._comm = mpi.COMM_WORLD.Dup()
+            node = self._comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
+            self.local_rank: int = node.rank
+            self.local_size: int = node.size
+            node.Free()
+        else:
+            self.local_rank, self.local_size = 0, 1
+        self._place()
+        if mpi:
+            ending.unlink_mpi_segments()
+
+    def _place(self) -> None:
+        mine = [socket.gethostname(), placement.allowed_cores(), placement.visible_cards()]
+        everyone = self.gather(mine, name="the placement of ranks")
+        neighbours = [rank for rank, (host, _, _) in enumerate(everyone) if host == mine[0]]
+        position = neighbours.index(self.rank)
+        self._card = None
+        if len(neighbours) > 1:
+            placement.pin(placement.cores_for(position, [everyone[rank][1] for rank in neighbours]))
+        if self.size > 1:
+            self._card = placement.card_for(position, [everyone[rank][2] for rank in neighbours])
+        placement.prepare_jax(self._card)
+
+    @property
+    def device(self) -> Any:
+        """The JAX device that this rank computes on: its GPU if JAX has one, else the CPU."""
+        return self._device or self.use_device("auto")
+
+    def use_device(self, kind: str) -> Any:
+        """Choose "auto", "cpu" or "gpu". Call it before anything is compiled."""
+        if kind not in ("auto", "cpu", "gpu"):
+            raise ValueError(f"The device must be 'auto', 'cpu' or 'gpu', not {kind!r}.")
+        self._device = placement.select_device(kind, self._card)
+        return self._device
+
+    def gather(self, value: Any, *, name: str = "gather") -> list[Any]:
+        """Every rank's ``value``, which must fit JSON, in rank order. ``name`` appears in errors."""
+        text = json.dumps([name, value], default=lambda item: item.tolist()).encode()
+        texts = [text] if self.size == 1 else self._exchange(text, name)
+        names, values = zip(*map(json.loads, texts), strict=True)
+        for rank, other in enumerate(names):
+            if other != name:
+                raise RankError(f"rank {self.rank} is in {name} while rank {rank} is in {other}.")
+        return list(values)
+
+    def _exchange(self, text: bytes, name: str) -> list[bytes]:
+        frames = self._gather_bytes(len(text).to_bytes(8, "little") + text, _FRAME, name)
+        lengths = [int.from_bytes(frame[:8], "little") for frame in frames]
+        whole = [frame[8:] for frame in frames]
+        if max(lengths) > _FRAME - 8:
+            whole = self._gather_bytes(text, max(lengths), name)
+        return [message[:length] for message, length in zip(whole, lengths, strict=True)]
+
+    def _gather_bytes(self, data: bytes, size: int, name: str) -> list[bytes]:
+        sent, received = data[:size].ljust(size), np.empty((self.size, size), np.uint8)
+        self._watch.collective(self._comm.Iallgather(sent, received), name)
+        return [row.tobytes() for row in received]
+
+    def barrier(self, *, name: str = "barrier") -> None:
+        """Wait until every rank is here."""
+        self.gather(None, name=name)
+
+    def broadcast(self, array: Any, *, name: str = "broadcast") -> np.ndarray:
+        """A copy of rank 0's ``array``. Every rank passes one of the same shape and dtype."""
+        array = np.array(array, order="C")
+        self.require_same(f"{array.dtype}{array.shape}", name=name)
+        if self.size > 1:
+            self._watch.collective(self._comm.Ibcast(array.reshape(-1).view(np.uint8)), name)
+        return array
+
+    def require_same(self, value: Any, *, name: str) -> None:
+        """Raise ValueError on every rank unless all pass an equal ``value``."""
+        first, *others = self.gather(value, name=name)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise ValueError(f"The ranks differ in {name}: rank 0 has {first}, rank {rank} has {other}.")
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size}, local_rank={self.local_rank})"
+
+
+@functools.cache
+def world() -> World:
+    """This process's place in the job. Under a launcher the first call starts MPI, so every rank makes it."""
+    started = "mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_initialized()
+    if not (started or launcher.needs_mpi()):
+        return World()
+    variable, copies = launcher.announced_size() or ("PMIX_RANK", None)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            f"A launcher started this process ({variable} is set), but mpi4py finds no MPI library. "
+            "Load your cluster's MPI, or install the extra `mpich`."
+        ) from error
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+    if MPI.COMM_WORLD.size == 1 and copies and copies > 1:
+        raise RuntimeError(
+            f"The launcher started {copies} copies ({variable}={copies}), but MPI sees a job of size 1, so each "
+            f"would train alone. Use the mpirun that belongs to {MPI.get_vendor()[0]}, the library that mpi4py "
+            "loaded; with srun, pass the --mpi option for it (pmi2 or pmix)."
+        )
+    return World(MPI if MPI.COMM_WORLD.size > 1 else None)

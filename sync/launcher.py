@@ -1,0 +1,26 @@
+"""What the environment says of the launcher that started this process."""
+
+import os
+from collections.abc import Mapping
+
+# mpirun's own variables come first: it may have used srun to reach its nodes. SLURM_NTASKS is not here,
+# since it describes the allocation and is set for a lone process inside one too.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_PREFIXES = ("OMPI_", "PMI_", "PMIX_", "MV2_", "HYDRA_", "MPI_LOCAL", "SLURM_STEP_", "TORCHELASTIC_")
+
+
+def announced_size(environ: Mapping[str, str] = os.environ) -> tuple[str, int] | None:
+    """The variable that tells how many copies were started, and its value."""
+    names = (*_SIZE_VARIABLES, "WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in environ else _SIZE_VARIABLES
+    return next(((name, int(environ[name])) for name in names if environ.get(name, "").isdigit()), None)
+
+
+def needs_mpi(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether this process may be one of several. A lone one runs with no MPI library at all."""
+    announced = announced_size(environ)
+    return announced[1] > 1 if announced else "PMIX_RANK" in environ or "PMI_RANK" in environ
+
+
+def outside_the_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The environment for a child process that must not take itself for a rank."""
+    return {name: value for name, value in environ.items() if not name.startswith(_PREFIXES)}

@@ -1,0 +1,108 @@
+"""Gives each rank on a node its own cores and its own GPU."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+# JAX's own default share of a card's memory.
+_MEMORY_FRACTION = 0.75
+
+
+def cores_for(local_rank: int, allowed: Sequence[Sequence[int]]) -> list[int]:
+    """One rank's cores, given the set that each rank on its node is allowed.
+
+    Ranks with the same set divide it equally, leaving a remainder unused: XLA splits its sums by the
+    number of threads, so unequal shares could round differently and let replicas drift apart.
+    """
+    mine = sorted(allowed[local_rank])
+    sharers = [rank for rank, cores in enumerate(allowed) if sorted(cores) == mine]
+    share = max(1, len(mine) // len(sharers))
+    start = sharers.index(local_rank) * share % len(mine)
+    return mine[start : start + share]
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    #: Position among the cards that the rank can see.
+    index: int
+    #: How many ranks use it, this one included.
+    sharers: int
+
+
+def card_for(local_rank: int, visible: Sequence[Sequence[str]]) -> Card | None:
+    """One rank's GPU, given the ones that each rank on its node can see."""
+
+    def choice(rank: int) -> str | None:
+        same_view = [other for other, cards in enumerate(visible) if cards == visible[rank]]
+        return visible[rank][same_view.index(rank) % len(visible[rank])] if visible[rank] else None
+
+    chosen = choice(local_rank)
+    if chosen is None:
+        return None
+    return Card(
+        visible[local_rank].index(chosen), sum(choice(rank) == chosen for rank in range(len(visible)))
+    )
+
+
+def visible_cards(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """The indices or UUIDs of the GPUs that this process may use, found without starting CUDA."""
+    if "CUDA_VISIBLE_DEVICES" not in environ:
+        return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    cards = [card.strip() for card in environ["CUDA_VISIBLE_DEVICES"].split(",")]
+    # CUDA stops reading the list at the first entry that is no card, such as -1.
+    end = next(
+        (n for n, card in enumerate(cards) if not (card.isdigit() or card[:4] in ("GPU-", "MIG-"))), None
+    )
+    return cards[:end]
+
+
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def pin(cores: Sequence[int]) -> None:
+    """Move every thread to ``cores``. XLA sizes its thread pool by them when it starts."""
+    if hasattr(os, "sched_setaffinity"):
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cores)
+
+
+def prepare_jax(card: Card | None) -> None:
+    """Settings that JAX reads once, when its back end starts. The user's own settings win."""
+    import jax
+
+    # Every step's result is read at once, so handing it to another thread only adds latency.
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if card is None:
+        return
+    if "JAX_CUDA_VISIBLE_DEVICES" not in os.environ:
+        jax.config.update("jax_cuda_visible_devices", str(card.index))
+    if card.sharers > 1 and not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(
+        os.environ
+    ):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{_MEMORY_FRACTION / card.sharers:.3f}"
+
+
+def select_device(kind: str, card: Card | None) -> Any:
+    """Start JAX's back end, and make this rank's device the default. ``kind`` is auto, cpu or gpu."""
+    import jax
+
+    if kind == "cpu":
+        jax.config.update("jax_platforms", "cpu")  # Leaves the GPU's memory alone.
+    try:
+        devices = jax.local_devices(backend=None if kind == "auto" else kind)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"device is {kind!r}, but JAX has none ({error}). Install the extra `cuda` and check "
+            "CUDA_VISIBLE_DEVICES, or use device=cpu."
+        ) from error
+    # There are several only if the back end started before `prepare_jax` could hide the others.
+    index = card.index % len(devices) if card and devices[0].platform == "gpu" else 0
+    if devices[index] != jax.local_devices()[0]:
+        jax.config.update("jax_default_device", devices[index])
+    return devices[index]

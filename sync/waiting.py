@@ -1,0 +1,87 @@
+"""Waits that end: each one watches a deadline, and notices a rank that has left the job."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_DEFAULT_TIMEOUT = 600.0
+# A wait yields its core for this many seconds, for the sake of latency, and sleeps from then on.
+_SPIN = 0.02
+_NAP = 0.0005
+
+
+class RankError(RuntimeError):
+    """Another rank left, fell silent, or disagrees with this one, so the job cannot go on."""
+
+
+def timeout_seconds() -> float:
+    text = os.environ.get("ACCEL_OPT_TIMEOUT", "")
+    try:
+        seconds = float(text or _DEFAULT_TIMEOUT)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f"ACCEL_OPT_TIMEOUT must be a positive number of seconds, not {text!r}.")
+    return seconds
+
+
+def poll(done: Callable[[], Any], timeout: float, check: Callable[[], None] = lambda: None) -> bool:
+    """Call ``done`` until it is true, or return False after ``timeout`` seconds. ``check`` may raise."""
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited < _SPIN:
+            os.sched_yield()
+        elif waited > timeout:
+            return False
+        else:
+            check()
+            time.sleep(_NAP)
+    return True
+
+
+class Watch:
+    """Waits on MPI requests by polling, since a blocking call hears of neither signals nor lost ranks.
+
+    A rank says goodbye as it exits, with the number of collectives that it has completed. That tells a
+    rank that is still in the last collective apart from one that waits for a collective too many.
+    """
+
+    def __init__(self, comm: Any) -> None:
+        self.timeout = timeout_seconds()
+        self._comm = comm
+        self._completed = 0
+        self._counts = np.zeros((comm.size, 1), np.int64)
+        others = [rank for rank in range(comm.size) if rank != comm.rank]
+        self._goodbyes = {rank: comm.Irecv(self._counts[rank], rank) for rank in others}
+
+    def has_left(self, rank: int) -> bool:
+        return rank in self._goodbyes and self._goodbyes[rank].Test()
+
+    def collective(self, request: Any, operation: str) -> None:
+        def check() -> None:
+            for rank in self._goodbyes:
+                if self.has_left(rank) and self._counts[rank, 0] <= self._completed:
+                    raise RankError(
+                        f"rank {rank} exited while rank {self._comm.rank} waited for it in {operation}."
+                    )
+
+        if not poll(request.Test, self.timeout, check):
+            raise self.timed_out(operation, "Every rank must make the same calls in the same order.")
+        self._completed += 1
+
+    def timed_out(self, operation: str, hint: str) -> RankError:
+        return RankError(
+            f"rank {self._comm.rank} timed out after {self.timeout:g} s in {operation}. {hint} "
+            "If the others are only slow, raise ACCEL_OPT_TIMEOUT."
+        )
+
+    def say_goodbye(self) -> None:
+        """Tell the others, and stay until they are done: they may rightly have work of their own left."""
+        count = np.array([self._completed], np.int64)
+        requests = [self._comm.Isend(count, rank) for rank in self._goodbyes] + list(self._goodbyes.values())
+        poll(lambda: all(request.Test() for request in requests), math.inf)

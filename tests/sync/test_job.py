@@ -1,0 +1,75 @@
+import os
+
+import numpy as np
+import pytest
+
+from sync import placement
+from tests import ranks
+
+pytestmark = pytest.mark.graphless
+SIZE = "import accel_opt as ao, sys; print('size', ao.world().size, 'mpi4py.MPI' in sys.modules)"
+
+
+def test_collectives_and_placement():
+    job = ranks.results(3, "tests.sync.job_cases")
+    assert [rank[:3] for rank in job["identity"]] == [[0, 3, 0], [1, 3, 1], [2, 3, 2]]
+    allowed = os.sched_getaffinity(0)
+    assert all(
+        set(cores) <= allowed and len(cores) == max(1, len(allowed) // 3) for *_, cores in job["identity"]
+    )
+    assert job["gather"] == [[0, 300, 600]] * 3
+    assert job["broadcast"] == [[[0, 3], [1, 4], [2, 5]]] * 3
+    assert job["sum"][0] == job["sum"][1] == job["sum"][2]
+    expected = sum(np.random.default_rng(rank).normal(size=100_003) for rank in range(3))
+    np.testing.assert_allclose(job["sum"][0], expected[::1000], atol=1e-6)
+
+
+def test_pinning_stays_within_a_taskset():
+    core = max(os.sched_getaffinity(0))
+    code = f"import os, sync; os.sched_setaffinity(0, [{core}]); sync.world(); assert os.sched_getaffinity(0) == {{{core}}}"
+    assert ranks.run_code(2, code) == (0, "")
+
+
+@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_copies_that_each_see_size_1_are_refused(variable):
+    status, output = ranks.run_code(None, SIZE, **{variable: 4})
+    assert status != 0
+    assert "started 4 copies" in output and "size 1" in output and "Use the mpirun" in output
+
+
+def test_one_process_inside_an_allocation_runs_without_mpi():
+    assert ranks.run_code(None, SIZE, SLURM_NTASKS=4, SLURM_PROCID=0) == (0, "size 1 False\n")
+
+
+def test_asking_for_a_gpu_without_one_is_an_error():
+    status, output = ranks.run_code(
+        None, "import sync; sync.world().use_device('gpu')", CUDA_VISIBLE_DEVICES=""
+    )
+    assert status != 0 and "device is 'gpu', but JAX has none" in output
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"),
+    [
+        ([[4, 5, 6, 7, 8]] * 2, [[4, 5], [6, 7]]),
+        ([[2, 3]] * 3, [[2], [3], [2]]),
+        ([[0, 1], [2, 3], [0, 1]], [[0], [2, 3], [1]]),
+    ],
+)
+def test_cores(allowed, expected):
+    assert [placement.cores_for(rank, allowed) for rank in range(len(allowed))] == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (["2,3"] * 3, [(0, 2), (1, 1), (0, 2)]),
+        (["GPU-a, GPU-b"] * 2, [(0, 1), (1, 1)]),
+        (["0", "1"], [(0, 1), (0, 1)]),
+        (["", "-1", "1,-1,2"], [None, None, (0, 1)]),
+    ],
+)
+def test_cards(settings, expected):
+    visible = [placement.visible_cards({"CUDA_VISIBLE_DEVICES": setting}) for setting in settings]
+    cards = [placement.card_for(rank, visible) for rank in range(len(visible))]
+    assert [card and (card.index, card.sharers) for card in cards] == expected
