@@ -1,0 +1,50 @@
+"""Update rules that users write as Lasagne does: a function that builds an update graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from accel_opt.graph.computation import Computation, Pairs, Scope, as_mapping
+from accel_opt.graph.library import T, Variable, is_stream, is_variable
+from accel_opt.optim.objective import Objective
+
+
+class CustomRule:
+    """Lowers ``method(grads, params, learning_rate, **arguments)``.
+
+    Whatever else it updates is its state. That stays in the shared variables that the method made.
+    """
+
+    def __init__(
+        self,
+        method: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        parameters: Sequence[Variable],
+        objective: Objective,
+    ) -> None:
+        self.name = getattr(method, "__name__", type(method).__name__)
+        self._layout = objective.layout
+        grads = [parameter.type() for parameter in parameters]
+        rate = T.scalar("learning_rate", dtype=self._layout.dtype.name)
+        result = method(list(grads), list(parameters), rate, **arguments)
+        updates = as_mapping(self._updates_in(result), f"the updates from {self.name}")
+        following = [updates.pop(parameter, parameter) for parameter in parameters]
+        self.computation = Computation(
+            [rate], following, updates=updates, bound=[*grads, *parameters], precision=objective.precision
+        )
+        self.variables = [variable for variable in updates if not is_stream(variable)]
+
+    def _updates_in(self, result: Any) -> Pairs:
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping | list):
+            result = result[0]  # (updates, steps)
+        is_pairs = isinstance(result, list | tuple) and not any(map(is_variable, result))
+        if not (is_pairs or isinstance(result, Mapping)):
+            raise TypeError(
+                f"{self.name} must return updates (a dict, or a list of pairs) or (updates, steps)."
+            )
+        return result
+
+    def step(self, scope: Scope, theta: Any, g: Any, rate: Any) -> tuple[Any, Scope]:
+        following, changes = self.computation(
+            [rate, *self._layout.split(g), *self._layout.split(theta)], scope
+        )
+        return self._layout.join(following), changes

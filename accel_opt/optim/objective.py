@@ -1,0 +1,124 @@
+"""A user's loss, lowered: arrays and a flat vector in, a flat gradient and the step's outputs out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from accel_opt.graph.computation import Computation, Pairs, Scope, as_mapping, check_inputs
+from accel_opt.graph.library import Variable, is_variable, require_variable
+from accel_opt.graph.lowering import Precision
+from accel_opt.graph.rewrite import gradients
+from accel_opt.optim.vector import Layout
+
+
+def scalar_loss(loss: Any, role: str) -> Variable:
+    require_variable(loss, role)
+    if loss.ndim != 0:
+        raise ValueError(f"{role} must be a scalar, but {loss} has {loss.ndim} axes. Take its mean.")
+    if not loss.dtype.startswith("float"):
+        raise TypeError(f"{role} must be a float, but {loss} is {loss.dtype}.")
+    return loss
+
+
+def summed_loss(losses: Any) -> Variable:
+    listed = [losses] if is_variable(losses) or not hasattr(losses, "__iter__") else list(losses)
+    if not listed:
+        raise ValueError("losses is empty: there is nothing to minimize.")
+    first, *others = (scalar_loss(loss, f"losses[{position}]") for position, loss in enumerate(listed))
+    return sum(others, first)
+
+
+class Objective:
+    """``outputs`` starts with the loss. With ``scale_conv``, conv layers' gradients are divided by √2."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        parameters: Sequence[Variable],
+        givens: Pairs,
+        scale_conv: bool = False,
+    ) -> None:
+        self.layout = Layout(parameters)
+        self.precision = Precision(demote=self.layout.dtype == np.float32)
+        self.inputs, self.outputs = check_inputs(inputs), list(outputs)
+        self.parameters, self.givens = list(parameters), as_mapping(givens, "givens")
+        self._scaled = [scale_conv and "conv" in name.lower() for name in self.layout.names]
+        if scale_conv and not any(self._scaled):
+            raise ValueError(
+                "scale_conv_grads is set, but no parameter has 'conv' in its name. "
+                f"The names are {self.layout.names}."
+            )
+        self.computation = Computation(
+            self.inputs,
+            [*outputs, *gradients(outputs[0], parameters)],
+            givens=self.givens,
+            bound=parameters,
+            precision=self.precision,
+        )
+        self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
+
+    def gradient(
+        self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any = None
+    ) -> tuple[Any, Any, Scope]:
+        """Trace the gradient, the outputs and the changes to the scope, on rows ``pick`` of the arrays."""
+        if pick is not None:
+            arrays = jax.tree.map(lambda array: array[pick] if array.ndim else array, list(arrays))
+        results, changes = self.computation([*arrays, *self.layout.split(theta)], scope)
+        outputs, parts = results[: len(self.outputs)], results[len(self.outputs) :]
+        parts = [
+            part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)
+        ]
+        return self.layout.join(parts), outputs, changes
+
+    def check(self, arrays: Sequence[Any], picks: np.ndarray | None = None) -> None:
+        """Raise if the arrays do not fit the graph, before anything has changed.
+
+        XLA would clamp an index that is out of range, so inputs that serve as indices are checked here.
+        """
+        signature = (None if picks is None else picks.ndim, *[getattr(a, "shape", a) for a in arrays])
+        limits = self._limits.get(signature)
+        if limits is None:
+            limits = self._limits[signature] = self._check_shapes(arrays, picks)
+        for position, length in limits.items():
+            index = arrays[position]
+            if (
+                type(index) is np.ndarray
+                and index.size
+                and not (-length <= index.min() and index.max() < length)
+            ):
+                raise IndexError(
+                    f"{self.computation.feed.labels[position]} indexes an axis of length {length}, but its "
+                    f"values run from {index.min()} to {index.max()}."
+                )
+
+    def _check_shapes(self, arrays: Sequence[Any], picks: np.ndarray | None) -> dict[int, int]:
+        def outline(array: Any) -> Any:
+            shape = array.shape if picks is None or not array.ndim else picks.shape[1:] + array.shape[1:]
+            return jax.ShapeDtypeStruct(shape, array.dtype)
+
+        outlines = jax.tree.map(outline, list(arrays))
+        labels, layout = self.computation.feed.labels, self.layout
+        rows = {
+            position: outlines[position].shape[0]
+            for position, variable in enumerate(self.inputs)
+            if variable.ndim and not variable.type.broadcastable[0]
+        }
+        if rows and min(rows.values()) == 1 < max(rows.values()):  # It would broadcast, silently.
+            short, long = min(rows, key=rows.__getitem__), max(rows, key=rows.__getitem__)
+            raise ValueError(
+                f"{labels[short]} has 1 row but {labels[long]} has {rows[long]}. If that is meant, declare "
+                "its first axis with length 1."
+            )
+        parameters = [jax.ShapeDtypeStruct(shape, layout.dtype) for shape in layout.shapes]
+        results, limits = self.computation.dry_run([*outlines, *parameters])
+        for key, shape, part in zip(layout.keys, layout.shapes, results[len(self.outputs) :], strict=True):
+            if part.shape != shape:
+                raise ValueError(
+                    f"The parameter {key} has shape {shape}, but its gradient has {part.shape}. "
+                    "If it broadcasts, declare those axes with length 1."
+                )
+        return limits

@@ -1,0 +1,214 @@
+"""What the three optimizers share: options, initialization, stepping, state and closing."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from accel_opt import _checks
+from accel_opt.graph.computation import Pairs
+from accel_opt.graph.library import Variable
+from accel_opt.optim import state_dict, strategies
+from accel_opt.optim.custom_rule import CustomRule
+from accel_opt.optim.objective import Objective
+from accel_opt.optim.progress import Progress
+from accel_opt.optim.rules import Rule, make_rule
+from accel_opt.optim.statistics import Diversity, Probe, Statistics
+from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
+from accel_opt.optim.update import Update
+from accel_opt.optim.vector import DeviceVector, HostVector, parameters_of
+from sync import world
+
+
+class Optimizer:
+    """The options and methods that every optimizer has.
+
+    Args:
+        learning_rate: A number, a shared scalar or a schedule.
+        update_method: A rule's name, or ``method(grads, params, learning_rate, **args) -> updates``.
+        update_method_args: The rule's arguments.
+        grad_norm_clip: The largest L2 norm of the whole gradient, or None.
+        strategy: "single", "sync", or such an object. By default sync if there are several ranks.
+        shared_variables: "host" keeps them true after each step; "device" leaves them there until ``pull``.
+        max_nonfinite: So many NaN or infinite gradients in a row raise NonFiniteError. None: no limit.
+        statistics: Whether each step also computes the norms that ``statistics()`` returns.
+    """
+
+    _default_method: str
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        update_method: str | Callable[..., Any] | None = None,
+        update_method_args: Mapping[str, Any] | None = None,
+        grad_norm_clip: float | None = None,
+        strategy: str | Strategy | None = None,
+        shared_variables: Literal["host", "device"] = "host",
+        max_nonfinite: int | None = 10,
+        statistics: bool = False,
+    ) -> None:
+        method = self._default_method if update_method is None else update_method
+        self._method_args = dict(update_method_args or {})
+        if not (isinstance(method, str) or callable(method)):
+            raise TypeError(f"update_method must be a rule's name or a callable, not {method!r}.")
+        self._method = make_rule(method, self._method_args) if isinstance(method, str) else method
+        if shared_variables not in ("host", "device"):
+            raise ValueError(_checks.unknown("shared_variables", shared_variables, ["host", "device"]))
+        self._on_device = shared_variables == "device"
+        self._clip = (
+            None if grad_norm_clip is None else _checks.real("grad_norm_clip", grad_norm_clip, positive=True)
+        )
+        self._progress = Progress(learning_rate, max_nonfinite)
+        self._world = world()
+        self._strategy = strategies.resolve(strategy, self._world)
+        self._started: Engine | None = None
+        self._closed = False
+        self._with_statistics = statistics
+        self._report: np.ndarray | None = None
+
+    def _initialize(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        target: Any,
+        givens: Pairs,
+        lr_mult: Any,
+        scale_conv: bool = False,
+    ) -> None:
+        if self._started or self._closed:
+            raise RuntimeError("An optimizer is initialized once. Make another for another loss.")
+        self._world.device  # noqa: B018  (selects this rank's device before anything lands on one)
+        parameters = parameters_of(target)
+        self._progress.multiply_by(lr_mult)
+        objective = Objective(inputs, outputs, parameters, givens, scale_conv)
+        rule = self._method
+        if not isinstance(rule, Rule):
+            rule = CustomRule(rule, self._method_args, parameters, objective)
+        update = Update(rule, self._clip, objective.layout, self._with_statistics)
+        vector = (
+            DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
+        )
+        try:
+            self._started = self._strategy._start(
+                Parts(objective, update, vector, self._progress, self._world)
+            )
+        except BaseException:
+            vector.release()
+            raise
+
+    def _engine(self, *, even_if_closed: bool = False) -> Engine:
+        if self._started is None:
+            raise RuntimeError("Call initialize() on the optimizer first.")
+        if self._closed and not even_if_closed:
+            raise RuntimeError("The optimizer is closed.")
+        return self._started
+
+    def _feed(self, arrays: Any, *, stacked: bool = False) -> list[Any]:
+        if isinstance(arrays, np.ndarray | Mapping) or not hasattr(arrays, "__len__"):
+            raise TypeError(
+                f"arrays must be a list with one array for each input, not {type(arrays).__name__}."
+            )
+        return self._engine().parts.objective.computation.feed(arrays, stacked=stacked)
+
+    def _step(self, arrays: Any, weight: float | None) -> list[np.ndarray]:
+        arrays, engine = self._feed(arrays), self._engine()
+        rows = rows_of(arrays)
+        weight = rows if weight is None else _checks.real("weight", weight)
+        if rows:
+            engine.parts.objective.check(arrays)
+        return self._keep_report(engine.step(arrays, weight if rows else 0))
+
+    def _step_many(self, arrays: Any, weight: float | None) -> list[np.ndarray]:
+        arrays = self._feed(arrays, stacked=True)
+        lengths = {len(array) for array in arrays if getattr(array, "ndim", 0)}
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(
+                f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}."
+            )
+        rows = next((array.shape[1] for array in arrays if getattr(array, "ndim", 0) > 1), 1)
+        picks = np.arange(lengths.pop(), dtype=np.int32)
+        self._engine().agree(len(picks), "the number of steps")
+        weight = rows if weight is None else _checks.real("weight", weight)
+        return self._steps(arrays, picks, np.full(len(picks), weight))
+
+    def _steps(self, arrays: list[Any], picks: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+        engine = self._engine()
+        engine.parts.objective.check(arrays, picks)
+        return self._keep_report(engine.steps(arrays, weights, picks))
+
+    def _keep_report(self, results: list[np.ndarray]) -> list[np.ndarray]:
+        """The results, with the gradient's norm in place of the whole report."""
+        self._report = results[-1]
+        return [*results[:-1], self._report[..., 0].copy()]
+
+    def statistics(self) -> Statistics:
+        """The norms of the latest call's steps. Needs ``statistics=True``."""
+        if not self._with_statistics or self._report is None:
+            raise RuntimeError("Make the optimizer with statistics=True, and take a step first.")
+        return Statistics.of(self._report, self._engine(even_if_closed=True).parts.objective.layout)
+
+    @functools.cached_property
+    def _probe(self) -> Probe:
+        parts = self._engine().parts
+        return Probe(parts.objective, parts.vector)
+
+    def gradients(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """Each parameter's gradient on this rank's arrays, before decay and clipping. Changes nothing."""
+        return self._probe.gradients(self._feed(arrays))
+
+    def gradient_diversity(self, arrays: Sequence[Any], per_example_loss: Variable) -> Diversity:
+        """The diversity of the gradients of a vector of losses, on this rank's arrays. Changes nothing."""
+        return self._probe.diversity(self._feed(arrays), per_example_loss)
+
+    @property
+    def steps(self) -> int:
+        """The number of updates applied. Schedules are functions of it."""
+        return self._progress.steps
+
+    @property
+    def skipped_steps(self) -> int:
+        """The number of gradients that were dropped for being NaN or infinite."""
+        return self._progress.skipped
+
+    def pull(self) -> None:
+        """Write the parameters to the shared variables, for functions that the library compiled."""
+        self._engine(even_if_closed=True).parts.vector.pull()
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the parameters, the rule's state and the step counts, keyed by position and name."""
+        engine = self._engine(even_if_closed=True)
+        parts = engine.parts
+        return state_dict.pack(parts.objective.layout, parts.update.rule, self._progress, *engine.read())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what ``state_dict`` returned. With several ranks, each one calls this with the same state."""
+        engine = self._engine()
+        checked = state_dict.validated(state, self.state_dict())
+        layout, update = engine.parts.objective.layout, engine.parts.update
+        engine.write(*state_dict.unpack(checked, layout, update.rule, self._progress, update.initial_state()))
+
+    def close(self) -> None:
+        """End the strategy, and leave the final parameters in the shared variables."""
+        self._close(orderly=True)
+
+    def _close(self, *, orderly: bool) -> None:
+        engine = None if self._closed else self._started
+        self._closed = True
+        if engine:
+            try:
+                engine.close(orderly=orderly)
+            finally:
+                engine.parts.vector.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(orderly=kind is None)
+
+
+def rows_of(arrays: Sequence[Any]) -> int:
+    """The length of the first array that has one."""
+    return next((len(array) for array in arrays if getattr(array, "ndim", 0)), 1)

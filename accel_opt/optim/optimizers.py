@@ -1,0 +1,155 @@
+"""The three kinds of step: what goes in, and what comes out."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from accel_opt import _checks
+from accel_opt.graph import compile_function
+from accel_opt.graph.computation import Pairs
+from accel_opt.graph.library import Variable, is_variable, require_variable
+from accel_opt.optim.objective import scalar_loss, summed_loss
+from accel_opt.optim.optimizer import Optimizer, rows_of
+
+
+class DqnOptimizer(Optimizer):
+    """One step on a minibatch, which also yields the replay priorities.
+
+    ``scale_conv_grads`` divides by √2 the gradient of each parameter with "conv" in its name, for a
+    dueling net whose trunk gets gradient from two streams. The other options are those of every optimizer.
+    """
+
+    _default_method = "rmsprop"
+
+    def __init__(self, learning_rate: Any, *, scale_conv_grads: bool = False, **options: Any) -> None:
+        super().__init__(learning_rate, **options)
+        self._scale_conv = scale_conv_grads
+
+    def initialize(
+        self,
+        inputs: Sequence[Variable],
+        loss: Variable,
+        target: Any,
+        priority_expr: Variable,
+        givens: Pairs = None,
+        lr_mult: Any = 1,
+    ) -> None:
+        """Compile the step. ``target`` is a list of shared variables, or has ``get_params``."""
+        outputs = [scalar_loss(loss, "loss"), require_variable(priority_expr, "priority_expr")]
+        self._initialize(inputs, outputs, target, givens, lr_mult, self._scale_conv)
+
+    def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.floating]:
+        """Take a step. Returns this rank's priorities and loss, from before it."""
+        loss, priorities, _ = self._step(arrays, weight)
+        return priorities, loss[()]
+
+    def optimize_many(
+        self, arrays: Sequence[Any], weight: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take a step for each index of the arrays' extra first axis, and stack the results."""
+        losses, priorities, _ = self._step_many(arrays, weight)
+        return priorities, losses
+
+
+class _PolicyOptimizer(Optimizer):
+    def initialize(
+        self,
+        inputs: Sequence[Variable],
+        losses: Variable | Sequence[Variable],
+        constraints: Variable | Sequence[Variable] | None,
+        target: Any,
+        givens: Pairs = None,
+        lr_mult: Any = 1,
+    ) -> None:
+        """Compile the step on the sum of ``losses``. ``constraints`` do not enter the gradient."""
+        listed = [constraints] if is_variable(constraints) else list(constraints or ())
+        listed = [require_variable(item, f"constraints[{position}]") for position, item in enumerate(listed)]
+        self._initialize(inputs, [summed_loss(losses)], target, givens, lr_mult)
+        self._constraints = listed
+
+    @functools.cached_property
+    def _constraint_function(self) -> Callable[..., Any]:
+        objective = self._engine().parts.objective
+        return compile_function(
+            objective.inputs, self._constraints, givens=objective.givens, log_name="constraints"
+        )
+
+    def evaluate_constraints(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """The constraints on this rank's arrays, at the current parameters."""
+        return self._constraint_function(*arrays)
+
+
+class A2cOptimizer(_PolicyOptimizer):
+    """One step on a whole batch."""
+
+    _default_method = "rmsprop"
+
+    def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.floating, np.floating]:
+        """Take a step. Returns this rank's loss from before it, and the gradient's norm before clipping."""
+        loss, norm = self._step(arrays, weight)
+        return loss[()], norm[()]
+
+    def optimize_many(
+        self, arrays: Sequence[Any], weight: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take a step for each index of the arrays' extra first axis, and stack the results."""
+        losses, norms = self._step_many(arrays, weight)
+        return losses, norms
+
+
+class PpoOptimizer(_PolicyOptimizer):
+    """Several epochs of minibatch steps on a batch that is loaded onto the device once.
+
+    Args:
+        epochs: Passes over the batch.
+        minibatch_size: Rows per step, on this rank. Rows that do not fill a minibatch sit out that epoch.
+        shuffle: Whether each epoch draws a fresh permutation, or takes contiguous slices.
+        seed: A seed or a numpy Generator for the permutations. By default, ``np.random`` draws them.
+    """
+
+    _default_method = "adam"
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        epochs: int = 4,
+        minibatch_size: int = 512,
+        shuffle: bool = True,
+        seed: int | np.random.Generator | None = None,
+        **options: Any,
+    ) -> None:
+        self._epochs = _checks.count("epochs", epochs)
+        self._minibatch_size = _checks.count("minibatch_size", minibatch_size)
+        self._random = np.random if seed is None else np.random.default_rng(seed)
+        self._shuffle = shuffle
+        super().__init__(learning_rate, **options)
+
+    def optimize(self, arrays: Sequence[Any], weight: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """Run all epochs, and return each minibatch's loss and gradient norm.
+
+        Scalars among the arrays go to every minibatch. ``weight`` may also have a value for each row, such
+        as its count of valid steps; a minibatch then weighs as much as its rows together.
+        """
+        arrays, engine = self._feed(arrays), self._engine()
+        rows, size = rows_of(arrays), self._minibatch_size
+        for array, label in zip(arrays, engine.parts.objective.computation.feed.labels, strict=True):
+            if getattr(array, "ndim", 0) and len(array) != rows:
+                raise ValueError(f"{label} has {len(array)} rows, but the first array has {rows}.")
+        engine.agree(rows // size, "the number of minibatches")
+        if rows < size:
+            raise ValueError(f"The batch has {rows} rows, which is fewer than minibatch_size ({size}).")
+        per_row = np.ndim(weight) > 0
+        if per_row and not (np.shape(weight) == (rows,) and 0 <= np.min(weight) <= np.max(weight) < np.inf):
+            raise ValueError(
+                f"weight must be a number, or {rows} finite numbers of at least 0: one for each row."
+            )
+        weight = weight if per_row else _checks.real("weight", rows if weight is None else weight)
+        order = self._random.permutation if self._shuffle else np.arange
+        picks = np.array([order(rows)[: rows - rows % size] for _ in range(self._epochs)], np.int32)
+        picks = picks.reshape(-1, size)
+        weights = np.asarray(weight)[picks].sum(axis=1) if per_row else np.full(len(picks), weight)
+        losses, norms = self._steps(arrays, picks, weights)
+        return losses, norms

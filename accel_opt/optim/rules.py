@@ -1,0 +1,201 @@
+"""Update rules: pure, elementwise functions of a flat vector and named state.
+
+Being elementwise, a rule gives the same result on the whole vector as on its chunks, one by one.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt import _checks
+
+State: TypeAlias = dict[str, Any]
+
+_FRACTIONS = ("momentum", "rho", "beta1", "beta2")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rule:
+    """θ ← θ − η·direction. ``weight_decay`` adds wd·θ to the gradient, before its norm is taken."""
+
+    name: ClassVar[str]
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, label = getattr(self, field.name), f"{self.name}'s {field.name}"
+            if field.type is not bool:
+                below = 1 if field.name in _FRACTIONS else math.inf
+                number = _checks.real(label, value, positive=field.name == "epsilon", below=below)
+                object.__setattr__(self, field.name, number)
+            elif not isinstance(value, bool | np.bool_):
+                raise ValueError(f"{label} must be True or False, not {value!r}.")
+
+    @property
+    def gradient_decay(self) -> float:
+        """The multiple of θ that is added to the gradient."""
+        return self.weight_decay
+
+    def initial_state(self, zeros: np.ndarray) -> State:
+        """Vectors like ``zeros``, and scalars."""
+        return {}
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        raise NotImplementedError
+
+    def step(self, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State]:
+        direction, state = self.direction(state, g, theta)
+        return theta - rate * direction, state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sgd(Rule):
+    """θ ← θ − ηg."""
+
+    name = "sgd"
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        return g, state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Momentum(Rule):
+    """b ← μb + g;  θ ← θ − ηb."""
+
+    name = "momentum"
+    momentum: float = 0.9
+
+    def initial_state(self, zeros: np.ndarray) -> State:
+        return {"velocity": zeros}
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        velocity = self.momentum * state["velocity"] + g
+        return velocity, {"velocity": velocity}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Nesterov(Momentum):
+    """b ← μb + g;  θ ← θ − η(g + μb)."""
+
+    name = "nesterov"
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        velocity, state = super().direction(state, g, theta)
+        return g + self.momentum * velocity, state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adagrad(Rule):
+    """a ← a + g²;  θ ← θ − ηg/√(a + ε)."""
+
+    name = "adagrad"
+    epsilon: float = 1e-6
+    initial_accumulator: float = 0.0
+
+    def initial_state(self, zeros: np.ndarray) -> State:
+        return {"accumulator": zeros + self.initial_accumulator}
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        accumulator = state["accumulator"] + g * g
+        return g / jnp.sqrt(accumulator + self.epsilon), {"accumulator": accumulator}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RmsProp(Rule):
+    """a ← ρa + (1 − ρ)g²;  θ ← θ − ηg/√(a + ε).
+
+    ``epsilon_outside`` divides by √a + ε, as PyTorch does. ``centered`` takes the square of the gradient's
+    running mean off a. ``momentum`` accumulates the scaled gradient.
+    """
+
+    name = "rmsprop"
+    rho: float = 0.9
+    epsilon: float = 1e-6
+    epsilon_outside: bool = False
+    initial_accumulator: float = 0.0
+    centered: bool = False
+    momentum: float = 0.0
+
+    def initial_state(self, zeros: np.ndarray) -> State:
+        extras = ["mean"] * self.centered + ["velocity"] * bool(self.momentum)
+        return {"accumulator": zeros + self.initial_accumulator, **dict.fromkeys(extras, zeros)}
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        square = self.rho * state["accumulator"] + (1 - self.rho) * g * g
+        new = {"accumulator": square}
+        if self.centered:
+            new["mean"] = self.rho * state["mean"] + (1 - self.rho) * g
+            square = jnp.maximum(square - new["mean"] ** 2, 0)  # Rounding can take it below 0.
+        scaled = g / (
+            jnp.sqrt(square) + self.epsilon if self.epsilon_outside else jnp.sqrt(square + self.epsilon)
+        )
+        if self.momentum:
+            scaled = new["velocity"] = self.momentum * state["velocity"] + scaled
+        return scaled, new
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adam(Rule):
+    """m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  θ ← θ − η·√(1 − β₂ᵗ)/(1 − β₁ᵗ)·m/(√v + ε).
+
+    ``epsilon_after_correction`` adds ε to the bias-corrected root instead, as PyTorch and optax do.
+    """
+
+    name = "adam"
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    epsilon_after_correction: bool = False
+
+    def initial_state(self, zeros: np.ndarray) -> State:
+        return {"m": zeros, "v": zeros, "t": np.zeros((), np.int64)}
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        t = state["t"] + 1
+        m = self.beta1 * state["m"] + (1 - self.beta1) * g
+        v = self.beta2 * state["v"] + (1 - self.beta2) * g * g
+        root = jnp.sqrt(_one_minus_power(self.beta2, t.astype(g.dtype)))
+        epsilon = self.epsilon * root if self.epsilon_after_correction else self.epsilon
+        scale = root / _one_minus_power(self.beta1, t.astype(g.dtype))
+        return scale * m / (jnp.sqrt(v) + epsilon), {"m": m, "v": v, "t": t}
+
+
+def _one_minus_power(beta: float, t: Any) -> Any:
+    """1 − βᵗ, without the cancellation that costs float32 three digits at β = 0.999."""
+    return -jnp.expm1(t * math.log(beta)) if beta else jnp.ones_like(t)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """Adam, but the decay leaves the gradient alone: θ ← θ − η·wd·θ, beside Adam's step."""
+
+    name = "adamw"
+
+    @property
+    def gradient_decay(self) -> float:
+        return 0.0
+
+    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+        direction, state = super().direction(state, g, theta)
+        return direction + self.weight_decay * theta, state
+
+
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW)
+}
+
+
+def make_rule(name: str, arguments: Mapping[str, Any]) -> Rule:
+    """The rule of that name, in any letter case."""
+    rule = RULES.get(name.lower())
+    if rule is None:
+        raise ValueError(_checks.unknown("update rule", name, RULES))
+    known = [field.name for field in dataclasses.fields(rule)]
+    for key in arguments:
+        if key not in known:
+            raise ValueError(_checks.unknown(f"argument of {rule.name}:", key, known))
+    return rule(**arguments)

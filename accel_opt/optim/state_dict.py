@@ -1,0 +1,81 @@
+"""An optimizer's state as a flat dict of numpy arrays, which safetensors can store as it is.
+
+Format 1 has the keys ``format``, ``steps``, ``skipped`` and ``skipped_in_a_row``;
+``params/<position>:<name>``; and for the rule ``<rule>/<slot>/<position>:<name>``, or ``<rule>/<slot>``
+for a scalar. The state of a callable rule is under ``custom/<position>:<name>``.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from accel_opt.optim.custom_rule import CustomRule
+from accel_opt.optim.progress import Progress
+from accel_opt.optim.rules import Rule, State
+from accel_opt.optim.vector import Layout
+
+FORMAT = 1
+_COUNTERS = ("steps", "skipped", "skipped_in_a_row")
+
+StateDict = dict[str, np.ndarray]
+
+
+def _custom_variables(rule: Rule | CustomRule) -> dict[str, Any]:
+    variables = rule.variables if isinstance(rule, CustomRule) else []
+    return {
+        f"custom/{position}:{variable.name or ''}": variable for position, variable in enumerate(variables)
+    }
+
+
+def pack(
+    layout: Layout, rule: Rule | CustomRule, progress: Progress, theta: np.ndarray, state: State
+) -> StateDict:
+    packed = {"format": FORMAT} | {name: getattr(progress, name) for name in _COUNTERS}
+    for prefix, value in [
+        ("params", theta),
+        *((f"{rule.name}/{slot}", value) for slot, value in state.items()),
+    ]:
+        if value.ndim:
+            packed.update(zip((f"{prefix}/{key}" for key in layout.keys), layout.split(value), strict=True))
+        else:
+            packed[prefix] = value
+    packed.update({key: variable.get_value() for key, variable in _custom_variables(rule).items()})
+    return {key: np.array(value) for key, value in packed.items()}
+
+
+def validated(given: Mapping[str, Any], current: StateDict) -> StateDict:
+    """``given`` in the dtypes of ``current``, if it has the same keys and shapes."""
+    if "format" not in given or int(given["format"]) != FORMAT:
+        raise ValueError(
+            f"The state dict has format {given.get('format')}; this release reads format {FORMAT}."
+        )
+    missing, extra = sorted(current.keys() - given.keys()), sorted(given.keys() - current.keys())
+    if missing or extra:
+        raise ValueError(
+            f"The state dict is from other parameters or another rule. It lacks {missing[:6]}, "
+            f"and has {extra[:6]} in excess."
+        )
+    for key, value in current.items():
+        if np.shape(given[key]) != value.shape:
+            raise ValueError(
+                f"{key} has shape {np.shape(given[key])} in the state dict, and {value.shape} here."
+            )
+    return {key: np.array(given[key], value.dtype) for key, value in current.items()}
+
+
+def unpack(
+    packed: StateDict, layout: Layout, rule: Rule | CustomRule, progress: Progress, slots: State
+) -> tuple[np.ndarray, State]:
+    """Restore the counters and a callable's state, and return the vector and the rule's ``slots``."""
+
+    def joined(prefix: str) -> np.ndarray:
+        if prefix in packed:
+            return packed[prefix]
+        return np.concatenate([packed[f"{prefix}/{key}"].ravel() for key in layout.keys])
+
+    for name in _COUNTERS:
+        setattr(progress, name, int(packed[name]))
+    for key, variable in _custom_variables(rule).items():
+        variable.set_value(packed[key])
+    return joined("params"), {slot: joined(f"{rule.name}/{slot}") for slot in slots}

@@ -1,0 +1,90 @@
+"""What every strategy provides: an engine that takes steps."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from accel_opt.graph.program import Program
+from accel_opt.graph.residency import Cell, Slot, to_device, wide_types
+from accel_opt.optim.objective import Objective
+from accel_opt.optim.progress import Progress
+from accel_opt.optim.rules import State
+from accel_opt.optim.update import Update
+from accel_opt.optim.vector import DeviceVector, Vector
+from sync import World
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """The pieces of an initialized optimizer."""
+
+    objective: Objective
+    update: Update
+    vector: Vector
+    progress: Progress
+    world: World
+
+    def program(self, name: str, body: Any, computations: Any = (), **holders: Any) -> Program:
+        return Program(name, body, computations, settle=isinstance(self.vector, DeviceVector), **holders)
+
+
+class Engine(abc.ABC):
+    """A step's results are the objective's outputs and then the update's report, as numpy arrays."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.dtype = parts.objective.layout.dtype
+        self.rule_state = Slot(jax.tree.map(to_device, parts.update.initial_state()))
+
+    @abc.abstractmethod
+    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+        """One step on ``array[pick]`` of each array, or on all of it."""
+
+    def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
+        """A step for each of ``picks``, with the results stacked. The arrays go to the device once."""
+        with wide_types():
+            arrays = jax.device_put(list(arrays))
+        results = [self.step(arrays, weight, pick) for weight, pick in zip(weights, picks, strict=True)]
+        return [np.stack(column) for column in zip(*results, strict=True)]
+
+    def agree(self, value: Any, name: str) -> None:
+        """Raise on every rank if the strategy needs ``value`` to be the same on all, and it is not."""
+
+    def read(self) -> tuple[np.ndarray, State]:
+        """Copies of the vector and the rule's state."""
+        return np.array(self.parts.vector.peek()), jax.tree.map(np.array, self.rule_state.value)
+
+    def write(self, theta: np.ndarray, state: State) -> None:
+        self.parts.vector.assign(theta)
+        self.rule_state.put(jax.tree.map(to_device, state))
+
+    def close(self, *, orderly: bool) -> None:
+        """Free what the strategy holds. Unless ``orderly``, an exception is on its way: wait for nobody."""
+
+
+class Strategy(abc.ABC):
+    """The options of a strategy. One such object can serve several optimizers."""
+
+    @abc.abstractmethod
+    def _start(self, parts: Parts) -> Engine: ...
+
+
+def start_from_rank_0(parts: Parts) -> None:
+    """Give every rank the parameters of rank 0, and whatever else the loss reads, such as a target net."""
+    objective, world = parts.objective, parts.world
+    layout, computation = objective.layout, objective.computation
+    world.require_same(f"{layout.dtype} {layout.shapes}", name="the parameters' shapes")
+    parts.vector.assign(world.broadcast(parts.vector.peek(), name="the initial parameters"))
+    cells: list[Cell] = [cell for cell in computation.reads if cell not in computation.streams]
+    shapes = world.gather([np.shape(cell.value) for cell in cells], name="the loss's other shared variables")
+    if any(other != shapes[0] for other in shapes):
+        raise ValueError(
+            f"The ranks differ in the shapes of the other shared variables that the loss reads: {shapes}. "
+            "Every rank takes rank 0's values for those, so set a rank's own data after initialize()."
+        )
+    for cell in cells:
+        cell.value = world.broadcast(cell.value, name="the loss's other shared variables")

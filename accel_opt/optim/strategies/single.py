@@ -1,0 +1,77 @@
+"""One process: gradient and update are one compiled function, and so is a run of steps."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.computation import Scope
+from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
+from accel_opt.optim.update import keep_if
+
+
+@dataclasses.dataclass(frozen=True)
+class Single(Strategy):
+    """This process steps by itself, whatever other ranks do."""
+
+    def _start(self, parts: Parts) -> Engine:
+        return SingleEngine(parts)
+
+
+class SingleEngine(Engine):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._computations = [parts.objective.computation, *parts.update.computations]
+        holders = [parts.vector, self.rule_state]
+        self._step = parts.program("grad_and_update", self._trace_step, self._computations, writes=holders)
+        self._steps = parts.program(
+            "grad_and_update_many", self._trace_steps, self._computations, writes=holders
+        )
+
+    def _trace_step(
+        self, scope: Scope, held: Any, arrays: Any, rates: Any, pick: Any
+    ) -> tuple[Scope, Any, Any]:
+        theta, state = held
+        g, outputs, side_effects = self.parts.objective.gradient(scope, theta, arrays, pick)
+        theta, state, changes, report = self.parts.update(scope, theta, state, g, rates[0])
+        streams = {cell.number for cell in self.parts.objective.computation.streams}
+        for number, value in side_effects.items():
+            changes[number] = (
+                value if number in streams else keep_if(jnp.isfinite(report[0]), value, scope[number])
+            )
+        return changes, [theta, state], [*outputs, report]
+
+    def _trace_steps(
+        self, scope: Scope, held: Any, arrays: Any, rates: Any, picks: Any
+    ) -> tuple[Scope, Any, Any]:
+        def one(carry: Any, pick: Any) -> Any:
+            changes, held, applied = carry
+            changes, held, results = self._trace_step(
+                scope | changes, held, arrays, rates[applied][None], pick
+            )
+            return (changes, held, applied + jnp.isfinite(results[-1][0])), results
+
+        written = {cell.number: scope[cell.number] for c in self._computations for cell in c.writes}
+        (changes, held, _), results = jax.lax.scan(one, (written, held, jnp.int32(0)), picks)
+        return changes, held, results
+
+    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+        _require_data(weight)
+        results = list(map(np.array, self._step(arrays, self.parts.progress.rates(1, self.dtype), pick)))
+        self.parts.progress.record([results[-1][0]])
+        return results
+
+    def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
+        _require_data(weights.min())
+        rates = self.parts.progress.rates(len(picks), self.dtype)
+        results = list(map(np.array, self._steps(arrays, rates, picks)))
+        self.parts.progress.record(results[-1][:, 0].tolist())
+        return results
+
+
+def _require_data(weight: float) -> None:
+    if not weight:
+        raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")

@@ -1,0 +1,70 @@
+"""What each rank does for test_sync.py."""
+
+import numpy as np
+
+import accel_opt as ao
+from accel_opt.graph import T, lib
+from tests.optim.problems import Regression, batches, lasagne_momentum, linear
+from tests.ranks import message_of
+
+SETTINGS = {
+    "sgd": {"update_method": "sgd"},
+    "adam": {"update_method": "adam", "grad_norm_clip": 1, "shared_variables": "device"},
+    "custom": {"update_method": lasagne_momentum, "lr_mult": ao.schedules.linear(steps=9)},
+}
+# How 12 rows are dealt out: unevenly, so that an unweighted mean would show.
+CUTS = {1: [], 2: [3], 3: [2, 7], 4: [1, 4, 4]}
+
+
+def train(settings, rank=0, size=1):
+    problem = Regression(seed=rank)
+    optimizer = problem.optimizer(**settings)
+    for batch in batches(5):
+        optimizer.optimize([np.split(array, CUTS[size])[rank] for array in batch])
+    return problem.values()
+
+
+def train_ppo(rank=0, size=1):
+    problem = Regression(seed=rank)
+    optimizer = problem.optimizer(kind=ao.PpoOptimizer, epochs=2, minibatch_size=12 // size, shuffle=False)
+    optimizer.optimize([array[rank::size] for array in batches(1, rows=36)[0]])
+    return problem.values()
+
+
+def case_equivalence(world):
+    trained = {name: train(settings, world.rank, world.size) for name, settings in SETTINGS.items()}
+    return trained | {"ppo": train_ppo(world.rank, world.size)}
+
+
+def case_worked(world):
+    """Ranks beyond the first two are empty."""
+    w, optimizer = linear(grad_norm_clip=1)
+
+    def step(first, second, weight=None):
+        w.set_value(np.float32(0))
+        loss, norm = optimizer.optimize([[first, second, [], []][world.rank]], weight)
+        return {"applied": -w.get_value(), "norm": norm, "loss": loss, "skipped": optimizer.skipped_steps}
+
+    return {
+        "by rows": step([4], [0, 0, 0]),
+        "clipped": step([10], [-9]),
+        "by weight": step([1], [-1], weight=[3, 1, 5, 5][world.rank]),
+        "masked": step([0.25], [np.nan], weight=int(world.rank == 0)),
+        "not finite": step([1], [np.inf]),
+        "all empty": message_of(step, [], []),
+    }
+
+
+def case_start(world):
+    w, target = (lib.shared(np.full(100_000, value + world.rank, "float32")) for value in (1, 5))
+    ao.DqnOptimizer(0.1, shared_variables="device").initialize([], (w * target).sum(), [w], w)
+    return [w.get_value()[-1], target.get_value()[-1]]
+
+
+def case_disagreements(world):
+    w, x = lib.shared(np.zeros((2, 3) if world.rank == 1 else (3, 2), "float32")), T.fvector()
+    ppo = Regression().optimizer(kind=ao.PpoOptimizer, minibatch_size=4)
+    return {
+        "shapes": message_of(ao.A2cOptimizer(1).initialize, [x], w.sum(), None, [w]),
+        "minibatches": message_of(ppo.optimize, *batches(1, rows=3 if world.rank == 1 else 8)),
+    }

@@ -1,0 +1,93 @@
+"""Bad input gets a message that names it, and changes nothing."""
+
+import numpy as np
+import pytest
+
+import accel_opt as ao
+from accel_opt.graph import T, lib
+from tests.optim.problems import Regression, batches, linear
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"update_method": "adan"}, "rule 'adan'. Did you mean 'adam'.*rmsprop"),
+        ({"update_method_args": {"beta_1": 0.5}}, "adam: 'beta_1'. Did you mean 'beta1'"),
+        ({"update_method_args": {"beta2": 1}}, "beta2 must be a number of at least 0 and below 1"),
+        ({"strategy": "ring"}, "strategy 'ring'.*single"),
+        ({"shared_variables": "gpu"}, "shared_variables 'gpu'"),
+        ({"grad_norm_clip": 0}, "grad_norm_clip must be"),
+        ({"epochs": 0}, "epochs must be"),
+        ({"learning_rate": "1e-3"}, "learning_rate must be"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        ao.PpoOptimizer(**{"learning_rate": 0.1} | options)
+
+
+def test_a_failed_initialize_can_be_repeated():
+    problem = Regression()
+    inputs, loss, errors = problem.inputs, problem.loss, problem.errors
+    optimizer = ao.DqnOptimizer(0.1, shared_variables="device")
+    for arguments, message in [
+        ((inputs, errors, problem, errors), "loss must be a scalar"),
+        ((inputs[:1], loss, problem, errors), "needs y"),
+        ((inputs, loss, [], errors), "no trainable parameters"),
+        ((inputs, loss, [inputs[0]], errors), r"Parameter 0 \(x\) is not a shared variable"),
+        ((inputs, loss, [*problem.params, lib.shared(1.0, "wide")], errors), "wide is float64"),
+        ((inputs, loss, problem, None), "priority_expr must be a variable"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            optimizer.initialize(*arguments)
+    with pytest.raises(RuntimeError, match="initialize"):
+        optimizer.optimize(*batches(1))
+    with optimizer:
+        optimizer.initialize(inputs, loss, problem, errors)
+        assert optimizer.optimize(*batches(1))[0].shape == (12,)
+    with pytest.raises(RuntimeError, match="closed"):
+        optimizer.optimize(*batches(1))
+    with pytest.raises(ValueError, match="no parameter has 'conv'"):
+        ao.DqnOptimizer(0.1, scale_conv_grads=True).initialize(inputs, loss, problem, errors)
+
+
+@pytest.mark.parametrize("strategy", ["single", "sync"])
+@pytest.mark.parametrize("mode", ["host", "device"])
+def test_bad_arrays_change_nothing(strategy, mode):
+    w, obs, action = lib.shared(np.ones((3, 2), "float32"), "w"), T.fmatrix("obs"), T.ivector("action")
+    optimizer = ao.A2cOptimizer(0.1, update_method="adam", strategy=strategy, shared_variables=mode)
+    optimizer.initialize([obs, action], (obs @ w)[T.arange(obs.shape[0]), action].mean(), None, [w])
+    good = np.ones((4, 3))
+    optimizer.optimize([good, [0, 1, 1, 0]])
+    before = optimizer.state_dict()
+    for arrays, message in [
+        ([good], "Expected 2 arrays"),
+        (good, "a list with one array for each input"),
+        ([np.ones((4, 5)), [0] * 4], r"'obs'\) \(4, 5\)"),
+        ([good, [0] * 3], r"'action'\) \(3,\)"),
+        ([good, [0]], "'action'.* has 1 row but .*'obs'.* has 4"),
+        ([good, [[0]] * 4], r"'action'.*\(4, 1\)"),
+        ([good, [0, 1, 2, 0]], "'action'.* indexes an axis of length 2"),
+        ([good[:0], []], "empty"),
+    ]:
+        with pytest.raises((ValueError, TypeError, IndexError), match=message):
+            optimizer.optimize(arrays)
+    np.testing.assert_equal(optimizer.state_dict(), before)
+    optimizer.optimize([good, [0, 1, 1, 0]])
+    assert optimizer.steps == 2
+
+
+def test_ppo_refuses_a_short_or_ragged_batch():
+    optimizer = Regression().optimizer(kind=ao.PpoOptimizer, minibatch_size=8)
+    [(x, y)] = batches(1)
+    with pytest.raises(ValueError, match=r"7 rows.*minibatch_size \(8\)"):
+        optimizer.optimize([x[:7], y[:7]])
+    with pytest.raises(ValueError, match="'y'.* has 9 rows"):
+        optimizer.optimize([x, y[:9]])
+
+
+def test_a_parameter_that_changed_shape_is_named():
+    w, optimizer = linear(size=3)
+    w.set_value(np.zeros(1, "float32"))
+    with pytest.raises(ValueError, match=r"w had shape \(3,\)"):
+        optimizer.optimize([[1]])

@@ -1,0 +1,49 @@
+"""The sync strategy on real ranks."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests import ranks
+from tests.optim import sync_cases
+
+
+@functools.cache
+def alone():
+    trained = {name: sync_cases.train(settings) for name, settings in sync_cases.SETTINGS.items()}
+    return trained | {"ppo": sync_cases.train_ppo()}
+
+
+@pytest.fixture(scope="module", params=[2, 3, 4])
+def job(request):
+    return ranks.results(request.param, "tests.optim.sync_cases")
+
+
+def test_any_number_of_ranks_takes_the_step_of_one(job):
+    for name, expected in alone().items():
+        np.testing.assert_allclose(job["equivalence"][0][name], expected, atol=1e-6, err_msg=name)
+
+
+def test_replicas_are_bit_identical(job):
+    first, *others = job["equivalence"]
+    assert others == [first] * len(others)
+
+
+def test_cases_worked_on_paper(job):
+    for rank in job["worked"]:
+        applied = {name: step["applied"] for name, step in rank.items() if name != "all empty"}
+        assert applied == {"by rows": 1, "clipped": 0.5, "by weight": 0.5, "masked": 0.25, "not finite": 0}
+        assert (rank["by rows"]["norm"], rank["by rows"]["loss"]) == (1, 0)
+        assert (rank["masked"]["skipped"], rank["not finite"]["skipped"]) == (0, 1)
+        assert "Every rank's batch is empty" in rank["all empty"]
+
+
+def test_all_start_from_rank_0_with_its_target_net(job):
+    assert job["start"] == [[1, 5]] * len(job["start"])
+
+
+def test_disagreements_are_errors_on_every_rank(job):
+    for rank in job["disagreements"]:
+        assert "shapes: rank 0 has float32 [(3, 2)], rank 1 has float32 [(2, 3)]" in rank["shapes"]
+        assert "number of minibatches: rank 0 has 2, rank 1 has 0" in rank["minibatches"]
