@@ -21,9 +21,7 @@ def real(name: str, value: Any, *, positive: bool = False, below: float = math.i
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and 0 <= value < below and (value > 0 or not positive)):
         limit = "" if below == math.inf else f" and below {below:g}"
-        raise ValueError(
-            f"{name} must be a number {'above' if positive else 'of at least'} 0{limit}, not {value!r}."
-        )
+        raise ValueError(f"{name} must be a number {'above' if positive else 'of at least'} 0{limit}, not {value!r}.")
     return float(value)
 
 

@@ -40,15 +40,11 @@ def piecewise_constant(*, boundaries: Sequence[float], values: Sequence[float]) 
     """``values[0]`` at first, and ``values[i + 1]`` from step ``boundaries[i]`` on."""
     boundaries, values = list(boundaries), list(values)
     if len(values) != len(boundaries) + 1 or boundaries != sorted(set(boundaries)):
-        raise ValueError(
-            f"Need rising boundaries and one value more than them, not {boundaries} and {values}."
-        )
+        raise ValueError(f"Need rising boundaries and one value more than them, not {boundaries} and {values}.")
     return lambda step: values[_bisect.bisect_right(boundaries, step)]
 
 
-def polynomial(
-    *, steps: float, power: float, start: float = 1.0, end: float = 0.0, begin: float = 0
-) -> Schedule:
+def polynomial(*, steps: float, power: float, start: float = 1.0, end: float = 0.0, begin: float = 0) -> Schedule:
     """end + (start − end)·(1 − p)^power, where p goes from 0 at ``begin`` to 1 ``steps`` later."""
     if not power > 0:
         raise ValueError(f"A polynomial schedule's power must be positive, not {power}.")

@@ -57,7 +57,5 @@ def install_hooks(mpi: Any, watch: Watch) -> None:
 def unlink_mpi_segments() -> None:
     """Unlink MPICH's files in /dev/shm, which a killed job would leave. All ranks must have mapped them."""
     with contextlib.suppress(OSError):
-        for name in set(
-            re.findall(r"/dev/shm/mpich_\S+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
-        ):
+        for name in set(re.findall(r"/dev/shm/mpich_\S+$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
             Path(name).unlink(missing_ok=True)

@@ -42,9 +42,7 @@ def card_for(local_rank: int, visible: Sequence[Sequence[str]]) -> Card | None:
     chosen = choice(local_rank)
     if chosen is None:
         return None
-    return Card(
-        visible[local_rank].index(chosen), sum(choice(rank) == chosen for rank in range(len(visible)))
-    )
+    return Card(visible[local_rank].index(chosen), sum(choice(rank) == chosen for rank in range(len(visible))))
 
 
 def visible_cards(environ: Mapping[str, str] = os.environ) -> list[str]:
@@ -53,9 +51,7 @@ def visible_cards(environ: Mapping[str, str] = os.environ) -> list[str]:
         return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
     cards = [card.strip() for card in environ["CUDA_VISIBLE_DEVICES"].split(",")]
     # CUDA stops reading the list at the first entry that is no card, such as -1.
-    end = next(
-        (n for n, card in enumerate(cards) if not (card.isdigit() or card[:4] in ("GPU-", "MIG-"))), None
-    )
+    end = next((n for n, card in enumerate(cards) if not (card.isdigit() or card[:4] in ("GPU-", "MIG-"))), None)
     return cards[:end]
 
 
@@ -82,9 +78,7 @@ def prepare_jax(card: Card | None) -> None:
         return
     if "JAX_CUDA_VISIBLE_DEVICES" not in os.environ:
         jax.config.update("jax_cuda_visible_devices", str(card.index))
-    if card.sharers > 1 and not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(
-        os.environ
-    ):
+    if card.sharers > 1 and not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{_MEMORY_FRACTION / card.sharers:.3f}"
 
 

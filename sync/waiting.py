@@ -66,9 +66,7 @@ class Watch:
         def check() -> None:
             for rank in self._goodbyes:
                 if self.has_left(rank) and self._counts[rank, 0] <= self._completed:
-                    raise RankError(
-                        f"rank {rank} exited while rank {self._comm.rank} waited for it in {operation}."
-                    )
+                    raise RankError(f"rank {rank} exited while rank {self._comm.rank} waited for it in {operation}.")
 
         if not poll(request.Test, self.timeout, check):
             raise self.timed_out(operation, "Every rank must make the same calls in the same order.")

@@ -14,9 +14,7 @@ from accel_opt.graph.library import Apply, Node, Op, T, Variable, module
 Pair = tuple[int, int]
 
 
-def conv2d(
-    images: Variable, filters: Variable, *, stride: int | Pair = 1, padding: int | Pair = 0
-) -> Variable:
+def conv2d(images: Variable, filters: Variable, *, stride: int | Pair = 1, padding: int | Pair = 0) -> Variable:
     """Cross-correlate ``images`` with ``filters`` (which are not flipped), after padding with zeros."""
     images, filters = _four_axes(images, "images"), _four_axes(filters, "filters")
     dtype = np.result_type(images.dtype, filters.dtype).name

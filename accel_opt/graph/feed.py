@@ -45,9 +45,7 @@ class Feed:
             arrays.append(value)
         for position in self._static:
             if arrays[position].ndim:
-                raise ValueError(
-                    f"{self.labels[position]} decides a shape, so all steps must share one value."
-                )
+                raise ValueError(f"{self.labels[position]} decides a shape, so all steps must share one value.")
             arrays[position] = Static(int(arrays[position]))
         return arrays
 

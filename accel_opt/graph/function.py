@@ -32,9 +32,7 @@ def compile_function(
     """
     keys = list(outputs) if isinstance(outputs, Mapping) else None
     single = outputs is not None and not isinstance(outputs, Mapping | list | tuple)
-    listed = (
-        [outputs] if single else list(outputs.values() if isinstance(outputs, Mapping) else outputs or ())
-    )
+    listed = [outputs] if single else list(outputs.values() if isinstance(outputs, Mapping) else outputs or ())
     for position, output in enumerate(listed):
         require_variable(output, f"output {position}")
     computation = Computation(check_inputs(inputs), listed, updates=updates, givens=givens)

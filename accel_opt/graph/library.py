@@ -18,9 +18,7 @@ def _choose() -> str:
         if asked not in _LIBRARIES:
             raise ImportError(f"ACCEL_OPT_GRAPH is {asked!r}; it must be 'aesara' or 'pytensor'.")
         if importlib.util.find_spec(asked) is None:
-            raise ImportError(
-                f"ACCEL_OPT_GRAPH is {asked!r}, which is not installed. Install it, or unset that."
-            )
+            raise ImportError(f"ACCEL_OPT_GRAPH is {asked!r}, which is not installed. Install it, or unset that.")
         return asked
     imported = [name for name in _LIBRARIES if name in sys.modules]
     if len(imported) == 2:

@@ -108,9 +108,7 @@ class Program:
             return None
         # A stream without an update repeats its draws, as it does in the library.
         generators = (c.value if c in self._written else copy.deepcopy(c.value) for c in self._streams)
-        return np.frombuffer(b"".join(generator.bytes(8) for generator in generators), np.uint32).reshape(
-            -1, 2
-        )
+        return np.frombuffer(b"".join(generator.bytes(8) for generator in generators), np.uint32).reshape(-1, 2)
 
 
 def _extract(cell: Cell, buffers: dict[Cell | Block, Any]) -> Any:
@@ -121,10 +119,6 @@ def _insert(cell: Cell, value: Any, buffers: dict[Cell | Block, Any]) -> None:
     if cell.block is None:
         buffers[cell] = jnp.copy(value)  # JAX may hand an unchanged argument back as the same buffer.
     elif value.shape == cell.shape:
-        buffers[cell.block] = jax.lax.dynamic_update_slice(
-            buffers[cell.block], value.ravel(), [cell.span.start]
-        )
+        buffers[cell.block] = jax.lax.dynamic_update_slice(buffers[cell.block], value.ravel(), [cell.span.start])
     else:
-        raise ValueError(
-            f"The parameter {cell.name} has shape {cell.shape}, but its update has {value.shape}."
-        )
+        raise ValueError(f"The parameter {cell.name} has shape {cell.shape}, but its update has {value.shape}.")

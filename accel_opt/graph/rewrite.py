@@ -30,9 +30,7 @@ def gradients(loss: Variable, parameters: Sequence[Variable]) -> list[Variable]:
     """The gradient of ``loss`` for each parameter; zero for one that the loss does not reach."""
     (loss,) = stabilize_log_softmax([loss])
     with lib.config.change_flags(cxx=""):
-        return list(
-            lib.grad(loss, list(parameters), disconnected_inputs="ignore", return_disconnected="zero")
-        )
+        return list(lib.grad(loss, list(parameters), disconnected_inputs="ignore", return_disconnected="zero"))
 
 
 def stabilize_log_softmax(outputs: Sequence[Variable]) -> list[Variable]:
@@ -67,9 +65,7 @@ def _log_of_probabilities(variable: Variable) -> Variable | None:
     return None
 
 
-def simplify(
-    inputs: Sequence[Variable], outputs: Sequence[Variable]
-) -> tuple[list[Variable], list[Variable]]:
+def simplify(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[list[Variable], list[Variable]]:
     """A copy of the graph after the library's canonical, stabilizing and specializing rewrites."""
     fresh = {variable: variable.type(name=variable.name) for variable in inputs}
     outputs = substitute(outputs, fresh, _stabilize_node)

@@ -38,13 +38,9 @@ class CustomRule:
             result = result[0]  # (updates, steps)
         is_pairs = isinstance(result, list | tuple) and not any(map(is_variable, result))
         if not (is_pairs or isinstance(result, Mapping)):
-            raise TypeError(
-                f"{self.name} must return updates (a dict, or a list of pairs) or (updates, steps)."
-            )
+            raise TypeError(f"{self.name} must return updates (a dict, or a list of pairs) or (updates, steps).")
         return result
 
     def step(self, scope: Scope, theta: Any, g: Any, rate: Any) -> tuple[Any, Scope]:
-        following, changes = self.computation(
-            [rate, *self._layout.split(g), *self._layout.split(theta)], scope
-        )
+        following, changes = self.computation([rate, *self._layout.split(g), *self._layout.split(theta)], scope)
         return self._layout.join(following), changes

@@ -49,8 +49,7 @@ class Objective:
         self._scaled = [scale_conv and "conv" in name.lower() for name in self.layout.names]
         if scale_conv and not any(self._scaled):
             raise ValueError(
-                "scale_conv_grads is set, but no parameter has 'conv' in its name. "
-                f"The names are {self.layout.names}."
+                f"scale_conv_grads is set, but no parameter has 'conv' in its name. The names are {self.layout.names}."
             )
         self.computation = Computation(
             self.inputs,
@@ -61,17 +60,13 @@ class Objective:
         )
         self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
 
-    def gradient(
-        self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any = None
-    ) -> tuple[Any, Any, Scope]:
+    def gradient(self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any = None) -> tuple[Any, Any, Scope]:
         """Trace the gradient, the outputs and the changes to the scope, on rows ``pick`` of the arrays."""
         if pick is not None:
             arrays = jax.tree.map(lambda array: array[pick] if array.ndim else array, list(arrays))
         results, changes = self.computation([*arrays, *self.layout.split(theta)], scope)
         outputs, parts = results[: len(self.outputs)], results[len(self.outputs) :]
-        parts = [
-            part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)
-        ]
+        parts = [part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)]
         return self.layout.join(parts), outputs, changes
 
     def check(self, arrays: Sequence[Any], picks: np.ndarray | None = None) -> None:
@@ -85,11 +80,7 @@ class Objective:
             limits = self._limits[signature] = self._check_shapes(arrays, picks)
         for position, length in limits.items():
             index = arrays[position]
-            if (
-                type(index) is np.ndarray
-                and index.size
-                and not (-length <= index.min() and index.max() < length)
-            ):
+            if type(index) is np.ndarray and index.size and not (-length <= index.min() and index.max() < length):
                 raise IndexError(
                     f"{self.computation.feed.labels[position]} indexes an axis of length {length}, but its "
                     f"values run from {index.min()} to {index.max()}."

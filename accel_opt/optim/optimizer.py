@@ -57,9 +57,7 @@ class Optimizer:
         if shared_variables not in ("host", "device"):
             raise ValueError(_checks.unknown("shared_variables", shared_variables, ["host", "device"]))
         self._on_device = shared_variables == "device"
-        self._clip = (
-            None if grad_norm_clip is None else _checks.real("grad_norm_clip", grad_norm_clip, positive=True)
-        )
+        self._clip = None if grad_norm_clip is None else _checks.real("grad_norm_clip", grad_norm_clip, positive=True)
         self._progress = Progress(learning_rate, max_nonfinite)
         self._world = world()
         self._strategy = strategies.resolve(strategy, self._world)
@@ -87,13 +85,9 @@ class Optimizer:
         if not isinstance(rule, Rule):
             rule = CustomRule(rule, self._method_args, parameters, objective)
         update = Update(rule, self._clip, objective.layout, self._with_statistics)
-        vector = (
-            DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
-        )
+        vector = DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
         try:
-            self._started = self._strategy._start(
-                Parts(objective, update, vector, self._progress, self._world)
-            )
+            self._started = self._strategy._start(Parts(objective, update, vector, self._progress, self._world))
         except BaseException:
             vector.release()
             raise
@@ -107,9 +101,7 @@ class Optimizer:
 
     def _feed(self, arrays: Any, *, stacked: bool = False) -> list[Any]:
         if isinstance(arrays, np.ndarray | Mapping) or not hasattr(arrays, "__len__"):
-            raise TypeError(
-                f"arrays must be a list with one array for each input, not {type(arrays).__name__}."
-            )
+            raise TypeError(f"arrays must be a list with one array for each input, not {type(arrays).__name__}.")
         return self._engine().parts.objective.computation.feed(arrays, stacked=stacked)
 
     def _step(self, arrays: Any, weight: float | None) -> list[np.ndarray]:
@@ -124,9 +116,7 @@ class Optimizer:
         arrays = self._feed(arrays, stacked=True)
         lengths = {len(array) for array in arrays if getattr(array, "ndim", 0)}
         if len(lengths) != 1 or 0 in lengths:
-            raise ValueError(
-                f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}."
-            )
+            raise ValueError(f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}.")
         rows = next((array.shape[1] for array in arrays if getattr(array, "ndim", 0) > 1), 1)
         picks = np.arange(lengths.pop(), dtype=np.int32)
         self._engine().agree(len(picks), "the number of steps")

@@ -45,9 +45,7 @@ class DqnOptimizer(Optimizer):
         loss, priorities, _ = self._step(arrays, weight)
         return priorities, loss[()]
 
-    def optimize_many(
-        self, arrays: Sequence[Any], weight: float | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Take a step for each index of the arrays' extra first axis, and stack the results."""
         losses, priorities, _ = self._step_many(arrays, weight)
         return priorities, losses
@@ -72,9 +70,7 @@ class _PolicyOptimizer(Optimizer):
     @functools.cached_property
     def _constraint_function(self) -> Callable[..., Any]:
         objective = self._engine().parts.objective
-        return compile_function(
-            objective.inputs, self._constraints, givens=objective.givens, log_name="constraints"
-        )
+        return compile_function(objective.inputs, self._constraints, givens=objective.givens, log_name="constraints")
 
     def evaluate_constraints(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """The constraints on this rank's arrays, at the current parameters."""
@@ -91,9 +87,7 @@ class A2cOptimizer(_PolicyOptimizer):
         loss, norm = self._step(arrays, weight)
         return loss[()], norm[()]
 
-    def optimize_many(
-        self, arrays: Sequence[Any], weight: float | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Take a step for each index of the arrays' extra first axis, and stack the results."""
         losses, norms = self._step_many(arrays, weight)
         return losses, norms
@@ -143,9 +137,7 @@ class PpoOptimizer(_PolicyOptimizer):
             raise ValueError(f"The batch has {rows} rows, which is fewer than minibatch_size ({size}).")
         per_row = np.ndim(weight) > 0
         if per_row and not (np.shape(weight) == (rows,) and 0 <= np.min(weight) <= np.max(weight) < np.inf):
-            raise ValueError(
-                f"weight must be a number, or {rows} finite numbers of at least 0: one for each row."
-            )
+            raise ValueError(f"weight must be a number, or {rows} finite numbers of at least 0: one for each row.")
         weight = weight if per_row else _checks.real("weight", rows if weight is None else weight)
         order = self._random.permutation if self._shuffle else np.arange
         picks = np.array([order(rows)[: rows - rows % size] for _ in range(self._epochs)], np.int32)

@@ -130,9 +130,7 @@ class RmsProp(Rule):
         if self.centered:
             new["mean"] = self.rho * state["mean"] + (1 - self.rho) * g
             square = jnp.maximum(square - new["mean"] ** 2, 0)  # Rounding can take it below 0.
-        scaled = g / (
-            jnp.sqrt(square) + self.epsilon if self.epsilon_outside else jnp.sqrt(square + self.epsilon)
-        )
+        scaled = g / (jnp.sqrt(square) + self.epsilon if self.epsilon_outside else jnp.sqrt(square + self.epsilon))
         if self.momentum:
             scaled = new["velocity"] = self.momentum * state["velocity"] + scaled
         return scaled, new
@@ -184,9 +182,7 @@ class AdamW(Adam):
         return direction + self.weight_decay * theta, state
 
 
-RULES: dict[str, type[Rule]] = {
-    rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW)
-}
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW)}
 
 
 def make_rule(name: str, arguments: Mapping[str, Any]) -> Rule:

@@ -23,14 +23,10 @@ StateDict = dict[str, np.ndarray]
 
 def _custom_variables(rule: Rule | CustomRule) -> dict[str, Any]:
     variables = rule.variables if isinstance(rule, CustomRule) else []
-    return {
-        f"custom/{position}:{variable.name or ''}": variable for position, variable in enumerate(variables)
-    }
+    return {f"custom/{position}:{variable.name or ''}": variable for position, variable in enumerate(variables)}
 
 
-def pack(
-    layout: Layout, rule: Rule | CustomRule, progress: Progress, theta: np.ndarray, state: State
-) -> StateDict:
+def pack(layout: Layout, rule: Rule | CustomRule, progress: Progress, theta: np.ndarray, state: State) -> StateDict:
     packed = {"format": FORMAT} | {name: getattr(progress, name) for name in _COUNTERS}
     for prefix, value in [
         ("params", theta),
@@ -47,9 +43,7 @@ def pack(
 def validated(given: Mapping[str, Any], current: StateDict) -> StateDict:
     """``given`` in the dtypes of ``current``, if it has the same keys and shapes."""
     if "format" not in given or int(given["format"]) != FORMAT:
-        raise ValueError(
-            f"The state dict has format {given.get('format')}; this release reads format {FORMAT}."
-        )
+        raise ValueError(f"The state dict has format {given.get('format')}; this release reads format {FORMAT}.")
     missing, extra = sorted(current.keys() - given.keys()), sorted(given.keys() - current.keys())
     if missing or extra:
         raise ValueError(
@@ -58,9 +52,7 @@ def validated(given: Mapping[str, Any], current: StateDict) -> StateDict:
         )
     for key, value in current.items():
         if np.shape(given[key]) != value.shape:
-            raise ValueError(
-                f"{key} has shape {np.shape(given[key])} in the state dict, and {value.shape} here."
-            )
+            raise ValueError(f"{key} has shape {np.shape(given[key])} in the state dict, and {value.shape} here.")
     return {key: np.array(given[key], value.dtype) for key, value in current.items()}
 
 

@@ -74,9 +74,7 @@ class Probe:
         count, apart, together = map(np.array, self._diversities[losses](arrays))
         with np.errstate(divide="ignore", invalid="ignore"):
             whole, parts = float(apart.sum() / together.sum()), (apart / together).tolist()
-        return Diversity(
-            whole, int(count) * whole, dict(zip(self._objective.layout.keys, parts, strict=True))
-        )
+        return Diversity(whole, int(count) * whole, dict(zip(self._objective.layout.keys, parts, strict=True)))
 
     def _compile_diversity(self, losses: Variable) -> Program:
         """One backward pass per example, so examples may interact and memory stays that of one gradient."""

@@ -47,9 +47,7 @@ class Update:
     def _norms(self, vector: Any) -> list[Any]:
         return [_norm(vector[span]) for span in self._layout.spans] if self.statistics else []
 
-    def __call__(
-        self, scope: Scope, theta: Any, state: State, g: Any, rate: Any
-    ) -> tuple[Any, State, Scope, Any]:
+    def __call__(self, scope: Scope, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State, Scope, Any]:
         """The new vector, rule state and scope entries (the old ones if ``g`` is not finite), and the report."""
         g, report = self.prepare(theta, g)
         if isinstance(self.rule, Rule):

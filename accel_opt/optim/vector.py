@@ -23,9 +23,7 @@ def parameters_of(target: Any) -> list[Variable]:
         if not is_shared(parameter):
             raise TypeError(f"Parameter {position} ({parameter}) is not a shared variable.")
         if getattr(parameter, "dtype", None) not in ("float32", "float64"):
-            raise TypeError(
-                f"Parameter {position} ({parameter}) is {parameter.type}; it must be float32 or float64."
-            )
+            raise TypeError(f"Parameter {position} ({parameter}) is {parameter.type}; it must be float32 or float64.")
         parameters.setdefault(Cell.of(parameter), parameter)
     if not parameters:
         raise ValueError("target has no trainable parameters.")

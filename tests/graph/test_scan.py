@@ -42,9 +42,7 @@ CASES = {
         lambda x, w: recurrent(x, w, keep=2),
     ),
     "two taps": (
-        lambda x, w: lib.scan(
-            lambda a, b: a * b + w[0, 0], None, {"initial": x[:2], "taps": [-2, -1]}, n_steps=4
-        )[0],
+        lambda x, w: lib.scan(lambda a, b: a * b + w[0, 0], None, {"initial": x[:2], "taps": [-2, -1]}, n_steps=4)[0],
         two_taps,
     ),
     "backwards": (

@@ -13,9 +13,7 @@ class Regression:
     def __init__(self, seed=0, dtype="float32", names=("w1", "b1", "w2", "b2")):
         rng = np.random.default_rng(seed)
         self.initial = [rng.normal(size=shape).astype(dtype) for shape in [(3, 5), (5,), (5,), ()]]
-        self.params = [
-            lib.shared(value.copy(), name) for value, name in zip(self.initial, names, strict=True)
-        ]
+        self.params = [lib.shared(value.copy(), name) for value, name in zip(self.initial, names, strict=True)]
         w1, b1, w2, b2 = self.params
         self.inputs = x, y = T.matrix("x", dtype=dtype), T.vector("y", dtype=dtype)
         self.errors = T.tanh(x @ w1 + b1) @ w2 + b2 - y
@@ -46,8 +44,7 @@ def flat(arrays):
 def batches(count, rows=12):
     rng = np.random.default_rng(1)
     return [
-        [rng.normal(size=(rows, 3)).astype("float32"), rng.normal(size=rows).astype("float32")]
-        for _ in range(count)
+        [rng.normal(size=(rows, 3)).astype("float32"), rng.normal(size=rows).astype("float32")] for _ in range(count)
     ]
 
 

@@ -42,9 +42,7 @@ def test_losses_are_summed_and_constraints_stay_out_of_the_gradient():
     w, unreached = lib.shared(np.float32(2)), lib.shared(np.ones(2, "float32"))
     x, unused, scale = T.fvector(), T.imatrix(), T.fscalar()
     optimizer = ao.A2cOptimizer(0.5, update_method="sgd")
-    optimizer.initialize(
-        [x, unused], [w**2, scale * w * x.sum()], [100 * w * scale], [w, unreached], {scale: 3}
-    )
+    optimizer.initialize([x, unused], [w**2, scale * w * x.sum()], [100 * w * scale], [w, unreached], {scale: 3})
     arrays = [np.ones(2), np.zeros((5, 1), int)]
     assert optimizer.optimize(arrays) == (16, 10)
     assert (w.get_value(), unreached.get_value().tolist()) == (-3, [1, 1])
@@ -67,9 +65,7 @@ def test_many_steps_at_once_equal_as_many_calls(strategy, method):
     )
     np.testing.assert_allclose(epochs.optimize(whole), expected, rtol=1e-4)
     stacked = [np.stack(column) for column in zip(*data * 2, strict=True)]
-    np.testing.assert_allclose(
-        many.optimizer(strategy=strategy, **options).optimize_many(stacked), expected, 1e-4
-    )
+    np.testing.assert_allclose(many.optimizer(strategy=strategy, **options).optimize_many(stacked), expected, 1e-4)
     np.testing.assert_allclose([ppo.values(), many.values()], [reference.values()] * 2, atol=1e-5)
     assert (epochs.steps, epochs.skipped_steps) == (16, 2)
 
@@ -127,9 +123,7 @@ def test_extreme_logits(graph, reference, in_scan):
     if in_scan:
         loss = lib.scan(lambda z, a: graph(softmax(z, axis=-1), a), logits[None], None, a)[0].sum()
     value, gradient = gradient_by_sgd([a], loss, [logits], [actions])
-    expected, expected_gradient = jax.value_and_grad(lambda z: reference(jax.nn.log_softmax(z), actions))(
-        start
-    )
+    expected, expected_gradient = jax.value_and_grad(lambda z: reference(jax.nn.log_softmax(z), actions))(start)
     assert value == pytest.approx(float(expected), rel=1e-5)
     np.testing.assert_allclose(gradient, expected_gradient.ravel(), atol=1e-4)
 

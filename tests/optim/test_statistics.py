@@ -17,24 +17,18 @@ def norms(arrays):
 @pytest.mark.parametrize("strategy", ["single", "sync"])
 def test_norms_of_the_gradient_and_the_step(strategy):
     problem, [batch] = Regression(), batches(1)
-    optimizer = problem.optimizer(
-        update_method="adam", grad_norm_clip=0.1, statistics=True, strategy=strategy
-    )
+    optimizer = problem.optimizer(update_method="adam", grad_norm_clip=0.1, statistics=True, strategy=strategy)
     optimizer.optimize(batch)
     grads = jax.grad(Regression.jax_loss)(problem.initial, *batch)
     steps = [param.get_value() - start for param, start in zip(problem.params, problem.initial, strict=True)]
     found = optimizer.statistics()
     np.testing.assert_allclose([found.grad_norms[key] for key in KEYS], norms(grads), rtol=1e-5)
     np.testing.assert_allclose([found.step_norms[key] for key in KEYS], norms(steps), rtol=1e-5)
-    np.testing.assert_allclose(
-        [found.grad_norm, found.step_norm], norms([flat(grads), flat(steps)]), rtol=1e-5
-    )
+    np.testing.assert_allclose([found.grad_norm, found.step_norm], norms([flat(grads), flat(steps)]), rtol=1e-5)
 
 
 def test_ppo_has_norms_for_each_minibatch():
-    optimizer = Regression().optimizer(
-        0.5, ao.PpoOptimizer, update_method="sgd", minibatch_size=4, statistics=True
-    )
+    optimizer = Regression().optimizer(0.5, ao.PpoOptimizer, update_method="sgd", minibatch_size=4, statistics=True)
     _, grad_norms = optimizer.optimize(*batches(1))
     np.testing.assert_allclose(optimizer.statistics().step_norm, grad_norms / 2, rtol=1e-4)
 
@@ -56,11 +50,7 @@ def test_gradients_and_their_diversity_change_nothing(mode):
     apart, together = np.array([[(g**2).sum(), (g.sum(0) ** 2).sum()] for g in each]).T
     found = optimizer.gradient_diversity([x, y], problem.errors**2)
     np.testing.assert_allclose([found.per_parameter[key] for key in KEYS], apart / together, rtol=1e-4)
-    assert (
-        found.batch_size_bound
-        == 12 * found.whole
-        == pytest.approx(12 * apart.sum() / together.sum(), rel=1e-4)
-    )
+    assert found.batch_size_bound == 12 * found.whole == pytest.approx(12 * apart.sum() / together.sum(), rel=1e-4)
     np.testing.assert_equal(optimizer.state_dict(), before)
 
 

@@ -71,9 +71,7 @@ def test_the_job_ends(faulty, others, message):
 
 
 def test_ranks_may_finish_at_different_times_and_catch_an_exit():
-    caught = "\n    ".join(
-        ["try: sys.exit(3)", "except SystemExit as stop: assert stop.code == 3", "sys.exit(0)"]
-    )
+    caught = "\n    ".join(["try: sys.exit(3)", "except SystemExit as stop: assert stop.code == 3", "sys.exit(0)"])
     script = SCRIPT.format(faulty=caught, others="time.sleep(1); print('finished')")
     status, output = ranks.run_code(2, script)
     assert (status, "finished" in output) == (0, True), output

@@ -14,9 +14,7 @@ def test_collectives_and_placement():
     job = ranks.results(3, "tests.sync.job_cases")
     assert [rank[:3] for rank in job["identity"]] == [[0, 3, 0], [1, 3, 1], [2, 3, 2]]
     allowed = os.sched_getaffinity(0)
-    assert all(
-        set(cores) <= allowed and len(cores) == max(1, len(allowed) // 3) for *_, cores in job["identity"]
-    )
+    assert all(set(cores) <= allowed and len(cores) == max(1, len(allowed) // 3) for *_, cores in job["identity"])
     assert job["gather"] == [[0, 300, 600]] * 3
     assert job["broadcast"] == [[[0, 3], [1, 4], [2, 5]]] * 3
     assert job["sum"][0] == job["sum"][1] == job["sum"][2]
@@ -42,9 +40,7 @@ def test_one_process_inside_an_allocation_runs_without_mpi():
 
 
 def test_asking_for_a_gpu_without_one_is_an_error():
-    status, output = ranks.run_code(
-        None, "import sync; sync.world().use_device('gpu')", CUDA_VISIBLE_DEVICES=""
-    )
+    status, output = ranks.run_code(None, "import sync; sync.world().use_device('gpu')", CUDA_VISIBLE_DEVICES="")
     assert status != 0 and "device is 'gpu', but JAX has none" in output
 
 

@@ -13,9 +13,7 @@ from accel_opt.graph.library import Node
 from accel_opt.graph.lowering import LoweringError, Precision, Rule, lowers
 
 
-def _correlate(
-    images: Any, filters: Any, stride: Any, padding: Any, dilation: Any = None, groups: int = 1
-) -> Any:
+def _correlate(images: Any, filters: Any, stride: Any, padding: Any, dilation: Any = None, groups: int = 1) -> Any:
     """Channels go last for the product: XLA's CPU gradients fall back to a slow loop otherwise."""
     dtype = jnp.promote_types(images.dtype, filters.dtype)
     result = jax.lax.conv_general_dilated(

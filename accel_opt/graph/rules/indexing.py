@@ -92,24 +92,16 @@ def _read(node: Node, _: Precision) -> Rule:
 
 def _write_region(x: Any, y: Any, index: tuple[Any, ...], overwrite: bool) -> Any:
     """Write to plain slices without a scatter, which is slow, and aborts XLA 0.10 beside a reversal."""
-    picks = [
-        range(length)[entry] for length, entry in zip(x.shape, index + (slice(None),) * x.ndim, strict=False)
-    ]
+    picks = [range(length)[entry] for length, entry in zip(x.shape, index + (slice(None),) * x.ndim, strict=False)]
     y = jnp.broadcast_to(y, [len(pick) for pick in picks if isinstance(pick, range)])
     if y.size == 0:
         return x
     spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
-    y = jnp.flip(
-        y.reshape([len(span) for span in spans]), [a for a, span in enumerate(spans) if span.step < 0]
-    )
+    y = jnp.flip(y.reshape([len(span) for span in spans]), [a for a, span in enumerate(spans) if span.step < 0])
     spans = [span if span.step > 0 else span[::-1] for span in spans]
-    gaps = [
-        (span[0], length - 1 - span[-1], span.step - 1) for span, length in zip(spans, x.shape, strict=True)
-    ]
+    gaps = [(span[0], length - 1 - span[-1], span.step - 1) for span, length in zip(spans, x.shape, strict=True)]
     spread = jax.lax.pad(y, np.zeros((), y.dtype), gaps)
-    return (
-        jnp.where(jax.lax.pad(jnp.ones(y.shape, bool), False, gaps), spread, x) if overwrite else x + spread
-    )
+    return jnp.where(jax.lax.pad(jnp.ones(y.shape, bool), False, gaps), spread, x) if overwrite else x + spread
 
 
 @lowers(*_WRITES)

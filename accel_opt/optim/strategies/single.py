@@ -27,31 +27,21 @@ class SingleEngine(Engine):
         self._computations = [parts.objective.computation, *parts.update.computations]
         holders = [parts.vector, self.rule_state]
         self._step = parts.program("grad_and_update", self._trace_step, self._computations, writes=holders)
-        self._steps = parts.program(
-            "grad_and_update_many", self._trace_steps, self._computations, writes=holders
-        )
+        self._steps = parts.program("grad_and_update_many", self._trace_steps, self._computations, writes=holders)
 
-    def _trace_step(
-        self, scope: Scope, held: Any, arrays: Any, rates: Any, pick: Any
-    ) -> tuple[Scope, Any, Any]:
+    def _trace_step(self, scope: Scope, held: Any, arrays: Any, rates: Any, pick: Any) -> tuple[Scope, Any, Any]:
         theta, state = held
         g, outputs, side_effects = self.parts.objective.gradient(scope, theta, arrays, pick)
         theta, state, changes, report = self.parts.update(scope, theta, state, g, rates[0])
         streams = {cell.number for cell in self.parts.objective.computation.streams}
         for number, value in side_effects.items():
-            changes[number] = (
-                value if number in streams else keep_if(jnp.isfinite(report[0]), value, scope[number])
-            )
+            changes[number] = value if number in streams else keep_if(jnp.isfinite(report[0]), value, scope[number])
         return changes, [theta, state], [*outputs, report]
 
-    def _trace_steps(
-        self, scope: Scope, held: Any, arrays: Any, rates: Any, picks: Any
-    ) -> tuple[Scope, Any, Any]:
+    def _trace_steps(self, scope: Scope, held: Any, arrays: Any, rates: Any, picks: Any) -> tuple[Scope, Any, Any]:
         def one(carry: Any, pick: Any) -> Any:
             changes, held, applied = carry
-            changes, held, results = self._trace_step(
-                scope | changes, held, arrays, rates[applied][None], pick
-            )
+            changes, held, results = self._trace_step(scope | changes, held, arrays, rates[applied][None], pick)
             return (changes, held, applied + jnp.isfinite(results[-1][0])), results
 
         written = {cell.number: scope[cell.number] for c in self._computations for cell in c.writes}

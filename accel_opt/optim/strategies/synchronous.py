@@ -34,9 +34,7 @@ class SyncEngine(Engine):
         # The message is donated back, so that a large one is not allocated anew for each step.
         self._message = Slot(np.zeros(self._length, self.dtype))
         # What the loss itself updates (batch statistics, say) waits until the step is known to be good.
-        self._side_effects = [
-            c for c in objective.computation.writes if c not in objective.computation.streams
-        ]
+        self._side_effects = [c for c in objective.computation.writes if c not in objective.computation.streams]
         self._gradient = parts.program(
             "gradient",
             self._trace_gradient,
@@ -48,9 +46,7 @@ class SyncEngine(Engine):
             "update", self._trace_update, update.computations, writes=[parts.vector, self.rule_state]
         )
 
-    def _trace_gradient(
-        self, scope: Scope, held: Any, arrays: Any, weight: Any, pick: Any
-    ) -> tuple[Scope, Any, Any]:
+    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, weight: Any, pick: Any) -> tuple[Scope, Any, Any]:
         g, outputs, changes = self.parts.objective.gradient(scope, held[1], arrays, pick)
         message = jnp.append(keep_if(weight > 0, weight * g, jnp.zeros_like(g)), weight)
         return {}, [message], (outputs, [changes[cell.number] for cell in self._side_effects])
@@ -78,9 +74,7 @@ class SyncEngine(Engine):
 
     def _outputs_of_nothing(self) -> list[np.ndarray]:
         objective = self.parts.objective
-        return [
-            np.zeros((0,) * output.ndim, objective.precision(output.dtype)) for output in objective.outputs
-        ]
+        return [np.zeros((0,) * output.ndim, objective.precision(output.dtype)) for output in objective.outputs]
 
     def agree(self, value: Any, name: str) -> None:
         self.parts.world.require_same(value, name=name)
