@@ -18,6 +18,10 @@ _HOMES = {
     "DqnOptimizer": "accel_opt.optim.optimizers",
     "PpoOptimizer": "accel_opt.optim.optimizers",
     "NonFiniteError": "accel_opt.optim.progress",
+    "Channel": "accel_opt.channel",
+    "ParameterServer": "accel_opt.optim.serving",
+    "create_keys": "sync.stores.access",
+    "Async": "accel_opt.optim.strategies",
     "Single": "accel_opt.optim.strategies",
     "Sync": "accel_opt.optim.strategies",
     "RankError": "sync",
@@ -30,15 +34,19 @@ if _typing.TYPE_CHECKING:
     from accel_opt import graph as graph
     from accel_opt import nn as nn
     from accel_opt import schedules as schedules
+    from accel_opt.channel import Channel as Channel
     from accel_opt.graph import compile_function as compile_function
     from accel_opt.optim.optimizers import A2cOptimizer as A2cOptimizer
     from accel_opt.optim.optimizers import DqnOptimizer as DqnOptimizer
     from accel_opt.optim.optimizers import PpoOptimizer as PpoOptimizer
     from accel_opt.optim.progress import NonFiniteError as NonFiniteError
+    from accel_opt.optim.serving import ParameterServer as ParameterServer
+    from accel_opt.optim.strategies import Async as Async
     from accel_opt.optim.strategies import Single as Single
     from accel_opt.optim.strategies import Sync as Sync
     from sync import RankError as RankError
     from sync import world as world
+    from sync.stores.access import create_keys as create_keys
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -31,7 +31,7 @@ class World:
         self.rank: int = mpi.COMM_WORLD.rank if mpi else 0
         self.size: int = mpi.COMM_WORLD.size if mpi else 1
         if mpi:
-            self._watch = Watch(mpi.COMM_WORLD.Dup())
+            self._watch = Watch(mpi, mpi.COMM_WORLD.Dup())
             ending.install_hooks(mpi, self._watch)
             self._comm = mpi.COMM_WORLD.Dup()
             node = self._comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)

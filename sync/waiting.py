@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from sync.post import Post
+
 _DEFAULT_TIMEOUT = 600.0
 # A wait yields its core for this many seconds, for the sake of latency, and sleeps from then on.
 _SPIN = 0.02
 _NAP = 0.0005
+_GOODBYE = 0
 
 
 class RankError(RuntimeError):
@@ -48,19 +51,38 @@ class Watch:
     """Waits on MPI requests by polling, since a blocking call hears of neither signals nor lost ranks.
 
     A rank says goodbye as it exits, with the number of collectives that it has completed. That tells a
-    rank that is still in the last collective apart from one that waits for a collective too many.
+    rank that is still in the last collective apart from one that waits for a collective too many. It
+    also tells how many messages it has posted, since the goodbye may overtake them.
     """
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, mpi: Any, comm: Any) -> None:
         self.timeout = timeout_seconds()
         self._comm = comm
         self._completed = 0
-        self._counts = np.zeros((comm.size, 1), np.int64)
+        self.post = Post(mpi, comm)
+        #: Each returns something that changes while other ranks get on with asynchronous work.
+        self.activities: list[Callable[[], Any]] = []
+        self._counts = np.zeros((comm.size, 2), np.int64)
         others = [rank for rank in range(comm.size) if rank != comm.rank]
-        self._goodbyes = {rank: comm.Irecv(self._counts[rank], rank) for rank in others}
+        self._goodbyes = {rank: comm.Irecv(self._counts[rank], rank, _GOODBYE) for rank in others}
 
     def has_left(self, rank: int) -> bool:
         return rank in self._goodbyes and self._goodbyes[rank].Test()
+
+    def has_posted_its_last(self, rank: int) -> bool:
+        return self.has_left(rank) and self.post.received[rank] == self._counts[rank, 1]
+
+    def wait(self, done: Callable[[], Any], check: Callable[[], None]) -> bool:
+        """Like ``poll``, but the time-out starts anew whenever one of the ``activities`` has moved."""
+        if not self.activities:
+            return poll(done, self.timeout, check)
+        seen, idle = None, 0
+        while not poll(done, self.timeout / 10, check):
+            now = [activity() for activity in self.activities]
+            seen, idle = now, idle + 1 if now == seen else 0
+            if idle == 10:
+                return False
+        return True
 
     def collective(self, request: Any, operation: str) -> None:
         def check() -> None:
@@ -68,7 +90,7 @@ class Watch:
                 if self.has_left(rank) and self._counts[rank, 0] <= self._completed:
                     raise RankError(f"rank {rank} exited while rank {self._comm.rank} waited for it in {operation}.")
 
-        if not poll(request.Test, self.timeout, check):
+        if not self.wait(request.Test, check):
             raise self.timed_out(operation, "Every rank must make the same calls in the same order.")
         self._completed += 1
 
@@ -80,6 +102,12 @@ class Watch:
 
     def say_goodbye(self) -> None:
         """Tell the others, and stay until they are done: they may rightly have work of their own left."""
-        count = np.array([self._completed], np.int64)
-        requests = [self._comm.Isend(count, rank) for rank in self._goodbyes] + list(self._goodbyes.values())
-        poll(lambda: all(request.Test() for request in requests), math.inf)
+        counts = {rank: np.array([self._completed, self.post.sent[rank]], np.int64) for rank in self._goodbyes}
+        requests = [self._comm.Isend(count, rank, _GOODBYE) for rank, count in counts.items()]
+
+        def all_done() -> bool:
+            self.post.collect()  # MPI cannot end with a message that nobody took.
+            told = all(request.Test() for request in requests) and not any(map(self.post.backlog, counts))
+            return told and all(map(self.has_posted_its_last, counts))
+
+        poll(all_done, math.inf)

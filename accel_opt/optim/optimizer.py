@@ -19,6 +19,7 @@ from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
 from accel_opt.optim.update import Update
 from accel_opt.optim.vector import DeviceVector, HostVector, parameters_of
 from sync import world
+from sync.stores import Staleness
 
 
 class Optimizer:
@@ -29,7 +30,7 @@ class Optimizer:
         update_method: A rule's name, or ``method(grads, params, learning_rate, **args) -> updates``.
         update_method_args: The rule's arguments.
         grad_norm_clip: The largest L2 norm of the whole gradient, or None.
-        strategy: "single", "sync", or such an object. By default sync if there are several ranks.
+        strategy: "single", "sync", "async", or such an object. By default sync if there are several ranks.
         shared_variables: "host" keeps them true after each step; "device" leaves them there until ``pull``.
         max_nonfinite: So many NaN or infinite gradients in a row raise NonFiniteError. None: no limit.
         statistics: Whether each step also computes the norms that ``statistics()`` returns.
@@ -154,7 +155,10 @@ class Optimizer:
 
     @property
     def steps(self) -> int:
-        """The number of updates applied. Schedules are functions of it."""
+        """The number of updates applied. Schedules are functions of it.
+
+        Under async it counts every worker's, as of this one's latest contact with the store.
+        """
         return self._progress.steps
 
     @property
@@ -162,15 +166,36 @@ class Optimizer:
         """The number of gradients that were dropped for being NaN or infinite."""
         return self._progress.skipped
 
+    @property
+    def staleness(self) -> Staleness:
+        """How stale this worker's pushes were. All zeros unless the strategy is async."""
+        return self._engine(even_if_closed=True).staleness
+
+    @property
+    def worker(self) -> int:
+        """A number for seeds that no other worker of the run has: the rank, or one from the server connected to."""
+        return self._engine(even_if_closed=True).worker
+
+    def tally(self, n: int) -> int:
+        """Add ``n`` to a count that all workers share, such as of environment steps, and return the total.
+
+        Under sync every rank makes the call. It is not part of the state dict. After ``close``, ``tally(0)``
+        is the final total.
+        """
+        n = _checks.count("n", n, least=0)
+        engine = self._engine(even_if_closed=not n)
+        return engine.tallied if self._closed else engine.tally(n)
+
     def pull(self) -> None:
         """Write the parameters to the shared variables, for functions that the library compiled."""
         self._engine(even_if_closed=True).parts.vector.pull()
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the parameters, the rule's state and the step counts, keyed by position and name."""
-        engine = self._engine(even_if_closed=True)
-        parts = engine.parts
-        return state_dict.pack(parts.objective.layout, parts.update.rule, self._progress, *engine.read())
+        """Copies of the parameters, the rule's state and the step counts, keyed by position and name.
+
+        Under async they are the central ones.
+        """
+        return self._engine(even_if_closed=True).pack()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what ``state_dict`` returned. With several ranks, each one calls this with the same state."""
@@ -180,7 +205,10 @@ class Optimizer:
         engine.write(*state_dict.unpack(checked, layout, update.rule, self._progress, update.initial_state()))
 
     def close(self) -> None:
-        """End the strategy, and leave the final parameters in the shared variables."""
+        """End the strategy, and leave the final parameters in the shared variables.
+
+        Under async this waits for every rank, and the parameters are the central ones.
+        """
         self._close(orderly=True)
 
     def _close(self, *, orderly: bool) -> None:

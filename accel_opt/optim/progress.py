@@ -36,9 +36,12 @@ class Progress:
         self.steps = self.skipped = self.skipped_in_a_row = 0
         self._patience = None if patience is None else _checks.count("max_nonfinite", patience)
         self._rate, self._multiplier = _reader(learning_rate, "learning_rate"), _reader(1, "lr_mult")
+        #: Whether the rate depends on the step.
+        self.scheduled = callable(learning_rate) and not is_variable(learning_rate)
 
     def multiply_by(self, lr_mult: Any) -> None:
         self._multiplier = _reader(lr_mult, "lr_mult")
+        self.scheduled |= callable(lr_mult) and not is_variable(lr_mult)
 
     def rates(self, count: int, dtype: np.dtype) -> np.ndarray:
         """The learning rates of the next ``count`` steps that are applied."""

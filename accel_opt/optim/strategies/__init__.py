@@ -3,14 +3,15 @@
 from typing import Any
 
 from accel_opt import _checks
+from accel_opt.optim.strategies.asynchronous import Async
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.strategies.single import Single
 from accel_opt.optim.strategies.synchronous import Sync
 from sync import World
 
-__all__ = ["Single", "Sync"]
+__all__ = ["Async", "Single", "Sync"]
 
-_BY_NAME: dict[str, type[Strategy]] = {"single": Single, "sync": Sync}
+_BY_NAME: dict[str, type[Strategy]] = {"single": Single, "sync": Sync, "async": Async}
 
 
 def resolve(strategy: Any, world: World) -> Strategy:

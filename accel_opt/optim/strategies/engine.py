@@ -6,16 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph.computation import Scope
 from accel_opt.graph.program import Program
 from accel_opt.graph.residency import Cell, Slot, to_device, wide_types
+from accel_opt.optim import state_dict
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import State
-from accel_opt.optim.update import Update
+from accel_opt.optim.update import Update, keep_if
 from accel_opt.optim.vector import DeviceVector, Vector
 from sync import World
+from sync.stores import Staleness
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Parts:
     progress: Progress
     world: World
 
+    def side_effects(self, scope: Scope, changes: Scope, report: Any) -> Scope:
+        """What the loss itself updates, undone if its gradient is not finite. Random streams move on regardless."""
+        streams = {cell.number for cell in self.objective.computation.streams}
+        ok = jnp.isfinite(report[0])
+        return {n: value if n in streams else keep_if(ok, value, scope[n]) for n, value in changes.items()}
+
     def program(self, name: str, body: Any, computations: Any = (), **holders: Any) -> Program:
         return Program(name, body, computations, settle=isinstance(self.vector, DeviceVector), **holders)
 
@@ -39,6 +49,7 @@ class Engine(abc.ABC):
         self.parts = parts
         self.dtype = parts.objective.layout.dtype
         self.rule_state = Slot(jax.tree.map(to_device, parts.update.initial_state()))
+        self.worker, self.staleness, self.tallied = parts.world.rank, Staleness(), 0
 
     @abc.abstractmethod
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
@@ -53,6 +64,15 @@ class Engine(abc.ABC):
 
     def agree(self, value: Any, name: str) -> None:
         """Raise on every rank if the strategy needs ``value`` to be the same on all, and it is not."""
+
+    def tally(self, amount: int) -> int:
+        """Add to the count that those who train together keep."""
+        self.tallied += amount
+        return self.tallied
+
+    def pack(self) -> state_dict.StateDict:
+        parts = self.parts
+        return state_dict.pack(parts.objective.layout, parts.update.rule, parts.progress, *self.read())
 
     def read(self) -> tuple[np.ndarray, State]:
         """Copies of the vector and the rule's state."""
@@ -71,6 +91,11 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def _start(self, parts: Parts) -> Engine: ...
+
+
+def require_data(weight: float) -> None:
+    if not weight:
+        raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")
 
 
 def start_from_rank_0(parts: Parts) -> None:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
-from accel_opt.optim.update import keep_if
+from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, require_data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +32,7 @@ class SingleEngine(Engine):
         theta, state = held
         g, outputs, side_effects = self.parts.objective.gradient(scope, theta, arrays, pick)
         theta, state, changes, report = self.parts.update(scope, theta, state, g, rates[0])
-        streams = {cell.number for cell in self.parts.objective.computation.streams}
-        for number, value in side_effects.items():
-            changes[number] = value if number in streams else keep_if(jnp.isfinite(report[0]), value, scope[number])
-        return changes, [theta, state], [*outputs, report]
+        return changes | self.parts.side_effects(scope, side_effects, report), [theta, state], [*outputs, report]
 
     def _trace_steps(self, scope: Scope, held: Any, arrays: Any, rates: Any, picks: Any) -> tuple[Scope, Any, Any]:
         def one(carry: Any, pick: Any) -> Any:
@@ -49,19 +45,14 @@ class SingleEngine(Engine):
         return changes, held, results
 
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
-        _require_data(weight)
+        require_data(weight)
         results = list(map(np.array, self._step(arrays, self.parts.progress.rates(1, self.dtype), pick)))
         self.parts.progress.record([results[-1][0]])
         return results
 
     def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
-        _require_data(weights.min())
+        require_data(weights.min())
         rates = self.parts.progress.rates(len(picks), self.dtype)
         results = list(map(np.array, self._steps(arrays, rates, picks)))
         self.parts.progress.record(results[-1][:, 0].tolist())
         return results
-
-
-def _require_data(weight: float) -> None:
-    if not weight:
-        raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")

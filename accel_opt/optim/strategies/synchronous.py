@@ -79,6 +79,9 @@ class SyncEngine(Engine):
     def agree(self, value: Any, name: str) -> None:
         self.parts.world.require_same(value, name=name)
 
+    def tally(self, amount: int) -> int:
+        return super().tally(sum(self.parts.world.gather(amount, name="tally")))
+
     def close(self, *, orderly: bool) -> None:
         if orderly:
             self._all_reduce.close()

@@ -1,0 +1,109 @@
+"""What a push does to one chunk of the central state: a rule's step, a period's merge, or an elastic pull."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.residency import wide_types
+from accel_opt.optim.rules import Adam, Rule, State
+from sync.stores import Push, Reply, Schema
+
+if TYPE_CHECKING:
+    from accel_opt.optim.strategies.asynchronous import Async
+
+
+class CentralRule:
+    """The schema of a store, and its update function.
+
+    The store's rows are the parameters and then the rule's vectors. The rule's one scalar, Adam's t, is each
+    chunk's clock. Under elastic averaging the rule's state is each worker's own, and the store has none.
+    """
+
+    def __init__(self, options: "Async", rule: Any, shapes: Sequence[Sequence[int]], dtype: np.dtype) -> None:
+        if not isinstance(rule, Rule):
+            raise ValueError(
+                f"The async strategy cannot run the callable update_method {rule.name}: it applies a rule chunk by "
+                "chunk. Use a built-in rule's name, or the strategy 'single' or 'sync'."
+            )
+        if options.sync_period and not isinstance(rule, Adam):
+            raise ValueError(f"sync_period merges Adam's moments, so it needs adam or adamw, not {rule.name}.")
+        self._rule, self._alpha, self._dtype = rule, options.elastic_alpha, dtype
+        state = {} if options.elastic_period else rule.initial_state(np.zeros(1, dtype))
+        self._slots, self._vectors = list(state), [slot for slot, value in state.items() if value.ndim]
+        if options.elastic_period:
+            trace, manner, n_pushed = self._trace_elastic, f"elastic averaging by {self._alpha}", 1
+        elif options.sync_period:
+            trace, manner, n_pushed = self._trace_merge, f"{rule} with a sync period", 3
+        else:
+            trace, manner, n_pushed = self._trace_step, str(rule), 1
+        self.schema = Schema(
+            length=sum(map(math.prod, shapes)),
+            dtype=dtype.name,
+            rows=1 + len(self._vectors),
+            push_rows=n_pushed,
+            reply_rows=n_pushed,
+            n_chunks=options.n_update_chunks,
+            max_staleness=options.max_staleness,
+            meaning=f"shapes {[tuple(map(int, shape)) for shape in shapes]}; {manner}",
+        )
+
+        def update_chunk(*arguments: Any) -> Any:
+            return trace(*arguments)
+
+        self._compiled = jax.jit(update_chunk)
+        # The store is in the host's memory, so a trip to a GPU and back would only hold the lock longer.
+        self._device = None
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+            self._device = jax.local_devices(backend="cpu")[0]
+
+    def _trace_step(self, rows: Any, pushed: Any, rate: Any, steps: Any, clock: Any) -> tuple[Any, Any]:
+        theta, state = self._rule.step(rows[0], self._state(rows, clock), pushed[0], rate)
+        return [theta, *(state[slot] for slot in self._vectors)], None
+
+    def _trace_merge(self, rows: Any, pushed: Any, rate: Any, steps: Any, clock: Any) -> tuple[Any, Any]:
+        """θ ← θ + S;  m ← β₁ⁿm + (1 − β₁)G;  v ← β₂ⁿv + (1 − β₂)H."""
+        assert isinstance(self._rule, Adam)
+        betas = self._rule.beta1, self._rule.beta2
+        moments = [
+            jnp.power(beta, steps).astype(self._dtype) * moment + (1 - beta) * total
+            for beta, moment, total in zip(betas, rows[1:], pushed[1:], strict=True)
+        ]
+        return [rows[0] + pushed[0], *moments], None
+
+    def _trace_elastic(self, rows: Any, pushed: Any, rate: Any, steps: Any, clock: Any) -> tuple[Any, Any]:
+        """d = α(θ − θc);  θc ← θc + d;  θ ← θ − d."""
+        pull = self._alpha * (pushed[0] - rows[0])
+        return [rows[0] + pull], [pushed[0] - pull]
+
+    def __call__(self, chunk: np.ndarray, push: Push, clock: int) -> Any:
+        scalars = np.array(push.rate, self._dtype), np.array(push.steps, np.int64), np.array(clock, np.int64)
+        with wide_types(), jax.default_device(self._device):
+            rows, taken = self._compiled(list(chunk), list(push.rows), *scalars)
+        for row, values in zip(chunk, list(map(np.asarray, rows)), strict=True):
+            row[...] = values
+        return chunk[: self.schema.reply_rows] if taken is None else list(map(np.asarray, taken))
+
+    def compile(self) -> None:
+        """Compile for each length of chunk now, so that nobody waits for it behind a lock."""
+        schema = self.schema
+        for length in {span.stop - span.start for span in schema.spans}:
+            chunk, pushed = (np.zeros((count, length), self._dtype) for count in (schema.rows, schema.push_rows))
+            self(chunk, Push(pushed, seen=0), 0)
+
+    def _state(self, rows: Any, clock: Any) -> State:
+        vectors = dict(zip(self._vectors, rows[1:], strict=True))
+        return {slot: vectors.get(slot, clock) for slot in self._slots}
+
+    def state_in(self, reply: Reply) -> State:
+        """The central part of the rule's state, from a reply that has every row."""
+        return self._state(reply.rows, np.array(reply.clock, np.int64))
+
+    def rows_of(self, theta: np.ndarray, state: State) -> tuple[np.ndarray, int]:
+        """The store's rows and its clock."""
+        clock = next((int(state[slot]) for slot in self._slots if slot not in self._vectors), 0)
+        return np.stack([theta, *(state[slot] for slot in self._vectors)]), clock

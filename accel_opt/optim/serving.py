@@ -1,0 +1,124 @@
+"""A parameter server that runs by itself, for workers that join, die and rejoin."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from accel_opt import _checks
+from accel_opt.optim.central_rule import CentralRule
+from accel_opt.optim.rules import make_rule
+from accel_opt.optim.strategies import Async
+from sync.stores.access import ServerKeys
+from sync.stores.server import Server, ServerSummary
+
+
+class ParameterServer:
+    """Holds the central state for optimizers with ``strategy=Async(connect=address)``.
+
+    It listens from the moment that it is made, and answers while ``run`` runs. The learning rate, its schedule
+    and the clipping are each worker's own.
+
+    Args:
+        parameters: The initial values, in the order of the workers' parameters. All are float32, or all float64.
+        update_method: A rule's name. Workers with another rule, or other arguments, are refused.
+        update_method_args: The rule's arguments.
+        strategy: The workers' options. Its ``store``, ``connect`` and ``keys`` play no part here.
+        address: Where to listen. Port 0 or * picks a free one.
+        keys: A folder from ``create_keys``. Required unless the address is loopback or IPC.
+        until_tally: The total of the workers' ``tally`` at which the run is complete. None: serve until ``stop``.
+        silence: Seconds without a request after which a worker counts as lost; by default ACCEL_OPT_TIMEOUT.
+            One whose connection closes is lost sooner.
+
+    Attributes:
+        address: Where it listens, with the port that it got.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[np.ndarray],
+        *,
+        update_method: str,
+        update_method_args: Mapping[str, Any] | None = None,
+        strategy: Async | None = None,
+        address: str = "tcp://127.0.0.1:0",
+        keys: str | os.PathLike[str] | None = None,
+        until_tally: int | None = None,
+        silence: float | None = None,
+    ) -> None:
+        if not isinstance(update_method, str):
+            raise TypeError(f"A server's update_method must be a built-in rule's name, not {update_method!r}.")
+        if not isinstance(strategy, Async | None):
+            raise TypeError(f"A server's strategy must be an Async object, not {strategy!r}.")
+        theta, shapes = _flattened(parameters)
+        rule = make_rule(update_method, update_method_args or {})
+        self._until = math.inf if until_tally is None else _checks.count("until_tally", until_tally)
+        silence = None if silence is None else _checks.real("silence", silence, positive=True)
+        central = CentralRule(strategy or Async(), rule, shapes, theta.dtype)
+        central.compile()
+        rows, clock = central.rows_of(theta, rule.initial_state(np.zeros_like(theta)))
+        admitted = None if keys is None else ServerKeys.load(keys)
+        self._server = Server(central.schema, central, address, keys=admitted, silence=silence)
+        self._server.store.write(rows, 0, clock)
+        self._stopping = self._closed = False
+        self.address = self._server.address
+
+    def run(
+        self, on_progress: Callable[[ServerSummary], Any] | None = None, *, every: float = 1.0
+    ) -> tuple[np.ndarray, ServerSummary]:
+        """Serve until the tally is reached and no worker is live, then close. Returns the flat vector and a summary.
+
+        ``on_progress`` is called about ``every`` so many seconds. Workers wait while it runs.
+        """
+        if self._closed:
+            raise RuntimeError("The server is closed. Make another for another run.")
+        every = _checks.real("every", every)
+        due = time.monotonic() + every
+
+        def done() -> bool:
+            nonlocal due
+            summary = self.summary()
+            if on_progress and time.monotonic() >= due:
+                on_progress(summary)
+                due = time.monotonic() + every
+            return self._stopping or (summary.tally >= self._until and not summary.live)
+
+        with self:
+            self._server.serve(done)
+        return self.vector(), self.summary()
+
+    def vector(self) -> np.ndarray:
+        """A copy of the central parameters, end to end. During ``run``, call it from ``on_progress`` only."""
+        return self._server.store.pull().rows[0]
+
+    def summary(self) -> ServerSummary:
+        """The run so far. During ``run``, call it from ``on_progress`` only."""
+        return self._server.summary()
+
+    def stop(self) -> None:
+        """Make ``run`` return soon. A signal handler or another thread may call this."""
+        self._stopping = True
+
+    def close(self) -> None:
+        """Stop listening. ``run`` does this as it ends."""
+        self._closed = True
+        self._server.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _flattened(parameters: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple[int, ...]]]:
+    arrays = [np.asarray(value) for value in parameters] if isinstance(parameters, list | tuple) else []
+    if (dtypes := {array.dtype.name for array in arrays}) not in ({"float32"}, {"float64"}):
+        raise TypeError(
+            "parameters must be a list of arrays that are all float32 or all float64, such as "
+            f"[p.get_value() for p in params]; it is a {type(parameters).__name__} with dtypes {sorted(dtypes)}."
+        )
+    return np.concatenate([array.ravel() for array in arrays]), [array.shape for array in arrays]

@@ -1,0 +1,70 @@
+"""The options of asynchronous training."""
+
+import dataclasses
+import os
+
+from accel_opt import _checks
+from accel_opt.optim.central_rule import CentralRule
+from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
+from accel_opt.optim.strategies.workers import ElasticWorker, GradientWorker, PeriodicWorker
+from sync.stores.access import endpoint
+from sync.stores.membership import STORES
+
+
+@dataclasses.dataclass(frozen=True)
+class Async(Strategy):
+    """Each worker applies its gradients to one central copy of the parameters, and waits for no other.
+
+    The optimizer must be closed: that leaves every rank with the final central parameters.
+
+    Args:
+        n_update_chunks: Into how many pieces the central vector is cut, from 1 up to its length.
+        store: "shared_memory", "server", or "auto": the first on one node, and the second across nodes.
+        max_staleness: A push is dropped if more pushes than this were applied since its worker's read.
+        sync_period: Take so many Adam steps locally, and push them as one.
+        elastic_period: Train locally, and after every so many steps move worker and centre towards each other.
+        elastic_alpha: The share of their distance that each of the two then moves.
+        connect: The address of a ``ParameterServer`` to work for, in place of a store of the job's own.
+        keys: The folder of CURVE keys for that server.
+    """
+
+    n_update_chunks: int = 3
+    _: dataclasses.KW_ONLY
+    store: str = "auto"
+    max_staleness: int | None = None
+    sync_period: int | None = None
+    elastic_period: int | None = None
+    elastic_alpha: float = 0.1
+    connect: str | None = None
+    keys: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_update_chunks", _checks.count("n_update_chunks", self.n_update_chunks))
+        for name, least in (("max_staleness", 0), ("sync_period", 1), ("elastic_period", 1)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _checks.count(name, getattr(self, name), least=least))
+        object.__setattr__(
+            self, "elastic_alpha", _checks.real("elastic_alpha", self.elastic_alpha, positive=True, below=1)
+        )
+        if self.store not in STORES:
+            raise ValueError(_checks.unknown("store", self.store, STORES))
+        if self.elastic_period and self.sync_period:
+            raise ValueError("sync_period and elastic_period are two ways to merge local steps. Set only one.")
+        if self.elastic_period and self.max_staleness is not None:
+            raise ValueError(
+                "An elastic exchange uses the centre as it is then, so is never stale. Unset max_staleness."
+            )
+        if self.connect is not None:
+            endpoint(self.connect)
+            if self.store == "shared_memory":
+                raise ValueError("connect names a server, so store cannot be 'shared_memory'. Leave store out.")
+        elif self.keys is not None:
+            raise ValueError(
+                "keys is for the server that connect names; a job's own server makes its own. Set connect."
+            )
+
+    def _start(self, parts: Parts) -> Engine:
+        layout = parts.objective.layout
+        central = CentralRule(self, parts.update.rule, layout.shapes, layout.dtype)
+        worker = ElasticWorker if self.elastic_period else PeriodicWorker if self.sync_period else GradientWorker
+        return worker(parts, self, central)

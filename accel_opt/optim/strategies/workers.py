@@ -1,0 +1,234 @@
+"""The engines of asynchronous training. They differ in what a worker pushes, and how often."""
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.computation import Scope
+from accel_opt.graph.residency import Slot, to_device
+from accel_opt.optim import state_dict
+from accel_opt.optim.central_rule import CentralRule
+from accel_opt.optim.rules import Adam, State
+from accel_opt.optim.strategies.engine import Engine, Parts, require_data, start_from_rank_0
+from accel_opt.optim.update import keep_if
+from accel_opt.optim.vector import DeviceVector
+from sync.stores import Counts, Push, Reply
+from sync.stores.membership import Guest, Member
+
+if TYPE_CHECKING:
+    from accel_opt.optim.strategies.asynchronous import Async
+
+
+class Worker(Engine):
+    """What they share: joining, taking the central parameters, the central state, and leaving."""
+
+    def __init__(self, parts: Parts, options: "Async", central: CentralRule) -> None:
+        super().__init__(parts)
+        self._options, self._central = options, central
+        #: Steps taken here that the store has not heard of.
+        self._pending = 0
+        self._closed = False
+        self._final: Reply | None = None
+        self._copy_params = parts.program("copy_params", _trace_copy, writes=[parts.vector])
+        self._membership: Guest | Member
+        if options.connect is not None:
+            self._membership = Guest(central.schema, options.connect, options.keys)
+            first = self._membership.store.pull()
+        else:
+            start_from_rank_0(parts)
+            central.compile()
+            self._membership = Member(parts.world, options.store, central.schema, central)
+            rows, clock = central.rows_of(*super().read())
+            first = self._membership.restore(rows, 0, clock)
+        self._store, self.worker = self._membership.store, self._membership.worker
+        self._compile()
+        self._adopt(first)
+
+    def _compile(self) -> None:
+        """Make the programs of a step."""
+
+    def _flush(self) -> None:
+        """Push the pending steps."""
+
+    def _note(self, counts: Counts) -> None:
+        self.parts.progress.steps, self.tallied = counts.steps + self._pending, counts.tally
+
+    def _adopt(self, reply: Reply) -> None:
+        """Take the parameters in ``reply`` as this worker's own."""
+        vector = self.parts.vector
+        if isinstance(vector, DeviceVector):
+            self._copy_params(reply.rows[0])
+        else:
+            vector.assign(reply.rows[0])
+        self._seen, self._pending = reply.counts.pushes, 0
+        self._left_as = reply.rows[0], vector.peek()
+        self._note(reply.counts)
+
+    def _push(self, rows: np.ndarray, **fields: Any) -> Reply:
+        reply = self._store.push(Push(rows, self._seen, **fields))
+        self.staleness = self.staleness._after(reply)
+        self._adopt(reply)
+        return reply
+
+    def _pass_on_edits(self) -> None:
+        """Write to the centre whatever else has changed in the parameters, which the next reply would undo."""
+        (values, buffer), current = self._left_as, self.parts.vector.peek()
+        if current is buffer and isinstance(self.parts.vector, DeviceVector):  # Any write replaces a device buffer.
+            return
+        changed = np.asarray(current) != np.asarray(values)
+        if changed.any():
+            edits = np.where(changed, np.asarray(current), np.nan)
+            self._flush()
+            self._adopt(self._store.edit(edits))
+
+    def tally(self, amount: int) -> int:
+        self._note(self._store.tally(amount))
+        return self.tallied
+
+    def pack(self) -> state_dict.StateDict:
+        if self._closed and not self._final:
+            raise RuntimeError("An error closed the optimizer, and its central state is gone. Save it before that.")
+        parts, reply = self.parts, self._final or self._store.read()
+        progress = copy.copy(parts.progress)
+        progress.steps = reply.counts.steps
+        state = self._central.state_in(reply) or super().read()[1]
+        return state_dict.pack(parts.objective.layout, parts.update.rule, progress, reply.rows[0], state)
+
+    def write(self, theta: np.ndarray, state: State) -> None:
+        if self.rule_state.value:
+            self.rule_state.put(jax.tree.map(to_device, state))
+        rows, clock = self._central.rows_of(theta, state)
+        self._adopt(self._membership.restore(rows, self.parts.progress.steps, clock))
+        self.parts.vector.pull()
+
+    def close(self, *, orderly: bool) -> None:
+        self._closed = True
+        try:
+            if orderly:
+                self._pass_on_edits()
+                self._flush()
+                self._final = self._membership.finish()
+                self._adopt(self._final)
+        finally:
+            self._membership.close(orderly=self._final is not None)
+
+
+def _trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:
+    return {}, [jnp.copy(theta)], ()
+
+
+class GradientWorker(Worker):
+    """Pushes each gradient, clipped here, and the store applies the rule."""
+
+    def _compile(self) -> None:
+        parts = self.parts
+        self.rule_state.put({})  # It is all central, and need take no room on the device.
+        computations = [parts.objective.computation]
+        self._gradient = parts.program("gradient", self._trace_gradient, computations, reads=[parts.vector])
+
+    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, pick: Any) -> tuple[Scope, Any, Any]:
+        g, outputs, changes = self.parts.objective.gradient(scope, held[0], arrays, pick)
+        g, report = self.parts.update.prepare(held[0], g)
+        return self.parts.side_effects(scope, changes, report), [], (g, outputs, report)
+
+    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+        require_data(weight)
+        self._pass_on_edits()
+        progress, statistics = self.parts.progress, self.parts.update.statistics
+        g, outputs, report = self._gradient(arrays, pick)
+        report, change = np.array(report), None
+        if np.isfinite(report[0]):
+            if progress.scheduled:
+                self.tally(0)  # Others have stepped since this worker last heard the count.
+            rate = float(progress.rates(1, self.dtype)[0])
+            progress.record([report[0]])
+            reply = self._push(np.asarray(g)[None], rate=rate, with_change=statistics)
+            change = reply.rows[-1] if reply.applied else None
+        else:
+            self._adopt(self._store.pull())
+            progress.record([report[0]])
+        if statistics:
+            spans = self.parts.objective.layout.spans
+            norms = [0 if change is None else np.linalg.norm(change[span]) for span in spans]
+            report = np.append(report, np.array(norms, self.dtype))
+        return [*map(np.array, outputs), report]
+
+
+class _LocalWorker(Worker):
+    """Steps by itself, and meets the store once in a period."""
+
+    def _compile(self) -> None:
+        parts = self.parts
+        self._period = self._options.sync_period or self._options.elastic_period
+        self._sums = Slot(self._no_sums())
+        holders = [parts.vector, self.rule_state, self._sums]
+        self._step = parts.program("grad_and_update", self._trace_step, [parts.objective.computation], writes=holders)
+
+    def _no_sums(self) -> Any:
+        return None
+
+    def _trace_sums(self, sums: Any, theta: Any, following: Any, g: Any) -> Any:
+        return None
+
+    def _trace_step(self, scope: Scope, held: Any, arrays: Any, rates: Any, pick: Any) -> tuple[Scope, Any, Any]:
+        theta, state, sums = held
+        g, outputs, changes = self.parts.objective.gradient(scope, theta, arrays, pick)
+        following, state, _, report = self.parts.update(scope, theta, state, g, rates[0])
+        if sums is not None:
+            sums = keep_if(jnp.isfinite(report[0]), self._trace_sums(sums, theta, following, g), sums)
+        return self.parts.side_effects(scope, changes, report), [following, state, sums], [*outputs, report]
+
+    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+        require_data(weight)
+        self._pass_on_edits()
+        results = list(map(np.array, self._step(arrays, self.parts.progress.rates(1, self.dtype), pick)))
+        self._stepped()
+        self._pending += bool(np.isfinite(results[-1][0]))
+        self.parts.progress.record([results[-1][0]])
+        if self._pending == self._period:
+            self._flush()
+        return results
+
+    def _stepped(self) -> None:
+        """The parameters have just changed by this worker's own step."""
+
+
+class PeriodicWorker(_LocalWorker):
+    """Keeps S ← S + Δθ, G ← β₁G + g and H ← β₂H + g², from which the store rebuilds Adam's steps."""
+
+    def _no_sums(self) -> Any:
+        return to_device(np.zeros((3, self.parts.objective.layout.size), self.dtype))
+
+    def _trace_sums(self, sums: Any, theta: Any, following: Any, g: Any) -> Any:
+        rule, (g, _) = self.parts.update.rule, self.parts.update.prepare(theta, g)
+        assert isinstance(rule, Adam)
+        return jnp.stack([sums[0] + (following - theta), rule.beta1 * sums[1] + g, rule.beta2 * sums[2] + g * g])
+
+    def _stepped(self) -> None:
+        current = self.parts.vector.peek()
+        # Another program may be given a device buffer to overwrite, so the values need a copy there too.
+        self._left_as = current.copy(), current
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._push(np.asarray(self._sums.value), steps=self._pending)
+
+    def _adopt(self, reply: Reply) -> None:
+        super()._adopt(reply)
+        self.rule_state.put(jax.tree.map(to_device, self._central.state_in(reply)))
+        self._sums.put(self._no_sums())
+
+
+class ElasticWorker(_LocalWorker):
+    """Keeps parameters and rule state of its own, tied to the centre by a spring (Zhang et al. 2015)."""
+
+    def _pass_on_edits(self) -> None:
+        """An edit lasts here, and reaches the centre as a step does."""
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._push(np.asarray(self.parts.vector.peek())[None], steps=self._pending)

@@ -1,0 +1,150 @@
+"""A worker's side of the ZeroMQ server."""
+
+import contextlib
+import math
+import secrets
+import time
+from typing import Any
+
+import numpy as np
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from sync.stores import access, wire
+from sync.stores.store import Counts, Push, Reply, Schema, Store, StoreError
+from sync.stores.wire import Kind, MessageError, Request, Response, Status
+from sync.waiting import timeout_seconds
+
+# Seconds until a request is sent again. The wait doubles each time, up to the second figure.
+_FIRST_RETRY, _LONGEST_RETRY = 1.0, 16.0
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+_NOTHING = np.empty(0)
+
+
+class RemoteStore(Store):
+    """Has one request under way at a time, and repeats it until it is answered or the time is up.
+
+    Requests are numbered. The server carries out each number once, and a reply to an earlier one is ignored.
+
+    Attributes:
+        worker: A number that the server gives to nobody else.
+    """
+
+    def __init__(self, schema: Schema, address: str, *, keys: access.ClientKeys | None = None) -> None:
+        self._schema, self._address, self._keys = schema, access.endpoint(address), keys
+        self._fingerprint, self._timeout, self._number = wire.fingerprint(schema), timeout_seconds(), 0
+        self._socket = socket = zmq.Context.instance().socket(zmq.DEALER)
+        socket.linger, socket.sndhwm, socket.rcvhwm = 0, wire.QUEUE, wire.QUEUE
+        socket.maxmsgsize, socket.ipv6 = wire.largest_frame(schema), "[" in self._address
+        socket.routing_id = secrets.token_hex(16).encode()  # It outlasts a broken connection.
+        if keys:
+            socket.curve_secretkey, socket.curve_publickey = keys.secret, zmq.curve_public(keys.secret)
+            socket.curve_serverkey = keys.server
+        self._poller = zmq.Poller()
+        self._poller.register(socket, zmq.POLLIN)
+        try:
+            self.worker = self._join()
+        except BaseException:
+            socket.close()
+            raise
+
+    def _join(self) -> int:
+        # A server that turns a client away sends no message. Only the socket's events tell.
+        with self._socket.get_monitor_socket(_HANDSHAKE_FAILED, f"inproc://{secrets.token_hex(16)}") as monitor:
+            self._poller.register(monitor, zmq.POLLIN)
+            try:
+                self._socket.connect(self._address)
+                return self._exchange(Kind.HELLO)[0].worker
+            except zmq.ZMQError as error:
+                raise StoreError(f"Cannot connect to {self._address}: {error}. Check the address.") from error
+            finally:
+                self._poller.unregister(monitor)
+                self._socket.disable_monitor()
+
+    def _turned_away(self, event: int) -> StoreError:
+        if self._keys is None:
+            cause = "It probably requires keys, and this worker has none. Pass a copy of its keys folder."
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            cause = "It does not know this worker's key. Put the worker's client.key in the server's keys folder."
+        else:
+            cause = "Probably this worker's server.key is from another server, or the server runs without keys."
+        return StoreError(f"The server at {self._address} turned this worker away. {cause}")
+
+    def _exchange(self, kind: Kind, rows: np.ndarray = _NOTHING, **fields: Any) -> tuple[Response, Any]:
+        self._number += 1
+        frames = [Request(kind, self._number, self._fingerprint, **fields).pack(), wire.encode(rows, self._schema)]
+        deadline, pause = time.monotonic() + self._timeout, _FIRST_RETRY
+        while (now := time.monotonic()) < deadline:
+            with contextlib.suppress(zmq.Again):  # The queue is full of earlier tries.
+                self._socket.send_multipart(frames, zmq.NOBLOCK)  # It copies, so the caller may reuse the rows.
+            if answer := self._await(min(now + pause, deadline)):
+                return answer
+            pause = min(2 * pause, _LONGEST_RETRY)
+        cause = "Check the address, and that it is running." if kind == Kind.HELLO else "It has probably died."
+        raise StoreError(
+            f"The server at {self._address} did not answer within {self._timeout:g} s. {cause} "
+            "If it is only slow, raise ACCEL_OPT_TIMEOUT."
+        )
+
+    def _await(self, deadline: float) -> tuple[Response, Any] | None:
+        while (left := deadline - time.monotonic()) > 0:
+            for socket, _ in self._poller.poll(math.ceil(1000 * left)):
+                if socket is not self._socket:
+                    raise self._turned_away(recv_monitor_message(socket)["event"])
+                header, *frames = socket.recv_multipart(copy=False)
+                if not frames:  # The server is trying the connection.
+                    continue
+                try:
+                    response = Response.unpack(header.bytes)
+                except MessageError as error:
+                    raise self._unreadable(error) from error
+                if response.status == Status.REFUSED and response.number in (0, self._number):
+                    reason = frames[0].bytes.decode(errors="replace")
+                    ours = f" This worker has: {self._schema.layout}." if self._number == 1 else ""
+                    raise StoreError(f"The server at {self._address} refused a request. {reason}{ours}")
+                if response.number == self._number:
+                    return response, frames[0].buffer
+        return None
+
+    def _unreadable(self, error: MessageError) -> StoreError:
+        return StoreError(f"The server at {self._address} sent a reply that this worker cannot read. {error}")
+
+    def _ask(self, kind: Kind, count: int, rows: np.ndarray = _NOTHING, **fields: Any) -> Reply:
+        """Make a request whose reply has ``count`` rows."""
+        response, frame = self._exchange(kind, rows, **fields)
+        applied = response.status == Status.APPLIED
+        try:
+            taken = wire.decode(frame, count + (applied and fields["with_change"]), self._schema)
+        except MessageError as error:
+            raise self._unreadable(error) from error
+        counts = Counts(response.pushes, response.steps, response.dropped, response.tally)
+        return Reply(taken, counts, response.clock, response.staleness, applied)
+
+    def push(self, push: Push) -> Reply:
+        fields = {"seen": push.seen, "amount": push.steps, "rate": push.rate, "with_change": push.with_change}
+        return self._ask(Kind.PUSH, self._schema.reply_rows, push.rows, **fields)
+
+    def pull(self) -> Reply:
+        return self._ask(Kind.PULL, self._schema.reply_rows)
+
+    def edit(self, parameters: np.ndarray) -> Reply:
+        return self._ask(Kind.EDIT, self._schema.reply_rows, parameters)
+
+    def tally(self, amount: int) -> Counts:
+        return self._ask(Kind.TALLY, 0, amount=amount).counts
+
+    def read(self) -> Reply:
+        return self._ask(Kind.READ, self._schema.rows)
+
+    def write(self, rows: np.ndarray, steps: int, clock: int) -> None:
+        self._ask(Kind.WRITE, 0, rows, amount=steps, clock=clock)
+
+    def close(self, *, orderly: bool = True) -> None:
+        with self._socket:
+            if orderly and not self._socket.closed:
+                # The work is in. A server that has heard this may be gone before its answer is out.
+                self._timeout = min(self._timeout, 5 * _FIRST_RETRY)
+                with contextlib.suppress(StoreError):
+                    self._exchange(Kind.GOODBYE)
