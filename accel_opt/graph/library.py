@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import logging
 import os
 import sys
@@ -60,8 +61,16 @@ SharedVariable = module("compile.sharedvalue").SharedVariable
 RandomStream = module("tensor.random.utils").RandomStream
 softmax = module("tensor.special").softmax
 log_softmax = module("tensor.special").log_softmax
+disconnected_grad = module("gradient").disconnected_grad
 _Variable = module("graph.basic").Variable
 _RandomType = module("tensor.random.type").RandomType
+
+
+def scan(step: Any, sequences: Any, initial: Any) -> Variable:
+    """The outputs of the library's scan, for a step without updates."""
+    if "return_updates" in inspect.signature(lib.scan).parameters:
+        return lib.scan(step, sequences, initial, return_updates=False)
+    return lib.scan(step, sequences, initial)[0]
 
 
 def is_variable(value: object) -> bool:

@@ -1,0 +1,3 @@
+from accel_opt.cli import main
+
+main()

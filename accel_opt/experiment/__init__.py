@@ -1,0 +1,1 @@
+"""Runs: their config, their loop, and their folder."""

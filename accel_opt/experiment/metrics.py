@@ -1,0 +1,36 @@
+"""Pools what the ranks saw between two rows of the log."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accel_opt.rl.sampler import Episode
+from accel_opt.rl.team import Team
+
+
+class Metrics:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._sums: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
+
+    def add(self, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            entry = self._sums[name]
+            entry[0] += float(value)
+            entry[1] += 1
+
+    def add_episodes(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            self.add({"return_mean": episode.score, "length_mean": episode.length})
+
+    def take_row(self) -> dict[str, Any]:
+        """Means over all that the team added since the last row. Without an episode, theirs are None."""
+        sums: dict[str, float] = collections.defaultdict(float)
+        counts: dict[str, int] = collections.defaultdict(int)
+        for member in self._team.gather(self._sums, "the log"):
+            for name, (total, count) in member.items():
+                sums[name] += total
+                counts[name] += count
+        self._sums.clear()
+        means = {name: total / counts[name] for name, total in sums.items()}
+        return {"episodes": counts["return_mean"], "return_mean": None, "length_mean": None} | means

@@ -1,0 +1,1 @@
+"""Reinforcement learning on the optimizers: losses, replay, environments and agents."""

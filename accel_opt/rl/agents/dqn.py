@@ -1,0 +1,142 @@
+"""DQN and its family. Double, dueling, n-step, prioritized, categorical and noisy are options that combine freely."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from accel_opt import schedules
+from accel_opt.graph import RandomStream, T, compile_function
+from accel_opt.graph.library import Variable
+from accel_opt.optim.optimizers import DqnOptimizer
+from accel_opt.rl import losses
+from accel_opt.rl.agents.agent import Agent
+from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.memory import require_memory
+from accel_opt.rl.networks import QNetwork, input_variable
+from accel_opt.rl.replay import PrioritizedReplay, Replay
+from accel_opt.rl.sampler import Policy, Sampler
+from accel_opt.rl.settings import AgentSettings, DqnSettings
+from accel_opt.rl.team import Stream, Team, derive_seed
+from sync import world
+
+
+class Dqn(Agent):
+    network: QNetwork
+    optimizer: DqnOptimizer
+
+    def __init__(self, settings: AgentSettings, spaces: Spaces, team: Team) -> None:
+        super().__init__(settings, spaces, team)
+        assert isinstance(settings.agent, DqnSettings)
+        self.options = options = settings.agent
+        if not spaces.discrete:
+            raise ValueError(
+                f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use ppo or a2c."
+            )
+        team.require_enough(options.batch_size, "agent.batch_size")
+        self.round_length = max(1, options.train_every // settings.env.count)
+        self.network, self.target = (
+            QNetwork(spaces, settings.network, self.normalizer, options, self.network_rng) for _ in range(2)
+        )
+        self._epsilon = schedules.linear(
+            steps=options.epsilon_steps, start=options.epsilon_start, end=options.epsilon_end
+        )
+        self._beta = schedules.linear(steps=settings.total_steps, start=options.priority_beta, end=1)
+        self._rng = self.rng(Stream.ACTING)
+        self._batch_size = len(team.share(options.batch_size))
+        #: The team's steps. Every rank counts the same, so all start learning and copy the target together.
+        self._steps = 0
+        self.target_copies = 0
+
+    def start(self, strategy: Any) -> None:
+        options, spaces = self.options, self.spaces
+        self.replay = self._make_replay()
+        noise = RandomStream(derive_seed(self.settings.seed, Stream.NOISE, self.team.number)) if options.noisy else None
+        before, after = (
+            input_variable(name, spaces.observation_dtype, 1 + len(spaces.observation_shape))
+            for name in ("observations", "next_observations")
+        )
+        actions, rewards = T.ivector("actions"), T.fvector("rewards")
+        discounts, weights = T.fvector("discounts"), T.fvector("weights")
+        _, predicted = self.network(before, noise)
+        next_values, next_predicted = self.target(after, noise)
+        best = T.argmax(self.network(after, noise)[0] if options.double else next_values, axis=1)
+        transition = (predicted, actions, rewards, discounts, next_predicted, best)
+        if self.network.atoms is None:
+            each, priorities = losses.q_learning(*transition, options.huber)
+        else:
+            each, priorities = losses.categorical_q_learning(*transition, self.network.atoms)
+
+        scale_conv = options.dueling and bool(self.network.encoder.convs)
+        self.optimizer = DqnOptimizer(scale_conv_grads=scale_conv, **self.optimizer_options(strategy))
+        inputs = [before, actions, rewards, discounts, after, weights]
+        self.optimizer.initialize(inputs, T.mean(weights * each), self.network, priorities, lr_mult=self._lr_mult)
+        pairs = zip(self.target.get_params(), self.network.get_params(), strict=True)
+        self._copy_to_target = compile_function([], updates=pairs, log_name="copy_to_target")
+        self._copy_to_target()
+        self._observations = before
+        self._act = self._compile_acting(before, noise)
+
+    def _make_replay(self) -> Replay:
+        options, spaces = self.options, self.spaces
+        kind = functools.partial(PrioritizedReplay, alpha=options.priority_alpha) if options.prioritized else Replay
+        layout = {"dtype": spaces.observation_dtype, "stacked": spaces.stacked}
+        capacity = options.replay_size * self.n_envs // self.settings.env.count
+        # Pages that are never written cost nothing, and an episode takes a few frames more than its steps.
+        used = min(capacity, 2 * self.settings.total_steps)
+        needed = PrioritizedReplay.bytes_needed(used, spaces.observation_shape, **layout) * world().local_size
+        require_memory(needed, "The replay", "Lower agent.replay_size.")
+        rng = self.rng(Stream.LEARNING)
+        return kind(
+            capacity,
+            spaces.observation_shape,
+            n_envs=self.n_envs,
+            n_step=options.n_step,
+            gamma=options.gamma,
+            seed=rng,
+            **layout,
+        )
+
+    def _compile_acting(self, observations: Variable, noise: Any) -> Callable[..., np.ndarray]:
+        return compile_function([observations], T.argmax(self.network(observations, noise)[0], axis=1), log_name="act")
+
+    def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
+        options, shape = self.options, (self.round_length, self.n_envs)
+        epsilon = 1.0 if self._steps < options.learning_starts else 0.0 if options.noisy else self._epsilon(steps)
+        explore, random = self._rng.random(shape) < epsilon, self._rng.integers(self.spaces.action_size, size=shape)
+
+        def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
+            if explore[t, rows].all():
+                return random[t, rows]
+            return np.where(explore[t, rows], random[t, rows], self._act(observations))
+
+        rollout = sampler.collect(policy, self.round_length)
+        columns = rollout.observations, rollout.actions, rollout.rewards, rollout.terminated, rollout.truncated
+        for t, step in enumerate(zip(*columns, strict=False)):
+            self.replay.add(*step, rollout.reached(t))
+        if self.normalizer:
+            self.normalizer.update(rollout.observations[:-1])
+
+        before, self._steps = self._steps, self._steps + self.round_length * self.settings.env.count
+        # Periods are counted by the multiples passed, since the step count may jump over any one of them.
+        if self._steps // options.target_period > before // options.target_period:
+            self._copy_to_target()
+            self.target_copies += 1
+        bursts = self._steps // options.train_every - before // options.train_every
+        if bursts and self._steps >= max(options.learning_starts, options.n_step * self.settings.env.count):
+            return {"epsilon": epsilon, "loss": self._learn(bursts * options.updates, steps)}
+        return {"epsilon": epsilon}
+
+    def _learn(self, updates: int, steps: int) -> float:
+        replay, size = self.replay, (updates, self._batch_size)
+        if not isinstance(replay, PrioritizedReplay):
+            return self.optimizer.optimize_many(replay.sample(size)[:-1])[1].mean()
+        batch = replay.sample(size, beta=self._beta(steps))
+        priorities, loss = self.optimizer.optimize_many(batch[:-1])
+        replay.update_priorities(batch.indices, priorities)
+        return loss.mean()
+
+    def greedy_policy(self, n_envs: int) -> Policy:
+        act = self._compile_acting(self._observations, None) if self.options.noisy else self._act
+        return lambda t, rows, observations, first: act(observations)

@@ -1,0 +1,34 @@
+"""Scores a greedy policy on fresh environments."""
+
+import contextlib
+from collections.abc import Callable
+
+from accel_opt.rl.envs import make_groups
+from accel_opt.rl.sampler import Policy, Sampler
+from accel_opt.rl.settings import EnvSettings
+from accel_opt.rl.team import Stream, Team, derive_seed
+
+_SIDE_BY_SIDE = 32
+
+
+def evaluate(
+    make_policy: Callable[[int], Policy], env: EnvSettings, seed: int, episodes: int, max_steps: int, team: Team
+) -> list[float]:
+    """The team's scores. Each environment plays one game, so short games count no more than long ones."""
+    mine, scores = team.share(episodes), []
+    for start in range(0, len(mine), _SIDE_BY_SIDE):
+        seeds = [derive_seed(seed, Stream.EVALUATION_ENV, index) for index in mine[start : start + _SIDE_BY_SIDE]]
+        with contextlib.closing(Sampler(make_groups(env, seeds, training=False))) as sampler:
+            scores += _play(sampler, make_policy(len(seeds)), max_steps)
+    return [score for part in team.gather(scores, "the evaluation") for score in part]
+
+
+def _play(sampler: Sampler, policy: Policy, max_steps: int) -> list[float]:
+    scores: dict[int, float] = {}
+    for _ in range(max_steps):
+        sampler.collect(policy, 1)
+        for episode in sampler.take_episodes():
+            scores.setdefault(episode.env, episode.score)
+        if len(scores) == sampler.count:
+            break
+    return [float(scores.get(env, sampler.scores[env])) for env in range(sampler.count)]

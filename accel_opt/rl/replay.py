@@ -1,0 +1,203 @@
+"""Replay that stores each frame once, and builds stacks and n-step returns as it samples.
+
+Each environment has a ring of slots, one frame to a slot. A step's slot holds the newest frame of its
+observation, with the action and reward. The slots before it hold the rest of the stack, and those after it the
+observations that followed. An episode of T steps with stacks of k frames thus takes T + k slots.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel_opt import _checks
+from accel_opt.rl.sum_tree import SumTree
+
+
+class Batch(NamedTuple):
+    observations: np.ndarray
+    actions: np.ndarray
+    #: The discounted sum of k ≤ n_step rewards, ending early with the episode.
+    rewards: np.ndarray
+    #: γᵏ, or 0 if the episode terminated.
+    discounts: np.ndarray
+    next_observations: np.ndarray
+    #: Importance weights: all 1 under uniform sampling.
+    weights: np.ndarray
+    #: For ``update_priorities``.
+    indices: np.ndarray
+
+
+class Replay:
+    """Uniform replay of discrete-action transitions from ``n_envs`` environments.
+
+    Args:
+        capacity: Frames to keep, over all environments.
+        observation_shape: With ``stacked``, its first axis runs over frames, oldest first.
+        dtype: That of the observations; uint8 for pixels.
+        stacked: Whether each observation is the previous one, shifted by a frame.
+        seed: A seed or numpy Generator for sampling.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_shape: tuple[int, ...],
+        *,
+        dtype: Any = np.float32,
+        n_envs: int = 1,
+        stacked: bool = False,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        seed: int | np.random.Generator | None = None,
+    ) -> None:
+        self._shape, self._n_step = tuple(observation_shape), _checks.count("n_step", n_step)
+        self._depth = self._shape[0] if stacked else 1
+        self._ring = _checks.count("capacity", capacity) // _checks.count("n_envs", n_envs)
+        if self._ring < (least := 2 * (self._depth + n_step)):
+            raise ValueError(f"A replay of {capacity} frames is too small here: it needs {least * n_envs} or more.")
+        size = self._ring * n_envs
+        self._frames = np.zeros((size, *self._shape[stacked:]), dtype)
+        self._actions, self._rewards = np.zeros(size, np.int32), np.zeros(size, np.float32)
+        self._terminated, self._ended, self._ready = (np.zeros(size, bool) for _ in range(3))
+        self._bases = np.arange(n_envs) * self._ring
+        #: For each environment: the frames written, and the steps of the current episode.
+        self._written, self._age = np.zeros(n_envs, np.intp), np.zeros(n_envs, np.intp)
+        self._powers = gamma ** np.arange(n_step + 1)
+        self._rng = np.random.default_rng(seed)
+        self._count = 0
+
+    @classmethod
+    def bytes_needed(
+        cls, capacity: int, observation_shape: tuple[int, ...], *, dtype: Any = np.float32, stacked: bool = False
+    ) -> int:
+        """The memory of a full replay."""
+        return capacity * (math.prod(observation_shape[stacked:]) * np.dtype(dtype).itemsize + 11)
+
+    def __len__(self) -> int:
+        """The number of transitions that can be drawn."""
+        return self._count
+
+    def add(
+        self, observations: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any, next_observations: Any
+    ) -> None:
+        """One step of every environment. Where an episode ended, pass its true final observation as the next."""
+        n_envs = len(self._bases)
+        given = {"actions": actions, "rewards": rewards, "terminated": terminated, "truncated": truncated}
+        for name, value in {**given, "observations": observations, "next_observations": next_observations}.items():
+            if np.shape(value) != (wanted := (n_envs,) if name in given else (n_envs, *self._shape)):
+                raise ValueError(f"{name} must have shape {wanted}, not {np.shape(value)}.")
+        stacks = (n_envs, self._depth, *self._frames.shape[1:])
+        if len(starting := np.flatnonzero(self._age == 0)):
+            for frames in np.reshape(observations, stacks)[starting].swapaxes(0, 1):
+                self._append(starting, frames)
+        slots, ended = self._bases + (self._written - 1) % self._ring, np.logical_or(terminated, truncated)
+        self._actions[slots], self._rewards[slots] = actions, rewards
+        self._terminated[slots], self._ended[slots] = terminated, ended
+        self._append(slice(None), np.reshape(next_observations, stacks)[:, -1])
+
+        self._age += 1
+        back = np.arange(self._n_step)
+        complete = (back < self._age[:, None]) & (ended[:, None] | (back == self._n_step - 1))
+        self._open(self._shifted(slots[:, None], -back)[complete])
+        self._age[ended] = 0
+
+    def _append(self, envs: Any, frames: np.ndarray) -> None:
+        bases, written = self._bases[envs], self._written[envs]
+        self._frames[bases + written % self._ring] = frames
+        # The step whose stack began with the frame just overwritten is lost; those before it already were.
+        lost = bases + (written + self._depth - 1) % self._ring
+        if len(lost := lost[self._ready[lost]]):
+            self._shut(lost)
+        self._written[envs] += 1
+
+    def _open(self, slots: np.ndarray) -> None:
+        self._ready[slots] = True
+        self._count += len(slots)
+
+    def _shut(self, slots: np.ndarray) -> None:
+        self._ready[slots] = False
+        self._count -= len(slots)
+
+    def _shifted(self, slots: np.ndarray, offsets: Any) -> np.ndarray:
+        places = slots % self._ring
+        return slots - places + (places + offsets) % self._ring
+
+    def sample(self, size: int | tuple[int, ...]) -> Batch:
+        """Transitions drawn with replacement. A size of (steps, rows) suits ``optimize_many``."""
+        self._require_some()
+        slots, missing = np.empty(size, np.intp), np.ones(size, bool)
+        filled = min(self._ring, int(self._written.max()))
+        while count := np.count_nonzero(missing):  # Some slots hold frames only, and are drawn again.
+            envs, places = np.divmod(self._rng.integers(len(self._bases) * filled, size=count), filled)
+            slots[missing] = self._bases[envs] + places
+            missing = ~self._ready[slots]
+        return self._batch(slots, np.ones(size, np.float32))
+
+    def _require_some(self) -> None:
+        if not self._count:
+            raise ValueError("The replay holds no complete transition yet. Add n_step steps or more first.")
+
+    def _batch(self, slots: np.ndarray, weights: np.ndarray) -> Batch:
+        window = self._shifted(slots[..., None], np.arange(self._n_step))
+        ended = self._ended[window]
+        counted = ended.cumsum(axis=-1) == ended  # Up to and including the first end.
+        steps = counted.sum(axis=-1)
+        rewards = np.where(counted, self._rewards[window], 0) @ self._powers[:-1]
+        discounts = np.where((self._terminated[window] & counted).any(axis=-1), 0, self._powers[steps])
+        before, after = self._observations(slots), self._observations(self._shifted(slots, steps))
+        return Batch(
+            before,
+            self._actions[slots],
+            rewards.astype(np.float32),
+            discounts.astype(np.float32),
+            after,
+            weights,
+            slots,
+        )
+
+    def _observations(self, slots: np.ndarray) -> np.ndarray:
+        stacks = self._shifted(slots[..., None], np.arange(1 - self._depth, 1))
+        return self._frames.take(stacks, axis=0).reshape(*slots.shape, *self._shape)
+
+
+class PrioritizedReplay(Replay):
+    """Draws in proportion to priority^alpha. A new transition gets the largest priority seen so far."""
+
+    def __init__(
+        self, capacity: int, observation_shape: tuple[int, ...], *, alpha: float = 0.6, **options: Any
+    ) -> None:
+        super().__init__(capacity, observation_shape, **options)
+        self._alpha, self._largest = _checks.real("alpha", alpha), 1.0
+        self._tree = SumTree(len(self._ready))
+
+    @classmethod
+    def bytes_needed(cls, capacity: int, observation_shape: tuple[int, ...], **options: Any) -> int:
+        return super().bytes_needed(capacity, observation_shape, **options) + 9 * capacity
+
+    def _open(self, slots: np.ndarray) -> None:
+        super()._open(slots)
+        self._tree.set(slots, self._largest**self._alpha)
+
+    def _shut(self, slots: np.ndarray) -> None:
+        super()._shut(slots)
+        self._tree.set(slots, 0)
+
+    def sample(self, size: int | tuple[int, ...], *, beta: float = 0.4) -> Batch:
+        """The weights are probability^−beta, over their maximum in each minibatch (the last axis)."""
+        self._require_some()
+        fractions = self._rng.random(size)
+        slots = self._tree.find(fractions.ravel()).reshape(fractions.shape)
+        masses = self._tree.weights[slots]
+        return self._batch(slots, ((masses.min(axis=-1, keepdims=True) / masses) ** beta).astype(np.float32))
+
+    def update_priorities(self, indices: Any, priorities: Any) -> None:
+        """Non-finite priorities, as from a skipped step, leave the old ones in place."""
+        if np.shape(indices) != np.shape(priorities):
+            raise ValueError(f"Got priorities of shape {np.shape(priorities)} for indices of {np.shape(indices)}.")
+        indices, priorities = np.ravel(indices), np.ravel(priorities).astype(np.float64)
+        if (priorities <= 0).any():
+            raise ValueError("Priorities must be positive. Add a small floor to them.")
+        usable = np.isfinite(priorities) & self._ready[indices]
+        self._largest = priorities[usable].max(initial=self._largest)
+        self._tree.set(indices[usable], priorities[usable] ** self._alpha)

@@ -1,0 +1,100 @@
+"""Steps a rank's environments with a policy, and keeps what happened."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from accel_opt.rl.envs.interface import Envs
+
+#: (time, which environments, their observations, whether each begins an episode) -> their actions
+Policy = Callable[[int, slice, np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """Arrays of (time, environment). ``observations`` and ``first`` have one more row, for what came after."""
+
+    observations: np.ndarray
+    first: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    #: The true last observation of each episode that ended, by (time, environment).
+    finals: dict[tuple[int, int], np.ndarray]
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.first[1:]
+
+    def reached(self, t: int) -> np.ndarray:
+        """The observations that step ``t`` led to, before any reset."""
+        reached = self.observations[t + 1].copy()
+        for env in np.flatnonzero(self.ended[t]):
+            reached[env] = self.finals[t, int(env)]
+        return reached
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    env: int
+    score: float
+    length: int
+
+
+class Sampler:
+    """With several groups of environments, each steps while the policy runs for the next."""
+
+    def __init__(self, groups: Sequence[Envs]) -> None:
+        ends = list(itertools.accumulate(group.count for group in groups))
+        self._groups = list(zip(groups, itertools.starmap(slice, itertools.pairwise([0, *ends])), strict=True))
+        self.spaces, self.count = groups[0].spaces, ends[-1]
+        self._observations = np.concatenate([group.reset() for group in groups])
+        self._first = np.ones(self.count, bool)
+        #: The score and length so far of each environment's game.
+        self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, int)
+        self._episodes: list[Episode] = []
+
+    def collect(self, policy: Policy, steps: int) -> Rollout:
+        shape, spaces = (steps, self.count), self.spaces
+        observations = np.empty((steps + 1, *self._observations.shape), spaces.observation_dtype)
+        first = np.empty((steps + 1, self.count), bool)
+        observations[0], first[0] = self._observations, self._first
+        actions = np.empty(shape, np.int32) if spaces.discrete else np.empty((*shape, spaces.action_size), np.float32)
+        rewards, scores = np.empty(shape, np.float32), np.empty(shape)
+        terminated, truncated, over = (np.empty(shape, bool) for _ in range(3))
+        finals = {}
+        for t in range(steps + 1):
+            for group, rows in self._groups:
+                if t:
+                    step, at = group.receive(), (t - 1, rows)
+                    observations[t, rows], first[t, rows] = step.observations, step.terminated | step.truncated
+                    rewards[at], terminated[at], truncated[at] = step.rewards, step.terminated, step.truncated
+                    scores[at], over[at] = step.scores, step.game_over
+                    for env, final in step.finals.items():
+                        finals[t - 1, rows.start + env] = final
+                if t < steps:
+                    actions[t, rows] = policy(t, rows, observations[t, rows], first[t, rows])
+                    group.send(actions[t, rows])
+        self._observations, self._first = observations[-1], first[-1]
+        self._keep_score(scores, over)
+        return Rollout(observations, first, actions, rewards, terminated, truncated, finals)
+
+    def _keep_score(self, scores: np.ndarray, over: np.ndarray) -> None:
+        self.scores += scores.sum(axis=0)
+        self.lengths += len(scores)
+        for t, env in zip(*np.nonzero(over), strict=True):
+            later = scores[t + 1 :, env]
+            self._episodes.append(Episode(int(env), self.scores[env] - later.sum(), self.lengths[env] - len(later)))
+            self.scores[env], self.lengths[env] = later.sum(), len(later)
+
+    def take_episodes(self) -> list[Episode]:
+        """The whole games that have ended since the last call."""
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def close(self) -> None:
+        for group, _ in self._groups:
+            group.close()

@@ -1,0 +1,223 @@
+"""The sections of a config that describe an agent. Counts are global, over all ranks."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from accel_opt import schedules
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+_Number = pydantic.BeforeValidator(_not_a_bool)
+Count = Annotated[int, Field(ge=1), _Number]
+Whole = Annotated[int, Field(ge=0), _Number]
+Real = Annotated[float, _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+Weight = Annotated[float, Field(ge=0), _Number]
+Fraction = Annotated[float, Field(ge=0, le=1), _Number]
+AnyCase = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Decay = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
+
+
+def decay(name: str, steps: int) -> schedules.Schedule:
+    """A multiplier that stays at 1, or falls to 0 over ``steps``."""
+    return schedules.constant() if name == "constant" else getattr(schedules, name)(steps=steps)
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class WrapperSettings(Section):
+    name: str
+    """`module:Class`, or the name of a class in `gymnasium.wrappers`."""
+    kwargs: dict[str, pydantic.JsonValue] = {}
+
+
+class EnvSettings(Section):
+    id: str
+    """A Gymnasium id, `module:EnvId` to import a module first, or `ALE/<Game>-v5` for preprocessed Atari."""
+    count: Count = 4
+    """Environments stepped side by side."""
+    kwargs: dict[str, pydantic.JsonValue] = {}
+    """Passed to `gymnasium.make`, or for Atari to ale-py's `AtariVectorEnv`."""
+    wrappers: list[WrapperSettings] = []
+    """Applied in order, each as `{name, kwargs}`."""
+    workers: Whole = 0
+    """Processes that step each rank's environments. 0: the rank does."""
+    overlap: bool = False
+    """Step half of the environments during the other half's inference. For Atari, or with 2 or more workers."""
+    normalize_observations: bool = False
+    """Standardize by running statistics, and clip at 10."""
+    normalize_rewards: bool = False
+    """Divide by the running deviation of the discounted return, and clip at 10. For A2C and PPO."""
+
+    @property
+    def is_atari(self) -> bool:
+        return self.id.startswith("ALE/")
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.is_atari and (self.wrappers or self.workers):
+            raise ValueError("Atari runs in ale-py's own threads, so it takes neither wrappers nor workers")
+        if self.overlap and not self.is_atari and self.workers < 2:
+            raise ValueError("overlap needs environments that step by themselves: set workers to 2 or more")
+        return self
+
+
+class NetworkSettings(Section):
+    conv: Annotated[Literal["none", "nature", "small", "minatar"], AnyCase] = "none"
+    """Filters x size / stride: nature is 32x8/4, 64x4/2, 64x3/1; small 16x8/4, 32x4/2; minatar 16x3/1."""
+    hidden: list[Count] = [64, 64]
+    """The widths of the dense layers."""
+    activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
+    """After each dense layer. Convolutions use ReLU."""
+    shared: bool = False
+    """Whether actor and critic have one trunk between them."""
+    recurrent: Annotated[Literal["none", "lstm", "gru"], AnyCase] = "none"
+    """A recurrent layer after the dense ones. For A2C and PPO."""
+    recurrent_size: Count = 64
+    """Its width."""
+
+
+class OptimizerSettings(Section):
+    learning_rate: Positive
+    """The rate at the start."""
+    schedule: Decay = "constant"
+    """How it falls to 0 over `total_steps`."""
+    update_method: Annotated[str, AnyCase] = "adam"
+    """The update rule."""
+    update_method_args: dict[str, bool | float] = {}
+    """Its arguments."""
+    grad_norm_clip: Positive | None = None
+    """The largest L2 norm of the gradient."""
+    statistics: bool = False
+    """Log the gradient and step norms of each parameter."""
+
+
+class _PolicyGradientSettings(Section):
+    gamma: Fraction = 0.99
+    """The discount."""
+    value_coef: Weight = 0.5
+    """The weight of the value's squared error."""
+    entropy_coef: Weight = 0.0
+    """The weight of the entropy bonus."""
+    initial_log_std: Real = 0.0
+    """For continuous actions."""
+
+
+class A2cSettings(_PolicyGradientSettings):
+    name: Literal["a2c"]
+    rollout_steps: Count = 5
+    """Steps of each environment per update."""
+    gae_lambda: Fraction = 1.0
+    """The λ of generalized advantage estimation."""
+
+
+class PpoSettings(_PolicyGradientSettings):
+    name: Literal["ppo"]
+    rollout_steps: Count = 128
+    """Steps of each environment per batch."""
+    gae_lambda: Fraction = 0.95
+    """The λ of generalized advantage estimation."""
+    epochs: Count = 4
+    """Passes over each batch."""
+    minibatch_size: Count = 64
+    """Steps per update. With a recurrent network, a multiple of `rollout_steps`."""
+    clip: Positive = 0.2
+    """How far the probability ratio may move from 1."""
+    clip_schedule: Decay = "constant"
+    """How that falls to 0 over `total_steps`."""
+
+
+class DqnSettings(Section):
+    name: Literal["dqn"]
+    gamma: Fraction = 0.99
+    """The discount."""
+    batch_size: Count = 32
+    """Transitions per update."""
+    replay_size: Count = 100_000
+    """Frames kept."""
+    learning_starts: Whole = 1000
+    """Steps before the first update."""
+    train_every: Count = 4
+    """Steps between bursts of updates."""
+    updates: Count = 1
+    """Updates per burst."""
+    target_period: Count = 1000
+    """Steps between copies to the target network."""
+    epsilon_start: Fraction = 1.0
+    """The chance of a random action at the start."""
+    epsilon_end: Fraction = 0.05
+    """And from `epsilon_steps` on."""
+    epsilon_steps: Count = 10_000
+    """The length of the linear fall between the two."""
+    huber: Positive | None = 1.0
+    """Where the loss turns linear, and the cap on priorities. null: squared error, no cap."""
+    double: bool = False
+    """Let the online network choose the next action."""
+    dueling: bool = False
+    """Split the last hidden layer into value and advantage streams, and scale conv gradients by 1/√2."""
+    n_step: Count = 1
+    """Rewards summed before bootstrapping."""
+    prioritized: bool = False
+    """Sample in proportion to priority to the power `priority_alpha`."""
+    priority_alpha: Weight = 0.6
+    """0 is uniform."""
+    priority_beta: Fraction = 0.4
+    """The importance weights' exponent at the start. It rises to 1 over `total_steps`."""
+    categorical: bool = False
+    """Learn a distribution of returns."""
+    atoms: Annotated[int, Field(ge=2)] = 51
+    """Its number of points."""
+    v_min: Real = -10.0
+    """Its lowest point."""
+    v_max: Real = 10.0
+    """Its highest point."""
+    noisy: bool = False
+    """Explore by noisy dense layers instead of random actions."""
+
+    @pydantic.model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.v_min >= self.v_max:
+            raise ValueError("v_min must be below v_max")
+        return self
+
+
+class AgentSettings(Section):
+    """All that an agent needs to know."""
+
+    seed: Whole = 0
+    """Every random stream derives from it."""
+    total_steps: Count
+    """Environment steps to train for."""
+    strategy: Annotated[Literal["auto", "single", "sync", "async"], AnyCase] = "auto"
+    """auto is sync on several ranks, and single on one."""
+    env: EnvSettings
+    network: NetworkSettings = NetworkSettings()
+    agent: Annotated[A2cSettings | PpoSettings | DqnSettings, Field(discriminator="name")]
+    optimizer: OptimizerSettings
+
+    @pydantic.field_validator("agent", mode="before")
+    @classmethod
+    def _any_case(cls, section: Any) -> Any:
+        named = isinstance(section, dict) and isinstance(section.get("name"), str)
+        return section | {"name": section["name"].lower()} if named else section
+
+    @pydantic.model_validator(mode="after")
+    def _compatible(self) -> Self:
+        agent, recurrent = self.agent, self.network.recurrent != "none"
+        if isinstance(agent, DqnSettings) and (recurrent or self.env.normalize_rewards):
+            raise ValueError("network.recurrent and env.normalize_rewards are for a2c and ppo, not dqn")
+        if isinstance(agent, PpoSettings):
+            if agent.minibatch_size > self.env.count * agent.rollout_steps:
+                raise ValueError("agent.minibatch_size exceeds the batch, env.count times agent.rollout_steps")
+            if recurrent and agent.minibatch_size % agent.rollout_steps:
+                raise ValueError("with network.recurrent, agent.minibatch_size must be a multiple of rollout_steps")
+        return self
