@@ -6,6 +6,7 @@ import scipy.signal
 
 import accel_opt as ao
 from accel_opt.graph import T, conv2d, lib, pool2d
+from accel_opt.graph.rules import correlation
 from tests.reference import assert_same, library_function
 
 pytestmark = pytest.mark.device
@@ -25,7 +26,9 @@ def check(build, rng, channels=4, second_order=False):
 
 
 @pytest.mark.parametrize(("stride", "padding"), [((1, 1), (0, 0)), ((2, 3), (1, 2)), ((3, 2), (0, 0))])
-def test_conv2d(stride, padding, rng):
+@pytest.mark.parametrize("small", [0, 10**9], ids=["by kernel", "by patches"])
+def test_conv2d(stride, padding, small, rng, monkeypatch):
+    monkeypatch.setattr(correlation, "_SMALL_PATCH_MATRIX", small)
     (x, w), y = check(lambda x, w: conv2d(x, w, stride=stride, padding=padding), rng, second_order=True)
     image = np.pad(x[1], [(0, 0), *((p, p) for p in padding)])
     expected = scipy.signal.correlate(image, w[5], "valid")[0, :: stride[0], :: stride[1]]

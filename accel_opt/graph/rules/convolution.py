@@ -11,23 +11,7 @@ import numpy as np
 from accel_opt.graph.conv import Conv2d, Conv2dFilterGrad, Conv2dImageGrad, Pool2d, Pool2dGrad
 from accel_opt.graph.library import Node
 from accel_opt.graph.lowering import LoweringError, Precision, Rule, lowers
-
-
-def _correlate(images: Any, filters: Any, stride: Any, padding: Any, dilation: Any = None, groups: int = 1) -> Any:
-    """Channels go last for the product: XLA's CPU gradients fall back to a slow loop otherwise."""
-    dtype = jnp.promote_types(images.dtype, filters.dtype)
-    result = jax.lax.conv_general_dilated(
-        jnp.transpose(images, (0, 2, 3, 1)).astype(dtype),
-        jnp.transpose(filters, (2, 3, 1, 0)).astype(dtype),
-        stride,
-        padding,
-        rhs_dilation=dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=groups,
-    )
-    if 0 in result.shape[1:3]:
-        raise ValueError("the filters are larger than the padded images")
-    return jnp.transpose(result, (0, 3, 1, 2))
+from accel_opt.graph.rules.correlation import correlate
 
 
 def _pull_back(function: Callable[[Any], Any], at: Any, top: Any) -> Any:
@@ -38,7 +22,7 @@ def _pull_back(function: Callable[[Any], Any], at: Any, top: Any) -> Any:
 @lowers(Conv2d, Conv2dImageGrad, Conv2dFilterGrad)
 def _conv(node: Node, _: Precision) -> Rule:
     op = node.op
-    forward = functools.partial(_correlate, stride=op.stride, padding=[(p, p) for p in op.padding])
+    forward = functools.partial(correlate, stride=op.stride, padding=[(p, p) for p in op.padding])
     if isinstance(op, Conv2dImageGrad):
         return Rule(lambda images, filters, top: _pull_back(lambda x: forward(x, filters), images, top))
     if isinstance(op, Conv2dFilterGrad):
@@ -73,7 +57,7 @@ def _aesara_conv(node: Node, _: Precision) -> Rule:
     def forward(images: Any, filters: Any) -> Any:
         filters = filters[:, :, ::-1, ::-1] if op.filter_flip else filters
         padding = _aesara_padding(op, filters.shape[2:])
-        return _correlate(images, filters, op.subsample, padding, op.filter_dilation, groups)
+        return correlate(images, filters, op.subsample, padding, op.filter_dilation, groups)
 
     def image_grad(filters: Any, top: Any, size: Any) -> Any:
         images = jnp.zeros((len(top), filters.shape[1] * groups, *map(int, size)), top.dtype)

@@ -1,0 +1,81 @@
+"""2-D cross-correlation in JAX, in forms that XLA runs quickly.
+
+On CPU, XLA has a fast kernel for one arrangement of axes. It rearranges the other convolutions, which include
+all gradients, only outside loops; inside a run of steps they fall to a scalar loop, 30 times slower. So here the
+gradients are written in that arrangement from the start.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# Up to this many elements the matrix of patches stays in cache, and one product beats the convolution kernel.
+_SMALL_PATCH_MATRIX = 250_000
+
+
+def correlate(
+    images: Any,
+    filters: Any,
+    stride: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+) -> Any:
+    """Images and the result are (batch, channels, rows, columns); filters (out, in, rows, columns)."""
+    dtype = jnp.promote_types(images.dtype, filters.dtype)
+    x, w = jnp.transpose(images, (0, 2, 3, 1)).astype(dtype), jnp.transpose(filters, (2, 3, 1, 0)).astype(dtype)
+    if x.shape[3] != w.shape[2] * groups:
+        raise ValueError(f"the images have {x.shape[3]} channels, and the filters expect {w.shape[2] * groups}")
+    if any(x.shape[1 + a] + sum(padding[a]) <= (w.shape[a] - 1) * dilation[a] for a in range(2)):
+        raise ValueError("the filters are larger than the padded images")
+    if jax.default_backend() != "cpu" or groups > 1 or max(dilation) > 1:
+        result = _kernel(x, w, stride, padding, rhs_dilation=dilation, feature_group_count=groups)
+    else:
+        x, w = _without_stride(jnp.pad(x, [(0, 0), *padding, (0, 0)]), w, stride)
+        result = (_by_patches if x.size * math.prod(w.shape[:2]) <= _SMALL_PATCH_MATRIX else _by_kernel)(x, w)
+    return jnp.transpose(result, (0, 3, 1, 2))
+
+
+def _kernel(x: Any, w: Any, stride: Sequence[int] = (1, 1), padding: Any = "VALID", **options: Any) -> Any:
+    return jax.lax.conv_general_dilated(x, w, stride, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
+
+
+def _without_stride(x: Any, w: Any, stride: Sequence[int]) -> tuple[Any, Any]:
+    """Fold each block of stride x stride pixels into channels, which leaves a correlation of stride 1."""
+    taps = [-(-w.shape[a] // stride[a]) for a in range(2)]
+    blocks = [(x.shape[1 + a] - w.shape[a]) // stride[a] + taps[a] for a in range(2)]
+
+    def fold(array: Any, counts: Sequence[int]) -> Any:
+        edges = [(0, counts[a] * stride[a] - array.shape[1 + a], 0) for a in range(2)]
+        array = jax.lax.pad(array, jnp.zeros((), array.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        batch, channels = len(array), array.shape[3]
+        array = array.reshape(batch, counts[0], stride[0], counts[1], stride[1], channels)
+        return array.swapaxes(2, 3).reshape(batch, *counts, math.prod(stride) * channels)
+
+    return fold(x, blocks), jnp.moveaxis(fold(jnp.moveaxis(w, 3, 0), taps), 0, 3)
+
+
+def _by_patches(x: Any, w: Any) -> Any:
+    rows, columns = x.shape[1] - w.shape[0] + 1, x.shape[2] - w.shape[1] + 1
+    shifted = [x[:, i : i + rows, j : j + columns] for i in range(w.shape[0]) for j in range(w.shape[1])]
+    matrix = w.reshape(-1, w.shape[3])
+    product = jnp.concatenate(shifted, axis=3).reshape(-1, len(matrix)) @ matrix
+    return product.reshape(len(x), rows, columns, w.shape[3])
+
+
+@jax.custom_vjp
+def _by_kernel(x: Any, w: Any) -> Any:
+    return _kernel(x, w)
+
+
+def _backward(operands: tuple[Any, Any], top: Any) -> tuple[Any, Any]:
+    x, w = operands
+    for_images = _kernel(top, w[::-1, ::-1].swapaxes(2, 3), padding=[(size - 1, size - 1) for size in w.shape[:2]])
+    for_filters = _kernel(x.transpose(3, 1, 2, 0), top.transpose(1, 2, 0, 3)).transpose(1, 2, 0, 3)
+    return for_images, for_filters
+
+
+_by_kernel.defvjp(lambda x, w: (_kernel(x, w), (x, w)), _backward)
