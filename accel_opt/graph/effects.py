@@ -17,9 +17,12 @@ from jax.experimental import io_callback
 from accel_opt.graph import rewrite
 from accel_opt.graph.library import IS_AESARA, Apply, Node, Op, T, Variable, module
 from accel_opt.graph.lowering import register_lowering
-from accel_opt.graph.walk import nodes_in_order
+from accel_opt.graph.walk import inner_graph, nodes_in_order
 
 _serial_numbers = itertools.count()
+# JAX copies a callback's operand of 100 KiB or more on its thread pool. On a rank with one core the callback may
+# itself hold the pool's only thread, and would wait for that copy for ever.
+_PIECE = 100_000
 
 
 class _Effect(Op):
@@ -81,10 +84,10 @@ def _emit(op: Emit, x: Any) -> Any:
         flat = jnp.stack([flat.real, flat.imag], axis=1)
     raw = flat.astype(np.uint8) if op.dtype.kind == "b" else jax.lax.bitcast_convert_type(flat, np.uint8)
 
-    def call(raw: Any) -> None:
-        op.function(np.array(raw).view(op.dtype).reshape(op.shape))
+    def call(*pieces: Any) -> None:
+        op.function(np.concatenate(pieces).view(op.dtype).reshape(op.shape))
 
-    io_callback(call, None, raw.ravel(), ordered=True)
+    io_callback(call, None, *jnp.split(raw.ravel(), list(range(_PIECE, raw.size, _PIECE))), ordered=True)
     return x
 
 
@@ -103,28 +106,25 @@ def _after(op: _After, *values: Any) -> Any:
     return values[-1]
 
 
-def _holds_effect(node: Node) -> bool:
-    inner = getattr(node.op, "fgraph", None)
-    return isinstance(node.op, _Effect) or (
-        inner is not None and any(map(_holds_effect, nodes_in_order(inner.outputs)))
-    )
+def _first_effect(node: Node) -> int | None:
+    """The number of the node's effect, or of the oldest one in the graph that it holds, as a scan does."""
+    if isinstance(node.op, _Effect):
+        return node.op.number
+    inner = nodes_in_order(inner_graph(node.op)[1]) if hasattr(node.op, "fgraph") else []
+    return min((number for number in map(_first_effect, inner) if number is not None), default=None)
 
 
 class _KeepEffects(module("graph.rewriting.basic").GraphRewriter):  # type: ignore[misc]
     """Makes the first output depend on every effect, oldest first, before a rewrite can find ``0 * x`` to be 0."""
 
     def apply(self, graph: Any) -> None:
-        effects = sorted(filter(_holds_effect, nodes_in_order(graph.outputs)), key=_age)
-        if effects:
-            anchored = _After()(*(node.outputs[0] for node in effects), graph.outputs[0])
+        numbers = {node: n for node in nodes_in_order(graph.outputs) if (n := _first_effect(node)) is not None}
+        if numbers:
+            anchored = _After()(
+                *(node.outputs[0] for node in sorted(numbers, key=numbers.__getitem__)), graph.outputs[0]
+            )
             graph.change_node_input(*(("output", 0) if IS_AESARA else graph.get_output_client(0)), anchored)
 
 
-def _age(node: Node) -> int:
-    if isinstance(node.op, _Effect):
-        return node.op.number
-    return min(map(_age, filter(_holds_effect, nodes_in_order(node.op.fgraph.outputs))))
-
-
 module("compile.mode").optdb.register("accel_opt_keep_effects", _KeepEffects(), "fast_run", position=-100)
-rewrite._rewriter.cache_clear()
+rewrite._rewriter.cache_clear()  # A sequence of rewrites that was put together earlier lacks this one.

@@ -101,7 +101,13 @@ class CentralRule:
 
     def state_in(self, reply: Reply) -> State:
         """The central part of the rule's state, from a reply that has every row."""
-        return self._state(reply.rows, np.array(reply.clock, np.int64))
+        state = self._state(reply.rows, np.array(reply.clock, np.int64))
+        if isinstance(self._rule, Adam):
+            # A worker has one t, so a chunk that is behind has its moments scaled to need that t's bias correction.
+            for span, clock in reply.behind:
+                for slot, beta in (("m", self._rule.beta1), ("v", self._rule.beta2)):
+                    state[slot][span] *= (1 - beta**reply.clock) / (1 - beta**clock) if clock else 1
+        return state
 
     def rows_of(self, theta: np.ndarray, state: State) -> tuple[np.ndarray, int]:
         """The store's rows and its clock."""

@@ -82,9 +82,8 @@ class Optimizer:
         parameters = parameters_of(target)
         self._progress.multiply_by(lr_mult)
         objective = Objective(inputs, outputs, parameters, givens, scale_conv)
-        rule = self._method
-        if not isinstance(rule, Rule):
-            rule = CustomRule(rule, self._method_args, parameters, objective)
+        method = self._method
+        rule = method if isinstance(method, Rule) else CustomRule(method, self._method_args, parameters, objective)
         update = Update(rule, self._clip, objective.layout, self._with_statistics)
         vector = DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
         try:
@@ -105,7 +104,7 @@ class Optimizer:
             raise TypeError(f"arrays must be a list with one array for each input, not {type(arrays).__name__}.")
         return self._engine().parts.objective.computation.feed(arrays, stacked=stacked)
 
-    def _step(self, arrays: Any, weight: float | None) -> list[np.ndarray]:
+    def _step(self, arrays: Any, weight: float | None) -> list[Any]:
         arrays, engine = self._feed(arrays), self._engine()
         rows = rows_of(arrays)
         weight = rows if weight is None else _checks.real("weight", weight)

@@ -50,8 +50,9 @@ class Update:
     def __call__(self, scope: Scope, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State, Scope, Any]:
         """The new vector, rule state and scope entries (the old ones if ``g`` is not finite), and the report."""
         g, report = self.prepare(theta, g)
+        changes: Scope = {}
         if isinstance(self.rule, Rule):
-            (following, new_state), changes = self.rule.step(theta, state, g, rate), {}
+            following, new_state = self.rule.step(theta, state, g, rate)
         else:
             (following, changes), new_state = self.rule.step(scope, theta, g, rate), state
         ok = jnp.isfinite(report[0])

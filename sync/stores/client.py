@@ -35,7 +35,8 @@ class RemoteStore(Store):
     def __init__(self, schema: Schema, address: str, *, keys: access.ClientKeys | None = None) -> None:
         self._schema, self._address, self._keys = schema, access.endpoint(address), keys
         self._fingerprint, self._timeout, self._number = wire.fingerprint(schema), timeout_seconds(), 0
-        self._socket = socket = zmq.Context.instance().socket(zmq.DEALER)
+        socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket = socket
         socket.linger, socket.sndhwm, socket.rcvhwm = 0, wire.QUEUE, wire.QUEUE
         socket.maxmsgsize, socket.ipv6 = wire.largest_frame(schema), "[" in self._address
         socket.routing_id = secrets.token_hex(16).encode()  # It outlasts a broken connection.
@@ -74,7 +75,10 @@ class RemoteStore(Store):
 
     def _exchange(self, kind: Kind, rows: np.ndarray = _NOTHING, **fields: Any) -> tuple[Response, Any]:
         self._number += 1
-        frames = [Request(kind, self._number, self._fingerprint, **fields).pack(), wire.encode(rows, self._schema)]
+        frames: list[Any] = [
+            Request(kind, self._number, self._fingerprint, **fields).pack(),
+            wire.encode(rows, self._schema),
+        ]
         deadline, pause = time.monotonic() + self._timeout, _FIRST_RETRY
         while (now := time.monotonic()) < deadline:
             with contextlib.suppress(zmq.Again):  # The queue is full of earlier tries.

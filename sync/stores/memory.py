@@ -60,12 +60,11 @@ class MemoryStore(Store):
                     self._counters[_DROPPED] += 1
                 counts = self._counts()
             if admitted:
-                rows, clock = self._apply(push)
-                return Reply(rows, counts, clock, staleness, applied=True)
+                return self._apply(push, counts)._replace(staleness=staleness, applied=True)
         return self.pull()._replace(staleness=staleness)
 
-    def _apply(self, push: Push) -> tuple[np.ndarray, int]:
-        schema, latest = self._schema, 0
+    def _apply(self, push: Push, counts: Counts) -> Reply:
+        schema, clocks = self._schema, {}
         taken = np.empty((schema.reply_rows + push.with_change, schema.length), schema.dtype)
         with contextlib.closing(self._visits()) as visits:
             for number in visits:
@@ -77,17 +76,21 @@ class MemoryStore(Store):
                     taken[row, span] = values
                 if push.with_change:
                     taken[-1, span] += chunk[0]
-                self._clocks[number] = clock + push.steps
-                latest = max(latest, clock + push.steps)
-        return taken, latest
+                self._clocks[number] = clocks[number] = clock + push.steps
+        return self._reply(taken, counts, clocks)
+
+    def _reply(self, rows: np.ndarray, counts: Counts, clocks: dict[int, int]) -> Reply:
+        latest = max(clocks.values())
+        return Reply(rows, counts, latest, behind=[(self._spans[n], t) for n, t in clocks.items() if t < latest])
 
     def pull(self) -> Reply:
-        counts, count = self.tally(0), self._schema.reply_rows
+        counts, count, clocks = self.tally(0), self._schema.reply_rows, {}
         taken = np.empty_like(self._rows[:count])
         with contextlib.closing(self._visits()) as visits:
             for number in visits:
                 taken[:, self._spans[number]] = self._rows[:count, self._spans[number]]
-        return Reply(taken, counts, int(self._clocks.max()))
+                clocks[number] = int(self._clocks[number])
+        return self._reply(taken, counts, clocks)
 
     def edit(self, parameters: np.ndarray) -> Reply:
         with self._alone():

@@ -80,13 +80,17 @@ class Push(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """``rows`` is the caller's to keep. ``clock`` counts the steps applied to a chunk, and is Adam's t."""
+    """``rows`` is the caller's to keep. ``clock`` counts the steps applied to a chunk, and is Adam's t.
+
+    If pushes overtook each other, ``clock`` is the latest, and ``behind`` has the other chunks with their clocks.
+    """
 
     rows: np.ndarray
     counts: Counts
     clock: int = 0
     staleness: int = 0
     applied: bool = False
+    behind: Sequence[tuple[slice, int]] = ()
 
 
 #: ``update(chunk, push, clock)`` changes one chunk of the central rows in place, given the same chunk of a push,

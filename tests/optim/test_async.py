@@ -2,17 +2,40 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import accel_opt as ao
 from accel_opt.graph import T, lib
+from accel_opt.optim.central_rule import CentralRule
 from accel_opt.optim.rules import RULES
+from sync.stores import Counts, Reply
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear
 
 pytestmark = pytest.mark.device
 STORES = ["shared_memory", "server"]
 ARGUMENTS = {"rmsprop": {"centered": True, "momentum": 0.5, "initial_accumulator": 1}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compile_each_function_once(tmp_path_factory):
+    """Most cases differ only in the store or the chunks."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+
+    def use(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    usual = {name: getattr(jax.config, name) for name in settings}
+    use(settings)
+    yield
+    use(usual)
 
 
 def train(rule, strategy, steps=7, dtype="float64", **options):
@@ -191,3 +214,11 @@ def test_bad_options(options, message):
 def test_refused_combinations(options, message):
     with pytest.raises(ValueError, match=message):
         linear(size=4, **options)
+
+
+def test_chunks_with_different_clocks_give_one_bias_correction():
+    """After t gradients of 1, Adam's m is 1 − β₁ᵗ and its v is 1 − β₂ᵗ."""
+    central = CentralRule(ao.Async(2, sync_period=4), RULES["adam"](), [(2,)], np.dtype("float64"))
+    rows = 1 - np.array([[1], [0.9], [0.999]]) ** [4, 8]
+    state = central.state_in(Reply(rows, Counts(), clock=8, behind=[(slice(0, 1), 4)]))
+    assert_equal_states(state, {"m": 1 - 0.9**8, "v": 1 - 0.999**8, "t": 8})

@@ -24,7 +24,8 @@ def test_collectives_and_placement():
 
 def test_pinning_stays_within_a_taskset():
     core = max(os.sched_getaffinity(0))
-    code = f"import os, sync; os.sched_setaffinity(0, [{core}]); sync.world(); assert os.sched_getaffinity(0) == {{{core}}}"
+    code = f"import os, sync; os.sched_setaffinity(0, [{core}]); sync.world()"
+    code += f"; assert os.sched_getaffinity(0) == {{{core}}}"
     assert ranks.run_code(2, code) == (0, "")
 
 

@@ -52,7 +52,8 @@ class SyncEngine(Engine):
         return {}, [message], (outputs, [changes[cell.number] for cell in self._side_effects])
 
     def _trace_update(self, scope: Scope, held: Any, total: Any, rates: Any) -> tuple[Scope, Any, Any]:
-        theta, state, changes, report = self.parts.update(scope, *held, total[:-1] / total[-1], rates[0])
+        theta, state = held
+        theta, state, changes, report = self.parts.update(scope, theta, state, total[:-1] / total[-1], rates[0])
         return changes, [theta, state], report
 
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:

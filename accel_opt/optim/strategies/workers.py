@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Slot, to_device
+from accel_opt.graph.residency import Slot, to_device, wide_types
 from accel_opt.optim import state_dict
 from accel_opt.optim.central_rule import CentralRule
 from accel_opt.optim.rules import Adam, State
@@ -211,7 +211,8 @@ class PeriodicWorker(_LocalWorker):
     def _stepped(self) -> None:
         current = self.parts.vector.peek()
         # Another program may be given a device buffer to overwrite, so the values need a copy there too.
-        self._left_as = current.copy(), current
+        with wide_types():
+            self._left_as = current.copy(), current
 
     def _flush(self) -> None:
         if self._pending:

@@ -1,0 +1,110 @@
+"""Both stores, on real ranks."""
+
+import re
+
+import pytest
+
+from sync.stores import Schema
+from sync.stores.membership import meeting_point
+from tests import ranks
+
+pytestmark = pytest.mark.graphless
+both_stores = pytest.mark.parametrize("store", ["shared_memory", "server"])
+
+SCRIPT = """
+import os, signal, time
+from sync import world
+from tests.ranks import message_of
+from tests.sync.store_cases import ONES, Push, add, join, leave
+
+w = world()
+"""
+
+
+@pytest.fixture(scope="module")
+def job():
+    return ranks.results(4, "tests.sync.store_cases")
+
+
+@both_stores
+def test_4_workers_of_500_pushes_lose_no_update(job, store):
+    for rank in job[store]:
+        many = rank["many"]
+        assert (many["values"], many["clock"]) == ([500 * (1 + 2 + 3 + 4)], 2000)
+        assert many["counts"] == [2000, 2000, 0, 200]
+
+
+@both_stores
+def test_a_tally_is_atomic_and_a_snapshot_is_whole(job, store):
+    assert sorted(total for rank in job[store] for total in rank["many"]["totals"]) == list(range(1, 201))
+    assert [rank["many"]["torn"] for rank in job[store]] == [0] * 4
+
+
+@both_stores
+def test_a_push_beyond_the_bound_is_dropped_and_its_worker_refreshed(job, store):
+    turns = [rank["turns"] for rank in job[store]]
+    assert [rank[:3] for rank in turns] == [[0, True, 1], [1, True, 2], [2, False, 2], [2, False, 2]]
+    assert turns[0][3] == [2, 2, 2, 0]
+
+
+def test_shared_memory_has_no_name_that_could_be_left_behind(job):
+    assert job["files"] == [["/memfd:accel-opt (deleted)"]] * 4
+
+
+def test_free_chunks_come_first_and_the_wait_for_a_lock_ends(job):
+    holder, waiter = job["held_chunk"][:2]
+    assert holder["visited"] == [0, 142, 285, 428, 571, 714, 857]
+    assert waiter["visited"] == holder["visited"][1:]
+    assert "rank 1 timed out after 0.2 s waiting for the lock on chunk 0" in waiter["failure"]
+
+
+def test_closing_waits_for_as_long_as_others_work(job):
+    assert job["late_finisher"] == [50] * 4
+
+
+def test_ranks_with_different_options_are_refused(job):
+    assert all("differ in the asynchronous strategy's options" in message for message in job["disagreement"])
+
+
+def test_across_nodes_the_job_starts_a_server():
+    code = """
+member = join(w, "auto")
+member.store.push(Push(ONES, 0))
+refusal = message_of(join, w, "shared_memory")
+print(w.gather([w.local_size, type(member.store).__name__, leave(member).rows.min(), "one node" in refusal]))
+"""
+    status, output = ranks.run_code(2, SCRIPT + code, MPIR_CVAR_NUM_CLIQUES=2)
+    assert status == 0 and str([[1, "RemoteStore", 2.0, True]] * 2) in output, output
+
+
+@pytest.mark.parametrize(
+    ("store", "fault", "message"),
+    [
+        ("shared_memory", "os.kill(os.getpid(), signal.SIGKILL)", "(?i)killed|signal 9"),
+        ("server", "raise SystemExit", r"rank 0 exited while rank 1 waited for it in close\(\)"),
+        ("shared_memory", "time.sleep(100)", r"rank 1 timed out after 1 s in close\(\)"),
+    ],
+)
+def test_a_rank_that_dies_leaves_or_hangs_ends_the_job(store, fault, message):
+    code = f"""
+member = join(w, "{store}")
+if w.rank == 0:
+    {fault}
+w._watch.timeout = {1 if "timed out" in message else 60}
+leave(member)
+"""
+    status, output = ranks.run_code(2, SCRIPT + code, timeout=90)
+    assert status != 0 and re.search(message, output), output
+
+
+@pytest.mark.parametrize(("length", "chunks", "count"), [(10, 1, 1), (10, 3, 3), (10, 10, 10), (10**6, 10**6, 64)])
+def test_chunks_are_near_equal_and_cover_the_vector(length, chunks, count):
+    spans = Schema(length=length, dtype="float32", n_chunks=chunks).spans
+    assert [span.start for span in spans] + [length] == [0] + [span.stop for span in spans]
+    assert len(spans) == count and {span.stop - span.start - length // count for span in spans} <= {0, 1}
+
+
+def test_the_job_listens_beyond_loopback_only_for_other_hosts():
+    assert meeting_point(["a", "a"], {}) == ("127.0.0.1", "127.0.0.1")
+    assert meeting_point(["a", "b"], {}) == ("*", "a")
+    assert meeting_point(["a", "b"], {"ACCEL_OPT_HOST": "127.0.0.2"}) == ("127.0.0.2", "127.0.0.2")
