@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from accel_opt.graph import lib
+from accel_opt.graph import T, compile_function, lib
 
 PLAIN = lib.compile.mode.Mode(linker="py", optimizer=None)
 
@@ -17,3 +17,9 @@ def assert_same(actual, expected, rtol=1e-6, atol=1e-9):
         theirs = np.asarray(theirs)
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
+
+
+def evaluate(build, *arrays):
+    """Compile the outputs that ``build`` makes of a variable for each array, and run them."""
+    inputs = [T.TensorType(array.dtype.name, shape=(None,) * array.ndim)() for array in arrays]
+    return compile_function(inputs, list(build(*inputs)))(*arrays)

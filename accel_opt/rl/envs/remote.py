@@ -101,7 +101,7 @@ def serve(descriptor: int) -> None:
         envs = LocalEnvs(EnvSettings(**settings), seeds)
     except ValueError as error:
         link.send_bytes(json.dumps(str(error)).encode())
-        return
+        return None
     link.send_bytes(json.dumps(dataclasses.asdict(envs.spaces)).encode())
     reply = {"observations": envs.reset()}
     while True:

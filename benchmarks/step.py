@@ -1,0 +1,88 @@
+"""Time one optimizer step beside fused torch and jitted optax; under mpirun, beside torch DDP.
+
+Each rank has one core. The contenders take turns in short bursts, so that a noisy spell hits them alike.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import time
+
+import numpy as np
+
+import accel_opt as ao
+from benchmarks import contenders
+from benchmarks.models import MODELS, Model
+
+ROUNDS = 15
+
+
+def measure(model: Model, device: str, seconds: float) -> dict[str, list[float]]:
+    """Microseconds per step for each contender, in each round."""
+    world = ao.world()
+    steps = {"device mode": contenders.ours(model, "device"), "host mode": contenders.ours(model, "host")}
+    steps["torch" if world.size == 1 else "torch DDP"] = contenders.with_torch(
+        model, "cuda" if device == "gpu" else "cpu"
+    )
+    if world.size == 1:
+        steps["optax"] = contenders.with_optax(model)
+
+    batches = model.batches(world.rank)
+    losses = {name: [step(batch) for batch in batches[:4]] for name, step in steps.items()}
+    for name, values in losses.items():  # The work is equal only if the results are.
+        np.testing.assert_allclose(values, losses["device mode"], rtol=1e-2, err_msg=name)
+
+    def burst(step: contenders.Step, count: int) -> float:
+        world.barrier()
+        start = time.perf_counter()
+        for batch in itertools.islice(itertools.cycle(batches), count):
+            step(batch)
+        return max(world.gather((time.perf_counter() - start) / count))
+
+    counts = {name: max(2, round(seconds / ROUNDS / burst(step, 3))) for name, step in steps.items()}
+    rounds = [{name: burst(step, counts[name]) * 1e6 for name, step in steps.items()} for _ in range(ROUNDS)]
+    return {name: [times[name] for times in rounds] for name in steps}
+
+
+def table(results: dict[str, dict[str, list[float]]]) -> str:
+    names = list(next(iter(results.values())))
+    header = ["Model", *names, *(f"{peer} / device mode" for peer in names[2:])]
+    lines = [header, ["---"] * len(header)]
+    for model, times in results.items():
+        ratios = [np.percentile(np.divide(times[peer], times["device mode"]), [50, 25, 75]) for peer in names[2:]]
+        medians = [f"{statistics.median(times[name]):,.0f}" for name in names]
+        lines.append([model, *medians, *("{:.2f} ({:.2f} to {:.2f})".format(*ratio) for ratio in ratios)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--seconds", type=float, default=1.5, help="per contender and model")
+    parser.add_argument("--json", action="store_true", help="print the medians as JSON")
+    options = parser.parse_args()
+
+    world = ao.world()
+    if options.device == "cpu":
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    world.use_device(options.device)
+    results = {name: measure(MODELS[name], options.device, options.seconds) for name in options.models}
+    if world.rank:
+        return
+    if options.json:
+        print(
+            json.dumps({m: {name: statistics.median(t) for name, t in times.items()} for m, times in results.items()})
+        )
+    else:
+        import jax
+
+        lib = ao.graph.lib
+        print(f"\n{lib.__name__} {lib.__version__}, JAX {jax.__version__}, {world.size} x {options.device}.")
+        print(f"Microseconds per step, and ratios with their quartiles.\n\n{table(results)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+# Sourced by the other scripts. make_venv DIR PIP_ARGUMENTS... installs into DIR, unless it is up to date.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+make_venv() {
+  local folder=$1 python=${PYTHON:-python3} stamp
+  shift
+  stamp="$* $(cksum <pyproject.toml) $PWD"
+  [ "$(cat "$folder/.installed" 2>/dev/null)" = "$stamp" ] && return
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+    echo "accel-opt needs Python 3.11 or later. Set PYTHON to one." >&2
+    return 1
+  }
+  echo "Installing into $folder ..."
+  [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
+  "$folder/bin/pip" install --quiet --upgrade "$@"
+  echo "$stamp" >"$folder/.installed"
+}

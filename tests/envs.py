@@ -1,0 +1,95 @@
+"""Tiny environments whose right answers are known."""
+
+import os
+import sys
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+
+
+class Counter(gym.Env):
+    """Counts 0, 1, 2, 3 with a reward of 1 a step, and there terminates or runs out of time."""
+
+    observation_space, action_space = Box(0, 3, (1,)), Discrete(2)
+
+    def __init__(self, truncate=False, fail_at=None):
+        self._truncate, self._steps_left = truncate, fail_at or -1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._count = np.zeros(1, np.float32)
+        return self._count, {}
+
+    def step(self, action):
+        self._steps_left -= 1
+        if not self._steps_left:
+            raise OSError("the simulator broke")
+        self._count += 1  # In place, as careless environments do.
+        end = bool(self._count[0] == 3)
+        return self._count, 1.0, end and not self._truncate, end and self._truncate, {}
+
+
+class Recall(gym.Env):
+    """Shows a cue, then nothing for three steps, and pays 1 for naming the cue. Guessing earns 0.5."""
+
+    observation_space, action_space = Box(-1, 1, (2,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._cue, self._time = self.np_random.integers(2), 0
+        return np.float32([2 * self._cue - 1, 0]), {}
+
+    def step(self, action):
+        self._time += 1
+        end = self._time == 4
+        return np.float32([0, self._time == 3]), float(end and action == self._cue), end, False, {}
+
+
+class Aim(gym.Env):
+    """One step: the reward is 1 less the distance from the action to the observation."""
+
+    observation_space, action_space = Box(-1, 1, (1,)), Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._goal = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self._goal, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self._goal, 1 - abs(action - self._goal)[0], True, False, {}
+
+
+class Lamps(gym.Env):
+    """One step: a 6 x 6 image, channels last, is lit in one of two channels, and naming it pays 1."""
+
+    observation_space, action_space = Box(0, 255, (6, 6, 2), np.uint8), Discrete(2, start=5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._lit = self.np_random.integers(2)
+        self._image = np.zeros((6, 6, 2), np.uint8)
+        self._image[..., self._lit] = 255
+        return self._image, {}
+
+    def step(self, action):
+        return self._image, float(action == 5 + self._lit), True, False, {}
+
+
+class Echo(gym.Env):
+    """Observes its last action, and what its process has started or could start."""
+
+    action_space = MultiDiscrete([2, 3], start=[0, 1])
+    observation_space = Dict(action=Box(0, 9, (2,)), process=Box(0, 1, (3,)))
+
+    def reset(self, *, seed=None, options=None):
+        return self.step([0, 0])[0], {}
+
+    def step(self, action):
+        process = ["mpi4py.MPI" in sys.modules, "PMI_RANK" in os.environ, os.environ.get("CUDA_VISIBLE_DEVICES") != ""]
+        return {"action": np.float32(action), "process": np.float32(process)}, 0.0, False, False, {}
+
+
+for _kind in (Counter, Recall, Aim, Lamps, Echo):
+    gym.register(f"{_kind.__name__}-v0", _kind, disable_env_checker=True)

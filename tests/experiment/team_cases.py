@@ -1,0 +1,63 @@
+"""What each rank does for test_ranks.py."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+
+from accel_opt.experiment.config import load_config
+from accel_opt.experiment.metrics import Metrics
+from accel_opt.experiment.training import Run
+from accel_opt.rl.normalization import Moments
+from accel_opt.rl.sampler import Episode
+from accel_opt.rl.team import Team
+from tests.ranks import message_of
+
+
+def make_run(name, *overrides):
+    return Run(load_config(name, ["network.hidden=[8]", *overrides]), name, Path(os.environ["OUT"]) / name)
+
+
+def case_normalizer(world):
+    moments = Moments((), Team(world, world.rank))
+    moments.update([np.zeros(100), np.full(300, 10.0)][world.rank])
+    moments.update(np.zeros(0))
+    return [moments.mean, moments.variance, moments.count]
+
+
+def case_episodes(world):
+    metrics = Metrics(Team(world, world.rank))
+    metrics.add_episodes([Episode(0, 10, 1), Episode(0, 20, 1)] * world.rank)
+    return [metrics.take_row()["return_mean"] for _ in range(2)]
+
+
+def case_too_few_environments(world):
+    return message_of(make_run, "a2c_cartpole", "env.count=1")
+
+
+def case_uneven_dqn(world):
+    run = make_run(
+        "dqn_cartpole",
+        "env.count=3",
+        "agent.prioritized=true",
+        "agent.train_every=30",
+        "agent.updates=1",
+        "total_steps=1500",
+    )
+    return run.train() | {"updates": run.agent.optimizer.steps, "envs": run.sampler.count}
+
+
+def case_one_rank_is_told_to_stop(world):
+    run = make_run(
+        "ppo_cartpole", "env.count=3", "agent.minibatch_size=20", "agent.epochs=1", "env.normalize_rewards=true"
+    )
+    play = run.agent.run_round
+
+    def play_and_signal(sampler, steps):
+        if world.rank == 1 and steps >= 192:
+            signal.raise_signal(signal.SIGTERM)
+        return play(sampler, steps)
+
+    run.agent.run_round = play_and_signal
+    return run.train()

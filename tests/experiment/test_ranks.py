@@ -1,0 +1,34 @@
+"""What two ranks must decide, or count, together."""
+
+import pytest
+
+from tests import ranks
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return ranks.results(2, "tests.experiment.team_cases", OUT=tmp_path_factory.mktemp("runs"))
+
+
+def test_running_statistics_count_each_row_once(job):
+    assert job["normalizer"] == [[7.5, 18.75, 400]] * 2
+
+
+def test_episodes_are_pooled_and_none_is_null(job):
+    assert job["episodes"] == [[15, None]] * 2
+
+
+def test_fewer_environments_than_ranks_is_refused_with_the_mend(job):
+    assert all("Set env.count=2 or more" in message for message in job["too_few_environments"])
+
+
+def test_ranks_with_unequal_shares_warm_up_and_finish_together(job):
+    first, second = job["uneven_dqn"]
+    assert (first["envs"], second["envs"]) == (1, 2)
+    assert first["updates"] == second["updates"] == 17  # At steps 1020, 1050, ... 1500.
+    assert first["params_sha256"] == second["params_sha256"]
+    assert first["eval_returns"] == second["eval_returns"] and len(first["eval_returns"]) == 20
+
+
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(job):
+    assert [(rank["status"], rank["steps"]) for rank in job["one_rank_is_told_to_stop"]] == [("interrupted", 288)] * 2

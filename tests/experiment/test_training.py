@@ -1,0 +1,69 @@
+import json
+
+import pytest
+import safetensors
+from click.testing import CliRunner
+
+from accel_opt.cli import main
+from accel_opt.experiment.config import load_config
+from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.experiment.training import Run, params_sha256
+from tests import ranks
+
+SMALL = ["total_steps=400", "network.hidden=[]", "eval.episodes=2", "log.every_steps=100"]
+
+
+def read(folder):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return json.loads((folder / "summary.json").read_text()), rows
+
+
+def test_the_main_job_learns_on_two_ranks_and_fills_its_folder(tmp_path):
+    overrides = ["total_steps=30_000", "checkpoint.every_steps=5000", "checkpoint.keep=2"]
+    config = ranks.ROOT / "configs/ppo_cartpole.yaml"
+    status, output = ranks.run(2, "-m", "accel_opt", "train", config, *overrides, "--out", tmp_path)
+    assert status == 0, output
+    summary, rows = read(tmp_path)
+    assert (summary["status"], summary["steps"], summary["ranks"]) == ("done", 30_208, 2)
+    assert summary["eval_return_mean"] > 200 and summary["steps_per_second"] > 0  # A random policy gets 22.
+    steps = [row["steps"] for row in rows]
+    assert steps == sorted(set(steps)) and steps[-1] == 30_208
+    assert load_config(tmp_path / "config.yaml") == load_config(config, overrides)
+    _, last = sorted((tmp_path / "checkpoints").iterdir())
+    with safetensors.safe_open(last, "numpy") as file:
+        assert file.metadata() == {"format": "1", "steps": "30208"}
+        keys = [key for key in file.keys() if key.startswith("optimizer/params/")]  # noqa: SIM118
+        keys.sort(key=lambda key: int(key.split("/")[2].split(":")[0]))
+        assert params_sha256([file.get_tensor(key) for key in keys]) == summary["params_sha256"]
+
+
+def test_a_seed_decides_the_run_and_statistics_do_not_change_it(tmp_path):
+    def train(name, *overrides):
+        return Run(load_config("a2c_cartpole", [*SMALL, *overrides]), name, tmp_path / name).train()["params_sha256"]
+
+    assert train("a") == train("b", "optimizer.statistics=true") != train("c", "seed=1")
+    assert read(tmp_path / "b")[1][0]["step_norm/policy.W"] > 0
+
+
+def test_a_failure_is_recorded(tmp_path):
+    overrides = [*SMALL, "env.id=tests.envs:Counter-v0", "env.kwargs.fail_at=8"]
+    with pytest.raises(OSError, match="simulator"):
+        Run(load_config("a2c_cartpole", overrides), "run", tmp_path).train()
+    summary, _ = read(tmp_path)
+    assert (summary["status"], summary["steps"], summary["error"]) == ("failed", 40, "OSError: the simulator broke")
+
+
+@pytest.mark.parametrize(("override", "named"), [("env.id=Nothing-v0", "'Nothing-v0'"), ("agnet.x=1", "'agnet'")])
+def test_a_mistake_gets_a_message_and_no_folder(override, named, tmp_path):
+    result = CliRunner().invoke(main, ["train", "ppo_cartpole", override, "--out", str(tmp_path / "run")])
+    assert result.exit_code == 1 and named in result.output
+    assert not list(tmp_path.iterdir())
+
+
+def test_runs_never_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config("ppo_cartpole")
+    folders = {RunFolder.create(None, "run", config).path for _ in range(3)}
+    assert len(folders) == 3
+    with pytest.raises(ValueError, match="already holds a run"):
+        RunFolder.create(folders.pop(), "run", config)

@@ -1,0 +1,98 @@
+import contextlib
+import dataclasses
+
+import numpy as np
+import pytest
+
+from accel_opt.rl.envs import make_groups
+from accel_opt.rl.evaluation import evaluate
+from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.settings import EnvSettings
+from accel_opt.rl.team import Stream, Team, derive_seed
+
+pytestmark = pytest.mark.graphless
+
+
+def collect(steps, policy=lambda t, rows, observations, first: 0, seeds=(1, 2, 3), training=True, **settings):
+    with contextlib.closing(Sampler(make_groups(EnvSettings(**settings), seeds, training=training))) as sampler:
+        return sampler.collect(policy, steps), sampler.take_episodes()
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_resets_take_no_step_and_keep_the_final_observation(truncate):
+    rollout, episodes = collect(7, id="tests.envs:Counter-v0", kwargs={"truncate": truncate})
+    pairs = [(rollout.observations[t, 0, 0], rollout.reached(t)[0, 0]) for t in range(7)]
+    assert pairs == [(0, 1), (1, 2), (2, 3)] * 2 + [(0, 1)]
+    assert (rollout.truncated.sum(), rollout.terminated.sum()) == ((6, 0) if truncate else (0, 6))
+    assert [(episode.score, episode.length) for episode in episodes] == [(3, 3)] * 6
+
+
+def test_overlapping_workers_give_what_one_process_does():
+    def policy(t, rows, observations, first):
+        return observations[:, 0] > 0
+
+    here, _ = collect(40, policy, id="CartPole-v1")
+    there, _ = collect(40, policy, id="CartPole-v1", workers=2, overlap=True)
+    assert here.finals
+    np.testing.assert_equal(dataclasses.asdict(there), dataclasses.asdict(here))
+
+
+def test_workers_have_neither_mpi_nor_a_gpu_and_spaces_are_adapted(monkeypatch):
+    monkeypatch.setenv("PMI_RANK", "0")
+    rollout, _ = collect(1, lambda *_: [0, 2, 5], id="tests.envs:Echo-v0", workers=1)
+    assert rollout.observations[1].tolist() == [[0, 1, 0, 0, 0], [0, 3, 0, 0, 0], [1, 3, 0, 0, 0]]
+
+
+def test_a_worker_that_dies_is_reported():
+    with pytest.raises(RuntimeError, match="worker for .*Counter-v0 ended with status 1"):
+        collect(5, id="tests.envs:Counter-v0", kwargs={"fail_at": 3}, workers=1)
+
+
+def test_wrappers_apply_in_order():
+    wrappers = [
+        {"name": "TimeLimit", "kwargs": {"max_episode_steps": 2}},
+        {"name": "gymnasium.wrappers:FrameStackObservation", "kwargs": {"stack_size": 3}},
+    ]
+    rollout, _ = collect(2, id="tests.envs:Recall-v0", wrappers=wrappers)
+    assert rollout.observations.shape == (3, 3, 3, 2) and rollout.truncated[1].all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"id": "CartPoll-v1"}, "'CartPoll-v1'.*CartPole"),
+        ({"id": "CartPoll-v1", "workers": 1}, "'CartPoll-v1'"),
+        ({"id": "nowhere:Thing-v0"}, "nowhere"),
+        ({"id": "CartPole-v1", "kwargs": {"gravity": 1}}, "gravity"),
+        ({"id": "CartPole-v1", "wrappers": [{"name": "Nothing"}]}, "wrapper 'Nothing'"),
+        ({"id": "ALE/Pang-v5"}, "'ALE/Pang-v5'"),
+    ],
+)
+def test_an_environment_that_cannot_be_made_is_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        collect(1, **settings)
+
+
+def test_atari_clips_rewards_and_ends_episodes_with_lives_but_scores_whole_games(rng):
+    def policy(t, rows, observations, first):
+        return rng.integers(6, size=len(first))
+
+    rollout, games = collect(1000, policy, seeds=(1, 2), id="ALE/SpaceInvaders-v5", overlap=True)
+    game = next(game for game in games if game.env == 1)
+    rewards = rollout.rewards[: game.length, 1]
+    assert rewards.max() == 1 and game.score >= 5 * rewards.sum() > 0
+    assert rollout.terminated[: game.length, 1].sum() == 3
+    assert (rollout.observations.dtype, rollout.observations.shape[2:]) == (np.uint8, (4, 84, 84))
+    for t in range(1000):  # What compact replay relies on, also at the end of a life or a game.
+        assert np.array_equal(rollout.reached(t)[:, :-1], rollout.observations[t, :, 1:])
+
+
+def test_evaluation_plays_each_episode_once_and_cuts_off_endless_ones():
+    def scores(max_steps):
+        return evaluate(lambda n: lambda *_: 0, EnvSettings(id="tests.envs:Counter-v0"), 0, 35, max_steps, Team(None))
+
+    assert (scores(100), scores(2)) == ([3] * 35, [2] * 35)
+
+
+def test_runs_and_environments_share_no_seeds():
+    assert len({derive_seed(run, stream, env) for run in range(10) for stream in Stream for env in range(10)}) == 600
