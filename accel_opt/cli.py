@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -30,12 +31,38 @@ def _plain_errors() -> Iterator[None]:
         raise click.ClickException(str(error)) from error
 
 
+def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+    folder = click.Path(path_type=Path)
+    for option in [
+        click.option("--keys", type=folder, help="A folder from `accel-opt keys`, for a server beyond loopback."),
+        click.option("--progress/--no-progress", default=None, help="Draw a progress bar. Default: on a terminal."),
+        click.option("--out", type=folder, help="The run's folder. Default: a new one under runs/."),
+        click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]..."),
+        click.argument("config"),
+    ]:
+        command = option(command)
+    return command
+
+
+def _report(summary: dict[str, Any]) -> None:
+    score = summary["eval_return_mean"]
+    result = "" if score is None else f", greedy return {score:.1f}"
+    click.echo(f"{summary['status'].capitalize()}: {summary['steps']:,} steps in {summary['seconds']:.1f} s{result}")
+    if summary["status"] != "done":
+        sys.exit(_INTERRUPTED)
+
+
 @main.command()
-@click.argument("config")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--out", type=click.Path(path_type=Path), help="The run's folder. Default: a new one under runs/.")
-@click.option("--progress/--no-progress", default=None, help="Draw a progress bar. Default: on a terminal.")
-def train(config: str, overrides: tuple[str, ...], out: Path | None, progress: bool | None) -> None:
+@_run_options
+@click.option("--connect", metavar="ADDRESS", help="Work for the server that `accel-opt serve` started there.")
+def train(
+    config: str,
+    overrides: tuple[str, ...],
+    out: Path | None,
+    progress: bool | None,
+    keys: Path | None,
+    connect: str | None,
+) -> None:
     """Train from CONFIG, a YAML file or the name of a shipped config."""
     with _plain_errors():
         from accel_opt.experiment import display
@@ -45,18 +72,46 @@ def train(config: str, overrides: tuple[str, ...], out: Path | None, progress: b
 
         from accel_opt.experiment.training import Run
 
-        run = Run(settings, Path(config).stem, out)
+        run = Run(settings, Path(config).stem, out, connect, keys)
     if run.world.rank:
         run.train()
         return
     click.echo(f"Training on {run.world.size} x {run.world.device.platform}, into {run.folder.path}")
     with display.progress(settings.total_steps, progress) as show:
         summary = run.train(show)
-    score = summary["eval_return_mean"]
-    result = "" if score is None else f", greedy return {score:.1f}"
-    click.echo(f"{summary['status'].capitalize()}: {summary['steps']:,} steps in {summary['seconds']:.1f} s{result}")
-    if summary["status"] != "done":
-        sys.exit(_INTERRUPTED)
+    _report(summary)
+
+
+@main.command()
+@_run_options
+@click.option("--bind", default="tcp://127.0.0.1:0", show_default=True, help="Where to listen. Port 0 is any free one.")
+def serve(
+    config: str, overrides: tuple[str, ...], out: Path | None, progress: bool | None, keys: Path | None, bind: str
+) -> None:
+    """Hold CONFIG's parameters for `train --connect` workers, until they have taken its total_steps."""
+    with _plain_errors():
+        from accel_opt.experiment import display
+        from accel_opt.experiment.config import load_config
+        from accel_opt.experiment.serving import ServedRun
+
+        settings = load_config(config, overrides)
+        run = ServedRun(settings, Path(config).stem, out, bind, keys)
+    click.echo(f"Serving at {run.address} into {run.folder.path}")
+    with display.progress(settings.total_steps, progress) as show:
+        summary = run.serve(show)
+    click.echo("Workers: {workers_joined} joined, {workers_finished} finished, {workers_lost} lost".format(**summary))
+    _report(summary)
+
+
+@main.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+def keys(folder: Path) -> None:
+    """Make the keys that a server and its workers need beyond loopback."""
+    try:
+        accel_opt.create_keys(folder)
+    except (OSError, ValueError) as error:
+        raise click.ClickException(str(error)) from error
+    click.echo(f"Pass --keys {folder} to `serve` and `train`. A worker needs only server.key and client.key_secret.")
 
 
 @main.command()

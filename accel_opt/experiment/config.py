@@ -1,5 +1,6 @@
 """A run's config: found by path or name, overridden from the command line, and validated."""
 
+import contextlib
 import importlib.resources
 import typing
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,20 @@ import pydantic
 from accel_opt import _checks
 from accel_opt.experiment import yaml_reader
 from accel_opt.optim.rules import make_rule
-from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Section, Whole
+from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Section, Whole
 
 
 class ConfigError(ValueError):
     """The user has something to mend. The message says what, and needs no traceback."""
+
+
+@contextlib.contextmanager
+def setting_up() -> Iterator[None]:
+    """What goes wrong before a run starts comes from its config or its machine."""
+    try:
+        yield
+    except (ValueError, RuntimeError, MemoryError, OSError) as error:
+        raise ConfigError(str(error)) from error
 
 
 class CheckpointSettings(Section):
@@ -37,11 +47,27 @@ class EvalSettings(Section):
     """An episode is cut off here, and counts with its score so far."""
 
 
+class AsyncSettings(Section):
+    n_update_chunks: Count = 3
+    """The pieces of the central vector, each with its own lock."""
+    store: Annotated[Literal["auto", "shared_memory", "server"], AnyCase] = "auto"
+    """auto is shared memory on one node, and a server across nodes."""
+    max_staleness: Whole | None = None
+    """Drop a push if more than this many others were applied since its worker's read."""
+    sync_period: Count | None = None
+    """Adam steps that a worker takes before each push."""
+    elastic_period: Count | None = None
+    """Local steps between exchanges of elastic averaging."""
+    elastic_alpha: Fraction = 0.1
+    """The share of the difference that such an exchange moves."""
+
+
 class Config(AgentSettings):
     format: Literal[1] = 1
     """The version of this file format."""
     device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
     """auto is a GPU if JAX has one."""
+    asynchronous: AsyncSettings = AsyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     eval: EvalSettings = EvalSettings()

@@ -4,8 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from accel_opt.optim.statistics import Statistics
 from accel_opt.rl.sampler import Episode
 from accel_opt.rl.team import Team
+from sync.stores import Staleness
 
 
 class Metrics:
@@ -34,3 +36,15 @@ class Metrics:
         self._sums.clear()
         means = {name: total / counts[name] for name, total in sums.items()}
         return {"episodes": counts["return_mean"], "return_mean": None, "length_mean": None} | means
+
+
+def norms_by_name(statistics: Statistics) -> dict[str, float]:
+    """The norms of an optimizer's latest steps, averaged, under the names that the log gives them."""
+    norms = {"grad_norm": statistics.grad_norm, "step_norm": statistics.step_norm}
+    for kind, by_key in (("grad_norm", statistics.grad_norms), ("step_norm", statistics.step_norms)):
+        norms |= {f"{kind}/{key.partition(':')[2]}": value for key, value in by_key.items()}
+    return {name: value.mean() for name, value in norms.items()}
+
+
+def staleness_figures(staleness: Staleness) -> dict[str, float]:
+    return {"staleness_mean": staleness.mean, "staleness_max": staleness.max, "dropped_pushes": staleness.dropped}

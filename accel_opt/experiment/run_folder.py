@@ -49,7 +49,7 @@ class RunFolder:
             try:
                 path.mkdir(parents=True, exist_ok=True)
                 with (path / "config.yaml").open("x", encoding="utf-8") as file:
-                    file.write(yaml_reader.dump(config.model_dump(mode="json", by_alias=True)))
+                    file.write(yaml_reader.dump(config.model_dump(mode="json")))
                 (path / "checkpoints").mkdir(exist_ok=True)
                 (path / "metrics.jsonl").touch()
             except OSError as error:

@@ -48,10 +48,7 @@ def case_uneven_dqn(world):
     return run.train() | {"updates": run.agent.optimizer.steps, "envs": run.sampler.count}
 
 
-def case_one_rank_is_told_to_stop(world):
-    run = make_run(
-        "ppo_cartpole", "env.count=3", "agent.minibatch_size=20", "agent.epochs=1", "env.normalize_rewards=true"
-    )
+def train_until_signal(run, world):
     play = run.agent.run_round
 
     def play_and_signal(sampler, steps):
@@ -61,3 +58,25 @@ def case_one_rank_is_told_to_stop(world):
 
     run.agent.run_round = play_and_signal
     return run.train()
+
+
+def case_one_rank_is_told_to_stop(world):
+    run = make_run(
+        "ppo_cartpole", "env.count=3", "agent.minibatch_size=20", "agent.epochs=1", "env.normalize_rewards=true"
+    )
+    return train_until_signal(run, world)
+
+
+def case_asynchronous(world):
+    small = ["total_steps=2000", "eval.episodes=2", "optimizer.statistics=true"]
+    runs = [
+        make_run("async_dqn_cartpole", *small, "agent.updates=4", "agent.learning_starts=0", "agent.prioritized=true"),
+        make_run("async_ppo_cartpole", *small, "agent.epochs=2", "asynchronous.store=server"),
+    ]
+    return [
+        run.train() | {"pushes": run.agent.optimizer.staleness.pushes, "folder": str(run.folder.path)} for run in runs
+    ]
+
+
+def case_one_worker_is_told_to_stop(world):
+    return train_until_signal(make_run("a3c_cartpole", "total_steps=1e9"), world)

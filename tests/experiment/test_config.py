@@ -10,7 +10,7 @@ pytestmark = pytest.mark.graphless
 def test_shipped_configs_are_valid_and_survive_being_written(name):
     config = load_config(name)
     assert config.env.count >= 4
-    assert Config(**yaml_reader.parse(yaml_reader.dump(config.model_dump(by_alias=True)), name)) == config
+    assert Config(**yaml_reader.parse(yaml_reader.dump(config.model_dump()), name)) == config
 
 
 def test_scalars_mean_what_people_mean():

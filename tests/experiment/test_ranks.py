@@ -1,5 +1,8 @@
 """What two ranks must decide, or count, together."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from tests import ranks
@@ -32,3 +35,18 @@ def test_ranks_with_unequal_shares_warm_up_and_finish_together(job):
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(job):
     assert [(rank["status"], rank["steps"]) for rank in job["one_rank_is_told_to_stop"]] == [("interrupted", 288)] * 2
+
+
+@pytest.mark.parametrize(("run", "updates_per_round"), [(0, 4), (1, 2)], ids=["dqn", "ppo"])
+def test_async_workers_share_the_step_budget_and_end_alike(job, run, updates_per_round):
+    first, second = (rank[run] for rank in job["asynchronous"])
+    assert first["status"] == "done" and 2000 <= first["steps"] == second["steps"] < 2000 + 2 * 256
+    assert first["pushes"] + second["pushes"] == first["steps"] // 256 * updates_per_round
+    assert first["params_sha256"] == second["params_sha256"]
+    row = json.loads(Path(first["folder"], "metrics.jsonl").read_text().splitlines()[-1])
+    assert row["staleness_max"] >= row["staleness_mean"] >= 0
+
+
+def test_a_signal_to_one_async_worker_stops_all(job):
+    first, second = job["one_worker_is_told_to_stop"]
+    assert first["status"] == second["status"] == "interrupted" and first["steps"] == second["steps"]

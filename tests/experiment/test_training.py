@@ -7,7 +7,8 @@ from click.testing import CliRunner
 from accel_opt.cli import main
 from accel_opt.experiment.config import load_config
 from accel_opt.experiment.run_folder import RunFolder
-from accel_opt.experiment.training import Run, params_sha256
+from accel_opt.experiment.summary import params_sha256
+from accel_opt.experiment.training import Run
 from tests import ranks
 
 SMALL = ["total_steps=400", "network.hidden=[]", "eval.episodes=2", "log.every_steps=100"]

@@ -16,7 +16,7 @@ from accel_opt.rl.team import Stream, Team, derive_seed
 
 
 class Agent(abc.ABC):
-    """Making one builds its network. ``start`` compiles the rest, and is collective."""
+    """Making one builds its network, which is enough to act. ``start`` makes the optimizer, and is collective."""
 
     network: nn.Layer
     optimizer: Optimizer

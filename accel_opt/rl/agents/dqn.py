@@ -15,6 +15,7 @@ from accel_opt.rl.agents.agent import Agent
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.memory import require_memory
 from accel_opt.rl.networks import QNetwork, input_variable
+from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.replay import PrioritizedReplay, Replay
 from accel_opt.rl.sampler import Policy, Sampler
 from accel_opt.rl.settings import AgentSettings, DqnSettings
@@ -50,13 +51,10 @@ class Dqn(Agent):
         self.target_copies = 0
 
     def start(self, strategy: Any) -> None:
-        options, spaces = self.options, self.spaces
+        options = self.options
         self.replay = self._make_replay()
         noise = RandomStream(derive_seed(self.settings.seed, Stream.NOISE, self.team.number)) if options.noisy else None
-        before, after = (
-            input_variable(name, spaces.observation_dtype, 1 + len(spaces.observation_shape))
-            for name in ("observations", "next_observations")
-        )
+        before, after = self._observations("observations"), self._observations("next_observations")
         actions, rewards = T.ivector("actions"), T.fvector("rewards")
         discounts, weights = T.fvector("discounts"), T.fvector("weights")
         _, predicted = self.network(before, noise)
@@ -75,13 +73,12 @@ class Dqn(Agent):
         pairs = zip(self.target.get_params(), self.network.get_params(), strict=True)
         self._copy_to_target = compile_function([], updates=pairs, log_name="copy_to_target")
         self._copy_to_target()
-        self._observations = before
-        self._act = self._compile_acting(before, noise)
+        self._act = self._compile_acting(noise)
 
     def _make_replay(self) -> Replay:
         options, spaces = self.options, self.spaces
         kind = functools.partial(PrioritizedReplay, alpha=options.priority_alpha) if options.prioritized else Replay
-        layout = {"dtype": spaces.observation_dtype, "stacked": spaces.stacked}
+        layout: dict[str, Any] = {"dtype": spaces.observation_dtype, "stacked": spaces.stacked}
         capacity = options.replay_size * self.n_envs // self.settings.env.count
         # Pages that are never written cost nothing, and an episode takes a few frames more than its steps.
         used = min(capacity, 2 * self.settings.total_steps)
@@ -98,7 +95,11 @@ class Dqn(Agent):
             **layout,
         )
 
-    def _compile_acting(self, observations: Variable, noise: Any) -> Callable[..., np.ndarray]:
+    def _observations(self, name: str) -> Variable:
+        return input_variable(name, self.spaces.observation_dtype, 1 + len(self.spaces.observation_shape))
+
+    def _compile_acting(self, noise: Any) -> Callable[..., np.ndarray]:
+        observations = self._observations("observations")
         return compile_function([observations], T.argmax(self.network(observations, noise)[0], axis=1), log_name="act")
 
     def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
@@ -119,11 +120,10 @@ class Dqn(Agent):
             self.normalizer.update(rollout.observations[:-1])
 
         before, self._steps = self._steps, self._steps + self.round_length * self.settings.env.count
-        # Periods are counted by the multiples passed, since the step count may jump over any one of them.
-        if self._steps // options.target_period > before // options.target_period:
+        if periods_passed(before, self._steps, options.target_period):
             self._copy_to_target()
             self.target_copies += 1
-        bursts = self._steps // options.train_every - before // options.train_every
+        bursts = periods_passed(before, self._steps, options.train_every)
         if bursts and self._steps >= max(options.learning_starts, options.n_step * self.settings.env.count):
             return {"epsilon": epsilon, "loss": self._learn(bursts * options.updates, steps)}
         return {"epsilon": epsilon}
@@ -138,5 +138,5 @@ class Dqn(Agent):
         return loss.mean()
 
     def greedy_policy(self, n_envs: int) -> Policy:
-        act = self._compile_acting(self._observations, None) if self.options.noisy else self._act
+        act = self._compile_acting(None)
         return lambda t, rows, observations, first: act(observations)

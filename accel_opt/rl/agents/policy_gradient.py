@@ -1,8 +1,10 @@
 """A2C and PPO: collect a rollout, estimate advantages, and step on it."""
 
 import abc
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,21 +29,21 @@ class _PolicyGradient(Agent):
     """
 
     network: ActorCritic
+    options: Any
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, team: Team) -> None:
         super().__init__(settings, spaces, team)
-        self.options: Any = settings.agent
-        self.round_length = self.options.rollout_steps
-        self.network = ActorCritic(
-            spaces, settings.network, self.normalizer, self.options.initial_log_std, self.network_rng
-        )
+        self.options = options = cast(Any, settings.agent)
+        self.round_length = options.rollout_steps
+        self.network = ActorCritic(spaces, settings.network, self.normalizer, options.initial_log_std, self.network_rng)
         self.recurrent = self.network.state_size > 0
         normalize = settings.env.normalize_rewards
-        self._scale_rewards = RewardNormalizer(self.n_envs, self.options.gamma, team) if normalize else None
+        self._scale_rewards = RewardNormalizer(self.n_envs, options.gamma, team) if normalize else None
         self._rng = self.rng(Stream.ACTING)
         self._state = np.zeros((self.n_envs, self.network.state_size), np.float32)
 
-    def _compile_acting(self) -> None:
+    @functools.cached_property
+    def _act(self) -> Callable[..., np.ndarray]:
         spaces = self.spaces
         observations = input_variable("observations", spaces.observation_dtype, 1 + len(spaces.observation_shape))
         noise, state, first = T.fmatrix("noise"), T.fmatrix("state"), input_variable("first", bool, 1)
@@ -50,7 +52,7 @@ class _PolicyGradient(Agent):
         columns = [value[:, None], policy.log_prob(action)[:, None], action[:, None] if spaces.discrete else action]
         # One array comes back sooner than four.
         packed = T.concatenate([column.astype("float32") for column in columns] + [next_state] * self.recurrent, axis=1)
-        self._act = compile_function([observations, noise] + [state, first] * self.recurrent, packed, log_name="act")
+        return compile_function([observations, noise] + [state, first] * self.recurrent, packed, log_name="act")
 
     def _forward(self, observations: Any, noise: Any, state: Any, first: Any) -> tuple[np.ndarray, ...]:
         """The values, log-probabilities, actions and next states."""
@@ -142,7 +144,6 @@ class A2c(_PolicyGradient):
     def start(self, strategy: Any) -> None:
         self.optimizer = A2cOptimizer(**self.optimizer_options(strategy))
         self.optimizer.initialize(*self._loss(), None, self.network, lr_mult=self._lr_mult)
-        self._compile_acting()
 
     def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable:
         return losses.policy_gradient(log_probs, advantages)
@@ -174,7 +175,6 @@ class Ppo(_PolicyGradient):
         )
         inputs, loss = self._loss()
         self.optimizer.initialize([*inputs, self._clip], loss, None, self.network, lr_mult=self._lr_mult)
-        self._compile_acting()
 
     def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable:
         return losses.clipped_surrogate(log_probs, old_log_probs, advantages, self._clip)

@@ -1,7 +1,9 @@
-"""The one setting that Aesara needs before it is imported."""
+"""What has to be in place before Aesara is imported."""
 
 import configparser
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 
@@ -24,3 +26,19 @@ def _set_in_rc_file() -> bool:
     except (configparser.Error, RuntimeError):
         return False  # Aesara reports a broken file itself, and PyTensor users should not hear of it.
     return parser.has_option("blas", "ldflags")
+
+
+class _NoMpiForAesara:
+    """An import hook that tells one module of Aesara's that mpi4py is missing."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object, **__: object) -> None:
+        importer = sys.modules.get("aesara.tensor.io")
+        if name == "mpi4py.MPI" and importer and not hasattr(importer, "mpi_enabled"):
+            raise ImportError("accel-opt keeps Aesara's import from starting MPI")
+
+
+def keep_mpi_unstarted() -> None:
+    """Aesara imports mpi4py.MPI for two ops of its own. That starts MPI, and fails where there is no MPI library."""
+    if "aesara" not in sys.modules and importlib.util.find_spec("aesara"):
+        sys.meta_path.insert(0, _NoMpiForAesara())

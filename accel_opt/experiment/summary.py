@@ -1,0 +1,35 @@
+"""The contents of summary.json."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from accel_opt.experiment.config import Config
+from accel_opt.rl.agents import Agent
+from accel_opt.rl.evaluation import evaluate
+from accel_opt.rl.team import Team
+
+Record = dict[str, Any]
+
+
+def params_sha256(arrays: Iterable[np.ndarray]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def summarize(status: str, steps: int, ranks: int, seconds: float, digest: str | None = None) -> Record:
+    return {
+        "status": status,
+        "steps": steps,
+        "ranks": ranks,
+        "seconds": seconds,
+        "steps_per_second": steps / seconds if seconds else None,
+        "params_sha256": digest,
+        "eval_return_mean": None,
+    }
+
+
+def greedy_scores(agent: Agent, config: Config, team: Team) -> Record:
+    scores = evaluate(agent.greedy_policy, config.env, config.seed, config.eval.episodes, config.eval.max_steps, team)
+    return {"eval_return_mean": float(np.mean(scores)) if scores else None, "eval_returns": scores}

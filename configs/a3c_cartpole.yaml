@@ -1,0 +1,23 @@
+# A3C: A2C under the async strategy. Each rank is a worker with these counts; total_steps is global.
+seed: 0
+total_steps: 500_000
+strategy: async
+device: auto
+env:
+  id: CartPole-v1
+  count: 8
+network:
+  hidden: [64, 64]
+  activation: tanh
+agent:
+  name: a2c
+  rollout_steps: 5
+  gae_lambda: 1.0
+optimizer:
+  learning_rate: 7.0e-4
+  schedule: linear
+  update_method: rmsprop
+  update_method_args: {rho: 0.99, epsilon: 1.0e-5, epsilon_outside: true}
+  grad_norm_clip: 0.5
+checkpoint:
+  every_steps: 100_000

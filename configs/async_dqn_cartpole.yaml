@@ -1,0 +1,27 @@
+# Each rank is a worker with these counts; total_steps is global.
+seed: 0
+total_steps: 50_000
+strategy: async
+device: auto
+env:
+  id: CartPole-v1
+  count: 4
+network:
+  hidden: [256, 256]
+  activation: relu
+agent:
+  name: dqn
+  batch_size: 64
+  replay_size: 100_000
+  learning_starts: 1000
+  train_every: 256
+  updates: 128
+  target_period: 10
+  epsilon_end: 0.04
+  epsilon_steps: 8000
+optimizer:
+  learning_rate: 2.3e-3
+  update_method: adam
+  grad_norm_clip: 10
+checkpoint:
+  every_steps: 100_000
