@@ -115,11 +115,11 @@ def _apply(data: dict[str, Any], override: str) -> None:
     data[last] = yaml_reader.parse(text, f"The override {override!r}")
 
 
-def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+def sections_in(annotation: Any) -> Iterator[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _sections_in(argument)
+        yield from sections_in(argument)
 
 
 def _describe(error: Any) -> str:
@@ -128,7 +128,7 @@ def _describe(error: Any) -> str:
     path, rest = [], iter(error["loc"])
     for part in rest:
         path.append(str(part))
-        if part in section.model_fields and (inner := list(_sections_in(section.model_fields[part].annotation))):
+        if part in section.model_fields and (inner := list(sections_in(section.model_fields[part].annotation))):
             # After a key that takes one of several sections, pydantic puts the name of the one chosen.
             name = next(rest, None) if len(inner) > 1 else None
             section = next((s for s in inner if name and s.model_fields["name"].annotation == Literal[name]), inner[0])
