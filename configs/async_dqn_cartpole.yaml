@@ -21,6 +21,7 @@ agent:
   epsilon_steps: 8000
 optimizer:
   learning_rate: 2.3e-3
+  schedule: linear
   update_method: adam
   grad_norm_clip: 10
 checkpoint:

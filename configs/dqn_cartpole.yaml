@@ -1,4 +1,4 @@
-# Settings from RL Baselines3 Zoo.
+# Settings from RL Baselines3 Zoo, but for the falling rate, which steadies the final policy.
 seed: 0
 total_steps: 50_000
 strategy: auto
@@ -21,6 +21,7 @@ agent:
   epsilon_steps: 8000
 optimizer:
   learning_rate: 2.3e-3
+  schedule: linear
   update_method: adam
   grad_norm_clip: 10
 checkpoint:

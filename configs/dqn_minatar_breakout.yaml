@@ -1,6 +1,6 @@
 # MinAtar's own network, with 3-step returns, Adam and a quarter of the updates. Needs `pip install minatar` (GPL).
 seed: 0
-total_steps: 1_000_000
+total_steps: 500_000
 strategy: auto
 device: auto
 env:

@@ -44,12 +44,17 @@ class Rule:
         """Vectors like ``zeros``, and scalars."""
         return {}
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
+    def accumulate(self, state: State, g: Any) -> State:
+        """The state after seeing ``g``."""
+        return state
+
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        """The direction, given the state that has seen ``g``."""
         raise NotImplementedError
 
     def step(self, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State]:
-        direction, state = self.direction(state, g, theta)
-        return theta - rate * direction, state
+        state = self.accumulate(state, g)
+        return theta - rate * self.direction(state, g, theta), state
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,8 +63,8 @@ class Sgd(Rule):
 
     name = "sgd"
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
-        return g, state
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        return g
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,9 +77,11 @@ class Momentum(Rule):
     def initial_state(self, zeros: np.ndarray) -> State:
         return {"velocity": zeros}
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
-        velocity = self.momentum * state["velocity"] + g
-        return velocity, {"velocity": velocity}
+    def accumulate(self, state: State, g: Any) -> State:
+        return {"velocity": self.momentum * state["velocity"] + g}
+
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        return state["velocity"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,9 +90,8 @@ class Nesterov(Momentum):
 
     name = "nesterov"
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
-        velocity, state = super().direction(state, g, theta)
-        return g + self.momentum * velocity, state
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        return g + self.momentum * state["velocity"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,9 +105,11 @@ class Adagrad(Rule):
     def initial_state(self, zeros: np.ndarray) -> State:
         return {"accumulator": zeros + self.initial_accumulator}
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
-        accumulator = state["accumulator"] + g * g
-        return g / jnp.sqrt(accumulator + self.epsilon), {"accumulator": accumulator}
+    def accumulate(self, state: State, g: Any) -> State:
+        return {"accumulator": state["accumulator"] + g * g}
+
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        return g / jnp.sqrt(state["accumulator"] + self.epsilon)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,16 +132,22 @@ class RmsProp(Rule):
         extras = ["mean"] * self.centered + ["velocity"] * bool(self.momentum)
         return {"accumulator": zeros + self.initial_accumulator, **dict.fromkeys(extras, zeros)}
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
-        square = self.rho * state["accumulator"] + (1 - self.rho) * g * g
-        new = {"accumulator": square}
+    def accumulate(self, state: State, g: Any) -> State:
+        new = {"accumulator": self.rho * state["accumulator"] + (1 - self.rho) * g * g}
         if self.centered:
             new["mean"] = self.rho * state["mean"] + (1 - self.rho) * g
-            square = jnp.maximum(square - new["mean"] ** 2, 0)  # Rounding can take it below 0.
-        scaled = g / (jnp.sqrt(square) + self.epsilon if self.epsilon_outside else jnp.sqrt(square + self.epsilon))
         if self.momentum:
-            scaled = new["velocity"] = self.momentum * state["velocity"] + scaled
-        return scaled, new
+            new["velocity"] = self.momentum * state["velocity"] + self._scaled(new, g)
+        return new
+
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        return state["velocity"] if self.momentum else self._scaled(state, g)
+
+    def _scaled(self, state: State, g: Any) -> Any:
+        square = state["accumulator"]
+        if self.centered:
+            square = jnp.maximum(square - state["mean"] ** 2, 0)  # Rounding can take it below 0.
+        return g / (jnp.sqrt(square) + self.epsilon if self.epsilon_outside else jnp.sqrt(square + self.epsilon))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -152,14 +166,16 @@ class Adam(Rule):
     def initial_state(self, zeros: np.ndarray) -> State:
         return {"m": zeros, "v": zeros, "t": np.zeros((), np.int64)}
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
-        t = state["t"] + 1
+    def accumulate(self, state: State, g: Any) -> State:
         m = self.beta1 * state["m"] + (1 - self.beta1) * g
         v = self.beta2 * state["v"] + (1 - self.beta2) * g * g
-        root = jnp.sqrt(_one_minus_power(self.beta2, t.astype(g.dtype)))
+        return {"m": m, "v": v, "t": state["t"] + 1}
+
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        t = state["t"].astype(g.dtype)
+        root = jnp.sqrt(_one_minus_power(self.beta2, t))
         epsilon = self.epsilon * root if self.epsilon_after_correction else self.epsilon
-        scale = root / _one_minus_power(self.beta1, t.astype(g.dtype))
-        return scale * m / (jnp.sqrt(v) + epsilon), {"m": m, "v": v, "t": t}
+        return root / _one_minus_power(self.beta1, t) * state["m"] / (jnp.sqrt(state["v"]) + epsilon)
 
 
 def _one_minus_power(beta: float, t: Any) -> Any:
@@ -177,9 +193,8 @@ class AdamW(Adam):
     def gradient_decay(self) -> float:
         return 0.0
 
-    def direction(self, state: State, g: Any, theta: Any) -> tuple[Any, State]:
-        direction, state = super().direction(state, g, theta)
-        return direction + self.weight_decay * theta, state
+    def direction(self, state: State, g: Any, theta: Any) -> Any:
+        return super().direction(state, g, theta) + self.weight_decay * theta
 
 
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW)}

@@ -50,15 +50,17 @@ class Update:
     def __call__(self, scope: Scope, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State, Scope, Any]:
         """The new vector, rule state and scope entries (the old ones if ``g`` is not finite), and the report."""
         g, report = self.prepare(theta, g)
+        ok = jnp.isfinite(report[0])
         changes: Scope = {}
         if isinstance(self.rule, Rule):
-            following, new_state = self.rule.step(theta, state, g, rate)
+            # The direction reads the guarded state. If it needed the old one, XLA would copy that before updating it.
+            state = keep_if(ok, self.rule.accumulate(state, g), state)
+            following = theta - rate * self.rule.direction(state, g, theta)
         else:
-            (following, changes), new_state = self.rule.step(scope, theta, g, rate), state
-        ok = jnp.isfinite(report[0])
-        following, new_state = keep_if(ok, following, theta), keep_if(ok, new_state, state)
-        return following, new_state, keep_if(ok, changes, scope), self.finish(report, following - theta)
+            following, changes = self.rule.step(scope, theta, g, rate)
+        following = keep_if(ok, following, theta)
+        return following, state, keep_if(ok, changes, scope), self.finish(report, following - theta)
 
 
 def _norm(vector: Any) -> Any:
-    return jnp.sqrt(jnp.dot(vector, vector, precision="highest"))
+    return jnp.sqrt(jnp.sum(vector * vector))  # Not a dot product, which older XLA runs as a scalar loop.

@@ -20,6 +20,7 @@ def rows(x):
 # x is (4, 5), y is (5, 3), i holds 4 indices below 4, with a repeat.
 CASES = {
     "dense": lambda x, y, i: [T.tanh(x @ y + 1), T.dot(x[0], y), T.dot(x[0], x[1]), T.outer(x[0], y[0])],
+    "tall product": lambda x, y, i: [T.dot(T.tile(x, (1, 30)).T, x[:, :3]) / 4],
     "tensordot": lambda x, y, i: [T.tensordot(T.stack([x, x**2]), y, 1)],
     "elementwise": lambda x, y, i: [T.sigmoid(x) * T.softplus(x), T.erf(x) / abs(x), T.gammaln(x**2 + 1)],
     "piecewise": lambda x, y, i: [T.clip(x, -0.5, 0.5), T.maximum(x, 0), T.switch(x > 0, x, 0.1 * x)],

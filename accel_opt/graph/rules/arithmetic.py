@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph.library import IS_AESARA, Node, module
+from accel_opt.graph.library import IS_AESARA, Node, module, op_name
 from accel_opt.graph.lowering import Lowered, Precision, Rule, library_rule, lowers
 from accel_opt.graph.walk import inner_graph
 
@@ -119,17 +119,20 @@ def _max_and_argmax(node: Node, _: Precision) -> Rule:
     return Rule(lambda x: [jnp.max(x, axis=axes), _argmax(x, axes)])
 
 
-@lowers("Dot", "BatchedDot")
-def _dot(node: Node, precision: Precision) -> Rule:
-    dtype = precision(node.outputs[0].type.dtype)
-    product = jax.vmap(jnp.dot) if type(node.op).__name__ == "BatchedDot" else jnp.dot
+def _weight_gradient(a: Any, b: Any) -> Any:
+    """a·b for a transposed a. On CPU a tall, narrow result, as for an output layer, is 5 times faster lying flat."""
+    if jax.default_backend() == "cpu" and b.shape[1] <= 32 and a.shape[0] >= 128:
+        return jax.lax.optimization_barrier(jnp.dot(b.T, a.T)).T  # XLA would fold the transposes away again.
+    return jnp.dot(a, b)
+
+
+@lowers("Dot", "BatchedDot", "MatMul")
+def _product(node: Node, precision: Precision) -> Rule:
+    dtype, (left, right) = precision(node.outputs[0].type.dtype), node.inputs
+    product: Any = {"BatchedDot": jax.vmap(jnp.dot), "MatMul": jnp.matmul}.get(type(node.op).__name__, jnp.dot)
+    if left.ndim == right.ndim == 2 and op_name(left) == "DimShuffle":
+        product = _weight_gradient
     return Rule(lambda a, b: product(a.astype(dtype), b.astype(dtype)))
-
-
-@lowers("MatMul")
-def _matmul(node: Node, precision: Precision) -> Rule:
-    dtype = precision(node.outputs[0].type.dtype)
-    return Rule(lambda a, b: jnp.matmul(a.astype(dtype), b.astype(dtype)))
 
 
 @lowers("SortOp", "ArgSortOp")
