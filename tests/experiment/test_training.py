@@ -68,3 +68,14 @@ def test_runs_never_share_a_folder(tmp_path, monkeypatch):
     assert len(folders) == 3
     with pytest.raises(ValueError, match="already holds a run"):
         RunFolder.create(folders.pop(), "run", config)
+
+
+def test_rainbow_updates_on_real_atari_frames(tmp_path):
+    small = ["network.conv=small", "network.hidden=[8]", "agent.batch_size=4", "agent.learning_starts=40"]
+    run = Run(load_config("eps_rainbow_pong", [*small, "total_steps=80", "eval.episodes=0"]), "pong", tmp_path)
+    filters = run.agent.network.get_params()[0]
+    before = filters.get_value()
+    assert run.train()["status"] == "done"
+    [row] = read(tmp_path)[1]
+    assert (row["updates"], row["skipped_updates"], row["return_mean"]) == (11, 0, None)
+    assert (filters.get_value() != before).any()

@@ -1,0 +1,1 @@
+"""The shipped configs, installed as accel_opt.configs."""
