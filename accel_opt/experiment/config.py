@@ -12,6 +12,7 @@ import pydantic
 from accel_opt import _checks
 from accel_opt.experiment import yaml_reader
 from accel_opt.optim.rules import make_rule
+from accel_opt.optim.strategies import Async
 from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Section, Whole
 
 
@@ -71,6 +72,14 @@ class Config(AgentSettings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     eval: EvalSettings = EvalSettings()
+
+    def async_strategy(self, connect: str | None = None, keys: Path | None = None) -> Async:
+        """Its label holds what is global to the run, so that a server and its workers cannot differ in that."""
+        label = (
+            f"total_steps={self.total_steps} env.id={self.env.id} agent.name={self.agent.name} "
+            f"optimizer.learning_rate={self.optimizer.learning_rate} optimizer.schedule={self.optimizer.schedule}"
+        )
+        return Async(**self.asynchronous.model_dump(), connect=connect, keys=keys, label=label)
 
 
 def shipped() -> dict[str, Any]:

@@ -13,7 +13,6 @@ from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import Record, greedy_scores, params_sha256, summarize
 from accel_opt.optim.serving import ParameterServer
-from accel_opt.optim.strategies import Async
 from accel_opt.optim.vector import Layout
 from accel_opt.rl.agents import AGENTS
 from accel_opt.rl.envs import make_groups
@@ -37,7 +36,7 @@ class ServedRun:
                 [param.get_value() for param in self._params],
                 update_method=config.optimizer.update_method,
                 update_method_args=config.optimizer.update_method_args,
-                strategy=Async(**config.asynchronous.model_dump()),
+                strategy=config.async_strategy(),
                 address=address,
                 keys=keys,
                 until_tally=config.total_steps,

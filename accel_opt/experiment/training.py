@@ -56,7 +56,7 @@ class Run:
         if keys and not connect:
             raise ConfigError("--keys goes with --connect. A job's own server makes its keys itself.")
         if connect or name == "async":
-            return Async(**self.config.asynchronous.model_dump(), connect=connect, keys=keys)
+            return self.config.async_strategy(connect, keys)
         if name == "single" and size > 1:
             raise ConfigError(f"strategy is single, but there are {size} ranks. Use sync or async.")
         return None if name == "auto" else name

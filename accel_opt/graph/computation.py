@@ -19,7 +19,8 @@ from accel_opt.graph.library import (
 from accel_opt.graph.lowering import Lowered, LoweringError, Precision, Static
 from accel_opt.graph.residency import Cell, wide_types
 from accel_opt.graph.rules.indexing import index_limits
-from accel_opt.graph.walk import roots, substitute
+from accel_opt.graph.rules.random import unrelated_key
+from accel_opt.graph.walk import nodes_in_order, roots, substitute
 
 Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | None
 #: The values of shared variables, by the number of their cell.
@@ -64,6 +65,9 @@ class Computation:
 
     ``arrays`` has a value for each input and then for each of ``bound``: variables, shared or not, that
     the caller supplies itself. Every other shared variable is looked up in the scope.
+
+    A scan hands the updates of its random streams to whoever made it. ``advance_scans`` is for callers that
+    cannot be given those: it moves the streams on all the same, so that each call draws afresh.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Computation:
         givens: Pairs = None,
         bound: Sequence[Variable] = (),
         precision: Precision = Precision(),  # noqa: B008  (frozen)
+        advance_scans: bool = False,
     ) -> None:
         replacements, changes = as_mapping(givens, "givens"), as_mapping(updates, "updates")
         for variable in changes:
@@ -95,6 +100,9 @@ class Computation:
         if missing := [str(variable) for variable in free if not is_shared(variable)]:
             raise ValueError(f"The graph needs {', '.join(missing)}: add it to the inputs or the givens.")
 
+        scans = [node for node in nodes_in_order(results) if advance_scans and op_name(node.outputs[0]) == "Scan"]
+        stuck = [v for v in free if is_stream(v) and v not in changes and any(v in scan.inputs for scan in scans)]
+
         # Clones of a shared variable have one cell between them, and so one value.
         supplied = {Cell.of(variable): variable for variable in bound if is_shared(variable)}
         clones = {v: supplied[Cell.of(v)] for v in free if Cell.of(v) in supplied}
@@ -107,7 +115,8 @@ class Computation:
         self._lowered = Lowered(list(named.values()), results, precision)
         self._n_inputs, self._n_outputs = len(inputs), len(outputs)
         self.reads = [Cell.of(variable) for variable in shared]
-        self.writes = [Cell.of(variable) for variable in changes]
+        self._updated, self._advanced = list(map(Cell.of, changes)), list(map(Cell.of, stuck))
+        self.writes = self._updated + self._advanced
         self.streams = {Cell.of(variable) for variable in [*shared, *changes] if is_stream(variable)}
         static = self._check_static_inputs()
         self.static = {cell for position, cell in enumerate(self.reads, len(arguments)) if position in static}
@@ -128,21 +137,30 @@ class Computation:
         results = self._lowered(*arrays, *(scope[cell.number] for cell in self.reads))
         changes = {
             cell.number: value if cell in self.streams else value.astype(cell.type.dtype)
-            for cell, value in zip(self.writes, results[self._n_outputs :], strict=True)
+            for cell, value in zip(self._updated, results[self._n_outputs :], strict=True)
         }
+        changes |= {cell.number: unrelated_key(scope[cell.number]) for cell in self._advanced}
         return results[: self._n_outputs], changes
 
-    def dry_run(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[int, int]]:
+    def dry_run(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[int, int], bool]:
         """Check shapes without computing anything.
 
-        Returns the outputs' shapes and dtypes, and for each input that serves as an index, the length of
-        the axis that it indexes.
+        Returns the outputs' shapes and dtypes; for each input that serves as an index, the length of the axis
+        that it indexes; and whether a first axis is broadcast that was not declared to have length 1.
         """
         positions = {root: position for position, root in enumerate(self._lowered.inputs[: self._n_inputs])}
         limits: dict[int, int] = {}
 
+        stretched = False
+
         def watch(node: Any, given: list[Any]) -> None:
-            for index, length in index_limits(node, given):
+            nonlocal stretched
+            indices = list(index_limits(node, given))
+            paired = node.inputs if isinstance(node.op, T.elemwise.Elemwise) else [index for index, _ in indices]
+            shapes = {v: np.shape(value) for v, value in zip(node.inputs, given, strict=True) if v in paired}
+            rows = {shape[0] for v, shape in shapes.items() if shape and not v.type.broadcastable[0]}
+            stretched |= 1 in rows and len(rows) > 1
+            for index, length in indices:
                 while op_name(index) in ("Cast", "DimShuffle", "Reshape", "ScalarFromTensor"):
                     index = index.owner.inputs[0]
                 if index in positions:
@@ -152,7 +170,7 @@ class Computation:
             results = jax.eval_shape(
                 lambda *values: self._lowered(*values, watch=watch), *arrays, *map(self._outline, self.reads)
             )
-        return results[: self._n_outputs], limits
+        return results[: self._n_outputs], limits, stretched
 
     def _outline(self, cell: Cell) -> Any:
         if cell in self.static:

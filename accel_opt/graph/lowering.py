@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from accel_opt.graph.library import Constant, Node, Variable, is_stream, jax_dispatch, op_name
+from accel_opt.graph.library import Constant, Node, T, Variable, is_stream, jax_dispatch, op_name
 from accel_opt.graph.rewrite import simplify
 from accel_opt.graph.walk import nodes_in_order
 
@@ -196,12 +196,17 @@ def value_of(variable: Variable, values: dict[Variable, Any]) -> Any:
     return variable.data if isinstance(variable, Constant) else values[variable]
 
 
+def _as_stored(variable: Variable, value: Any) -> Any:
+    """Scalars must not be 0-d arrays: indexing with one makes a copy, and Aesara's increments would go to that."""
+    if not hasattr(variable.type, "dtype"):
+        return value
+    array = np.asarray(value, variable.type.dtype)
+    return array if isinstance(variable.type, T.TensorType) else array[()]
+
+
 def fold(node: Node, given: Sequence[Any]) -> list[Any]:
     """Compute a node with numpy."""
-    storage = {
-        variable: [np.asarray(value, variable.type.dtype) if hasattr(variable.type, "dtype") else value]
-        for variable, value in zip(node.inputs, given, strict=True)
-    }
+    storage = {variable: [_as_stored(variable, value)] for variable, value in zip(node.inputs, given, strict=True)}
     storage.update({output: [None] for output in node.outputs})
     computed = {variable: [variable not in node.outputs] for variable in storage}
     node.op.make_thunk(node, storage, computed, [], impl="py")()

@@ -15,6 +15,7 @@ from accel_opt.graph.lowering import Static
 from accel_opt.graph.residency import Block, Cell, wide_types
 
 logger = logging.getLogger("accel_opt")
+_MANY_COMPILATIONS = 20
 
 
 class Holder(Protocol):
@@ -52,7 +53,7 @@ class Program:
         cells = dict.fromkeys(cell for c in computations for cell in (*c.reads, *c.writes))
         self._streams = [cell for cell in cells if cell in streams]
         self._tensors = [cell for cell in cells if cell not in streams]
-        self._epoch = -1
+        self._epoch, self._compilations = -1, 0
         self._places: list[Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -87,7 +88,7 @@ class Program:
         n_writes, n_reads = len(self._own_writes), len(self._own_reads)
 
         def traced(donated: list[Any], kept: list[Any], arguments: Sequence[Any]) -> Any:
-            logger.debug("Compiling %s", self._name)
+            self._note_compilation()
             *kept, (keys, integers) = kept
             buffers = dict(zip([*written, *read], [*donated[n_writes:], *kept[n_reads:]], strict=True))
             scope = {cell.number: _extract(cell, buffers) for cell in self._tensors}
@@ -100,7 +101,18 @@ class Program:
             return [*state, *(buffers[place] for place in written)], outputs
 
         traced.__name__ = self._name
-        self._compiled = jax.jit(traced, donate_argnums=0)
+        self._compiled = jax.jit(traced, donate_argnums=0, keep_unused=True)  # Unused buffers can be reused.
+
+    def _note_compilation(self) -> None:
+        self._compilations += 1
+        logger.debug("Compiling %s", self._name)
+        if self._compilations == _MANY_COMPILATIONS:
+            logger.warning(
+                "%s has now been compiled %d times: once for each set of array shapes, and for each value of an "
+                "integer that decides a shape or a slice. Pad to one shape, or index with a vector.",
+                self._name,
+                self._compilations,
+            )
 
     def _keys(self) -> np.ndarray | None:
         """A key from each stream's numpy generator, which stays on the host so that reseeding works."""

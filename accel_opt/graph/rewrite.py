@@ -65,6 +65,13 @@ def _log_of_probabilities(variable: Variable) -> Variable | None:
     return None
 
 
+def source_of(variable: Variable) -> Variable:
+    """The variable of which this one is a cast, a slice or a rearrangement."""
+    while op_name(variable) in (*_SELECTIONS, "Cast", "SpecifyShape"):
+        variable = variable.owner.inputs[0]
+    return variable
+
+
 def simplify(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[list[Variable], list[Variable]]:
     """A copy of the graph after the library's canonical, stabilizing and specializing rewrites."""
     fresh = {variable: variable.type(name=variable.name) for variable in inputs}

@@ -49,7 +49,8 @@ class CentralRule:
             reply_rows=n_pushed,
             n_chunks=options.n_update_chunks,
             max_staleness=options.max_staleness,
-            meaning=f"shapes {[tuple(map(int, shape)) for shape in shapes]}; {manner}",
+            meaning=f"shapes {[tuple(map(int, shape)) for shape in shapes]}; {manner}"
+            + f"; {options.label}" * bool(options.label),
         )
 
         def update_chunk(*arguments: Any) -> Any:

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from accel_opt.graph.computation import Computation, Pairs, Scope, as_mapping, check_inputs
-from accel_opt.graph.library import Variable, is_variable, require_variable
+from accel_opt.graph.library import Variable, is_shared, is_variable, require_variable
 from accel_opt.graph.lowering import Precision
-from accel_opt.graph.rewrite import gradients
+from accel_opt.graph.residency import Cell
+from accel_opt.graph.rewrite import gradients, source_of
 from accel_opt.optim.vector import Layout
 
 
@@ -57,7 +58,11 @@ class Objective:
             givens=self.givens,
             bound=parameters,
             precision=self.precision,
+            advance_scans=True,
         )
+        sources = [source_of(value) for value in self.givens.values()]
+        #: Shared variables that stand in for inputs, whole or in part. They hold each rank's own data.
+        self.data = {Cell.of(source) for source in sources if is_shared(source)}
         self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
 
     def gradient(self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any = None) -> tuple[Any, Any, Scope]:
@@ -93,19 +98,15 @@ class Objective:
 
         outlines = jax.tree.map(outline, list(arrays))
         labels, layout = self.computation.feed.labels, self.layout
-        rows = {
-            position: outlines[position].shape[0]
-            for position, variable in enumerate(self.inputs)
-            if variable.ndim and not variable.type.broadcastable[0]
-        }
-        if rows and min(rows.values()) == 1 < max(rows.values()):  # It would broadcast, silently.
+        parameters = [jax.ShapeDtypeStruct(shape, layout.dtype) for shape in layout.shapes]
+        results, limits, stretched = self.computation.dry_run([*outlines, *parameters])
+        rows = {position: outline.shape[0] for position, outline in enumerate(outlines) if self.inputs[position].ndim}
+        if stretched and rows and min(rows.values()) == 1 < max(rows.values()):
             short, long = min(rows, key=rows.__getitem__), max(rows, key=rows.__getitem__)
             raise ValueError(
-                f"{labels[short]} has 1 row but {labels[long]} has {rows[long]}. If that is meant, declare "
-                "its first axis with length 1."
+                f"{labels[short]} has 1 row but {labels[long]} has {rows[long]}, and the graph would broadcast it. "
+                "If that is meant, declare its first axis with length 1."
             )
-        parameters = [jax.ShapeDtypeStruct(shape, layout.dtype) for shape in layout.shapes]
-        results, limits = self.computation.dry_run([*outlines, *parameters])
         for key, shape, part in zip(layout.keys, layout.shapes, results[len(self.outputs) :], strict=True):
             if part.shape != shape:
                 raise ValueError(

@@ -125,7 +125,8 @@ class PpoOptimizer(_PolicyOptimizer):
         """Run all epochs, and return each minibatch's loss and gradient norm.
 
         Scalars among the arrays go to every minibatch. ``weight`` may also have a value for each row, such
-        as its count of valid steps; a minibatch then weighs as much as its rows together.
+        as its count of valid steps; a minibatch then weighs as much as its rows together, and is left out
+        if that is 0 on every rank.
         """
         arrays, engine = self._feed(arrays), self._engine()
         rows, size = rows_of(arrays), self._minibatch_size
@@ -143,5 +144,7 @@ class PpoOptimizer(_PolicyOptimizer):
         picks = np.array([order(rows)[: rows - rows % size] for _ in range(self._epochs)], np.int32)
         picks = picks.reshape(-1, size)
         weights = np.asarray(weight)[picks].sum(axis=1) if per_row else np.full(len(picks), weight)
+        if (kept := engine.have_data(weights)).any():
+            picks, weights = picks[kept], weights[kept]
         losses, norms = self._steps(arrays, picks, weights)
         return losses, norms

@@ -24,6 +24,10 @@ class Update:
         self.rule, self.statistics, self._clip, self._layout = rule, statistics, clip, layout
         self.computations: list[Computation] = [rule.computation] if isinstance(rule, CustomRule) else []
 
+    @property
+    def description(self) -> str:
+        return f"{self.rule if isinstance(self.rule, Rule) else self.rule.name}, grad_norm_clip={self._clip}"
+
     def initial_state(self) -> State:
         zeros = np.zeros(self._layout.size, self._layout.dtype)
         return self.rule.initial_state(zeros) if isinstance(self.rule, Rule) else {}

@@ -49,7 +49,7 @@ class Encoder(nn.Layer):
         shape, layers = spaces.observation_shape, _CONVOLUTIONS[settings.conv]
         if layers and len(shape) != 3:
             raise ValueError(f"network.conv is {settings.conv!r}, but observations of shape {shape} are not images.")
-        self._channels_last = bool(layers) and shape[2] < shape[0]
+        self._channels_last = bool(layers) and not spaces.stacked and shape[2] <= shape[0]
         if self._channels_last:
             shape = (shape[2], *shape[:2])
         self.convs = []

@@ -79,28 +79,47 @@ class Replay:
         return self._count
 
     def add(
-        self, observations: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any, next_observations: Any
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        next_observations: Any,
+        *,
+        valid: Any = None,
     ) -> None:
-        """One step of every environment. Where an episode ended, pass its true final observation as the next."""
+        """One step of every environment. Where an episode ended, pass its true final observation as the next.
+
+        Environments that are False in ``valid`` are left out. Gymnasium's vector environments by default spend
+        the step after an episode's end on the reset, and that step must be.
+        """
         n_envs = len(self._bases)
-        given = {"actions": actions, "rewards": rewards, "terminated": terminated, "truncated": truncated}
+        valid = np.ones(n_envs, bool) if valid is None else np.asarray(valid, bool)
+        given = {
+            "actions": actions,
+            "rewards": rewards,
+            "terminated": terminated,
+            "truncated": truncated,
+            "valid": valid,
+        }
         for name, value in {**given, "observations": observations, "next_observations": next_observations}.items():
             if np.shape(value) != (wanted := (n_envs,) if name in given else (n_envs, *self._shape)):
                 raise ValueError(f"{name} must have shape {wanted}, not {np.shape(value)}.")
+        actions, rewards, terminated, truncated, _ = (np.asarray(value)[valid] for value in given.values())
         stacks = (n_envs, self._depth, *self._frames.shape[1:])
-        if len(starting := np.flatnonzero(self._age == 0)):
+        if (starting := valid & (self._age == 0)).any():
             for frames in np.reshape(observations, stacks)[starting].swapaxes(0, 1):
                 self._append(starting, frames)
-        slots, ended = self._bases + (self._written - 1) % self._ring, np.logical_or(terminated, truncated)
+        slots, ended = (self._bases + (self._written - 1) % self._ring)[valid], np.logical_or(terminated, truncated)
         self._actions[slots], self._rewards[slots] = actions, rewards
         self._terminated[slots], self._ended[slots] = terminated, ended
-        self._append(slice(None), np.reshape(next_observations, stacks)[:, -1])
+        self._append(valid, np.reshape(next_observations, stacks)[valid, -1])
 
-        self._age += 1
-        back = np.arange(self._n_step)
-        complete = (back < self._age[:, None]) & (ended[:, None] | (back == self._n_step - 1))
+        age, back = self._age[valid] + 1, np.arange(self._n_step)
+        complete = (back < age[:, None]) & (ended[:, None] | (back == self._n_step - 1))
         self._open(self._shifted(slots[:, None], -back)[complete])
-        self._age[ended] = 0
+        self._age[valid] = np.where(ended, 0, age)
 
     def _append(self, envs: Any, frames: np.ndarray) -> None:
         bases, written = self._bases[envs], self._written[envs]

@@ -57,6 +57,8 @@ def test_keys_admit_a_worker_which_fails_when_the_server_is_killed(start, tmp_pa
     server, line = start("serve", "server", *keys)
     stranger, refusal = start("train", "stranger", "--connect", address_in(line), ACCEL_OPT_TIMEOUT=5)
     assert stranger.wait(60) != 0 and "key" in refusal, refusal
+    other, refusal = start("train", "other", "total_steps=7", "--connect", address_in(line), *keys)
+    assert "total_steps=7" in refusal + other.communicate(timeout=60)[0] and other.returncode != 0
     worker, greeting = start("train", "worker", "--connect", address_in(line), *keys, ACCEL_OPT_TIMEOUT=5)
     assert greeting.startswith("Training")
     server.kill()

@@ -65,3 +65,19 @@ def test_bad_arguments_are_named():
         conv2d(x, T.fmatrix())
     with pytest.raises(ValueError, match="frames.*larger than"):
         ao.compile_function([x], conv2d(x, np.ones((1, 1, 5, 5), "float32")))(np.ones((1, 1, 3, 3)))
+
+
+@only_aesara
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ignore_border": True, "pad": (1, 1)},
+        {"ignore_border": False, "stride": (3, 2)},
+        {"ignore_border": False, "mode": "average_inc_pad"},
+        {"ignore_border": True, "mode": "average_inc_pad", "pad": (1, 0)},
+        {"ignore_border": True, "mode": "sum", "stride": (1, 2)},
+    ],
+)
+def test_aesaras_pooling(options, rng):
+    pool = importlib.import_module("aesara.tensor.signal.pool").pool_2d
+    check(lambda x, w: pool(x, (2, 3), **options), rng)

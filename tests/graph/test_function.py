@@ -169,3 +169,12 @@ def test_bad_graphs_are_named():
         ao.compile_function([x], updates={w: T.stack([w, w])})
     with pytest.raises(TypeError, match="'w'.*is a shared variable"):
         ao.compile_function([w], w)
+
+
+def test_compiling_again_and_again_gets_a_warning(caplog, monkeypatch):
+    monkeypatch.setattr("accel_opt.graph.program._MANY_COMPILATIONS", 3)
+    x = T.dvector()
+    total = ao.compile_function([x], x.sum(), log_name="total")
+    assert [total(np.ones(n)) for n in (1, 2, 1)] == [1, 2, 1] and not caplog.text
+    total(np.ones(3))
+    assert "total has now been compiled 3 times" in caplog.text

@@ -123,3 +123,10 @@ def test_an_integer_scalar_may_decide_a_shape():
     assert [batch(n).tolist() for n in range(3)] == [[0, 2], [4, 6], [8]]
     tail = ao.compile_function([], data[start:], updates={start: start + 3})
     assert [tail().tolist() for _ in range(2)] == [[0, 1, 2, 3, 4], [3, 4]]
+
+
+def test_increments_that_follow_from_shapes_alone_are_kept():
+    x = T.dmatrix()
+    outputs = [lib.grad(x[-1].sum(), x), T.inc_subtensor(T.zeros(x.shape)[x.shape[1] - 1], 1)]
+    for result in ao.compile_function([x], outputs)(np.zeros((2, 2))):
+        assert result.tolist() == [[0, 0], [1, 1]]

@@ -19,6 +19,7 @@ DISTRIBUTIONS = {
     "bernoulli": (lambda s: s.bernoulli(0.3, size=N), scipy.stats.bernoulli(0.3)),
     "dropout mask": (lambda s: s.binomial(1, 0.8, size=N), scipy.stats.bernoulli(0.8)),
     "binomial": (lambda s: s.binomial(10, 0.3, size=N), scipy.stats.binom(10, 0.3)),
+    "multinomial": (lambda s: s.multinomial(5, P, size=N)[:, 2], scipy.stats.binom(5, 0.6)),
     "integers": (lambda s: s.integers(2, 7, size=N), scipy.stats.randint(2, 7)),
     "categorical": (lambda s: s.categorical(T.alloc(P, N, 4)), scipy.stats.rv_discrete(values=(range(4), P))),
 }

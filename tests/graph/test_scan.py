@@ -37,6 +37,7 @@ def step(row, state, w):
 
 CASES = {
     "recurrent": (lambda x, w: lib.scan(step, x, w[0], w)[0], recurrent),
+    "last state": (lambda x, w: lib.scan(step, x, w[0], w)[0][-1], lambda x, w: recurrent(x, w)[-1]),
     "truncated": (
         lambda x, w: lib.scan(step, x, w[0], w, truncate_gradient=2)[0],
         lambda x, w: recurrent(x, w, keep=2),

@@ -3,7 +3,7 @@
 import numpy as np
 
 import accel_opt as ao
-from accel_opt.graph import T, lib
+from accel_opt.graph import RandomStream, T, lib
 from tests.optim.problems import Regression, batches, lasagne_momentum, linear
 from tests.ranks import message_of
 
@@ -66,5 +66,27 @@ def case_disagreements(world):
     ppo = Regression().optimizer(kind=ao.PpoOptimizer, minibatch_size=4)
     return {
         "shapes": message_of(ao.A2cOptimizer(1).initialize, [x], w.sum(), None, [w]),
+        "clipping": message_of(lambda: linear(grad_norm_clip=1 + world.rank)),
         "minibatches": message_of(ppo.optimize, *batches(1, rows=3 if world.rank == 1 else 8)),
     }
+
+
+def case_own_things(world):
+    """Each rank has its own rate, data, callable's state and stream. Only the data may count."""
+
+    def noisy_lookahead(grads, params, rate):
+        slow, noise = lib.shared(params[0].get_value()), RandomStream(world.rank).uniform(0, 0.01)
+        return {params[0]: (params[0] + slow) / 2 - rate * grads[0] + noise, slow: slow}
+
+    w, x = lib.shared(np.float32(10 * world.rank)), T.fvector()
+    data = lib.shared(np.full(2 + world.rank, world.rank, "float64"))
+    optimizer = ao.A2cOptimizer(1 + world.rank, update_method=noisy_lookahead)
+    optimizer.initialize([], w * x.mean(), None, [w], givens={x: data[:2]})
+    optimizer.optimize([])
+    return w.get_value()
+
+
+def case_two_centres(world):
+    problem = Regression()
+    with problem.optimizer(strategy="async"):
+        return message_of(lambda: problem.optimizer(strategy="async"))

@@ -173,3 +173,27 @@ def test_default_updates_in_the_loss_run_with_good_steps_only(strategy):
     for value in (1, np.nan, 2):
         optimizer.optimize([[value]])
     assert (total.get_value(), w.get_value()) == (3, -4)
+
+
+@both_strategies
+def test_ppo_leaves_out_a_minibatch_without_weight(strategy):
+    w, x = lib.shared(np.float32(0)), T.fvector()
+    optimizer = ao.PpoOptimizer(1, update_method="sgd", epochs=1, minibatch_size=2, shuffle=False, strategy=strategy)
+    optimizer.initialize([x], w * x.sum(), None, [w])
+    _, norms = optimizer.optimize([[1, 2, 4, 8, 16, 32]], [1, 0, 0, 0, 1, 1])
+    assert (norms.tolist(), w.get_value()) == ([3, 48], -51)
+
+
+def test_draws_inside_a_scan_are_new_in_each_step():
+    w, x, stream = lib.shared(np.float32(0)), T.fvector(), RandomStream(0)
+    noisy, _ = lib.scan(lambda item: stream.normal(item, 1), x)
+    optimizer = ao.A2cOptimizer(0)
+    optimizer.initialize([x], w + noisy.sum(), None, [w])
+    assert len(np.unique([optimizer.optimize_many([np.zeros((2, 3))])[0] for _ in range(2)])) == 4
+
+
+def test_a_lone_sequence_and_its_one_initial_state_are_no_mistake():
+    w, x, start = lib.shared(np.float32(2)), T.ftensor3(), T.fmatrix()
+    states, _ = lib.scan(lambda item, state: state + w * item, x, start)
+    _, gradient = gradient_by_sgd([x, start], states[-1].sum(), [w], [np.ones((5, 1, 4)), np.ones((1, 4))])
+    assert gradient == 20

@@ -47,3 +47,13 @@ def test_disagreements_are_errors_on_every_rank(job):
     for rank in job["disagreements"]:
         assert "shapes: rank 0 has float32 [(3, 2)], rank 1 has float32 [(2, 3)]" in rank["shapes"]
         assert "number of minibatches: rank 0 has 2, rank 1 has 0" in rank["minibatches"]
+        assert "differ in the update rule and clipping" in rank["clipping"]
+
+
+def test_only_a_ranks_data_is_its_own(job):
+    [w] = set(job["own_things"])
+    assert w == pytest.approx(0.005 - np.mean(range(len(job["own_things"]))), abs=0.005)
+
+
+def test_a_parameter_cannot_have_two_central_copies(job):
+    assert all("w1 belongs to another async optimizer" in message for message in job["two_centres"])

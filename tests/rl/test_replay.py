@@ -1,8 +1,10 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 
 from accel_opt.rl.replay import PrioritizedReplay, Replay
 from accel_opt.rl.sum_tree import SumTree
+from tests.envs import Counter
 
 pytestmark = pytest.mark.graphless
 GAMMA = 0.9
@@ -101,3 +103,15 @@ def test_bad_input_is_named():
         filled(2).update_priorities([0], [0])
     with pytest.raises(ValueError, match="too small"):
         Replay(10, (3,), n_envs=4)
+
+
+def test_the_reset_steps_of_a_gymnasium_vector_env_can_be_left_out():
+    envs = gym.vector.SyncVectorEnv([Counter, lambda: gym.wrappers.TimeLimit(Counter(), 2)])
+    replay, (observations, _), valid = Replay(100, (1,), n_envs=2, seed=0), envs.reset(), np.ones(2, bool)
+    for _ in range(12):
+        reached, rewards, terminated, truncated, _ = envs.step([0, 0])
+        replay.add(observations, [0, 0], rewards, terminated, truncated, reached, valid=valid)
+        observations, valid = reached, ~(terminated | truncated)
+    batch = replay.sample(200)
+    assert set(zip(batch.observations[:, 0], batch.next_observations[:, 0], strict=True)) == {(0, 1), (1, 2), (2, 3)}
+    assert len(replay) == 9 + 8

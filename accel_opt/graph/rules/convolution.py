@@ -1,6 +1,7 @@
 """Convolution and pooling: our ops, and Aesara's."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,3 +71,28 @@ def _aesara_conv(node: Node, _: Precision) -> Rule:
     if len(node.inputs) == 2:
         return Rule(forward)
     return Rule(image_grad if type(op).__name__.endswith("Inputs") else filter_grad, static=[2])
+
+
+@lowers("Pool", "MaxPoolGrad", "AveragePoolGrad")
+def _aesara_pooling(node: Node, _: Precision) -> Rule:
+    """Of equal maxima in a window only the first gets the gradient, where Aesara gives it to each."""
+    op = node.op
+
+    def forward(x: Any, *geometry: Any) -> Any:
+        lead = x.ndim - op.ndim
+        size, stride, pad = ([fill] * lead + v.tolist() for v, fill in zip(geometry, (1, 1, 0), strict=True))
+        edges = [(p, p) for p in pad]
+        if not op.ignore_border:  # A last, partial window counts if it holds anything that no other does.
+            starts = [min(n - 1, max(0, n - 1 - k + s)) // s * s for n, k, s in zip(x.shape, size, stride, strict=True)]
+            edges = [(0, max(0, start + k - n)) for start, k, n in zip(starts, size, x.shape, strict=True)]
+        if op.mode == "max":
+            return jax.lax.reduce_window(x, -np.inf, jax.lax.max, size, stride, edges)
+        total, count = (jax.lax.reduce_window(v, 0.0, jax.lax.add, size, stride, edges) for v in (x, jnp.ones_like(x)))
+        if op.mode == "sum":
+            return total
+        return total / (math.prod(size) if op.mode == "average_inc_pad" and op.ignore_border else count)
+
+    def backward(x: Any, *rest: Any) -> Any:
+        return _pull_back(lambda x: forward(x, *rest[-3:]), x, rest[-4])
+
+    return Rule(forward if len(node.inputs) == 4 else backward, static=range(len(node.inputs))[-3:])

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.library import IS_AESARA, Node, module
-from accel_opt.graph.lowering import Precision, Rule, lowers
+from accel_opt.graph.lowering import LoweringError, Precision, Rule, lowers
+
+
+def _key(words: Any) -> Any:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def unrelated_key(words: Any) -> Any:
+    """A key that no chain of draws from ``words`` reaches: a draw only ever takes the first two of its children."""
+    return jax.random.key_data(jax.random.split(_key(words), 3)[2])
 
 
 def _bernoulli(key: Any, shape: Any, dtype: Any, p: Any) -> Any:
@@ -19,6 +28,10 @@ def _binomial(key: Any, shape: Any, dtype: Any, n: Any, p: Any) -> Any:
     if isinstance(n, np.ndarray) and (n == 1).all():  # A dropout mask: spare it the rejection loop.
         return _bernoulli(key, shape, dtype, p)
     return jax.random.binomial(key, n.astype(float), p.astype(float), shape, float)
+
+
+def _multinomial(key: Any, shape: Any, dtype: Any, n: Any, p: Any) -> Any:
+    return jax.random.multinomial(key, jnp.broadcast_to(n, shape), jnp.broadcast_to(p, (*shape, p.shape[-1])))
 
 
 def _integers(key: Any, shape: Any, dtype: Any, low: Any, high: Any) -> Any:
@@ -35,6 +48,7 @@ _SAMPLERS: dict[str, Callable[..., Any]] = {
     "categorical": lambda key, shape, dtype, p: jax.random.categorical(key, jnp.log(p), shape=shape),
     "integers": _integers,
     "randint": _integers,
+    "multinomial": _multinomial,
     "normal": _normal,
     "standard_normal": _normal,
     "uniform": lambda key, shape, dtype, low, high: jax.random.uniform(key, shape, dtype, low, high),
@@ -62,7 +76,12 @@ def _draw(node: Node, precision: Precision) -> Rule:
             size = np.broadcast_shapes(
                 *(p.shape[: p.ndim - core] for p, core in zip(parameters, op.ndims_params, strict=False))
             )
-        following, key = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+        following, key = jax.random.split(_key(words))
         return [jax.random.key_data(following), sampler(key, tuple(map(int, size)), dtype, *parameters)]
 
     return Rule(draw, static=[1], folds=False)
+
+
+@lowers("mrg_uniform")
+def _mrg(node: Node, _: Precision) -> Rule:
+    raise LoweringError("MRG_RandomStream has no lowering to XLA. Use accel_opt.graph.RandomStream in its place.")

@@ -26,6 +26,7 @@ class Async(Strategy):
         elastic_alpha: The share of their distance that each of the two then moves.
         connect: The address of a ``ParameterServer`` to work for, in place of a store of the job's own.
         keys: The folder of CURVE keys for that server.
+        label: Any text, such as a run's settings. A server refuses a worker with another label than its own.
     """
 
     n_update_chunks: int = 3
@@ -37,6 +38,7 @@ class Async(Strategy):
     elastic_alpha: float = 0.1
     connect: str | None = None
     keys: str | os.PathLike[str] | None = None
+    label: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_update_chunks", _checks.count("n_update_chunks", self.n_update_chunks))

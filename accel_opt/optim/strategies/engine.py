@@ -65,6 +65,10 @@ class Engine(abc.ABC):
     def agree(self, value: Any, name: str) -> None:
         """Raise on every rank if the strategy needs ``value`` to be the same on all, and it is not."""
 
+    def have_data(self, weights: np.ndarray) -> np.ndarray:
+        """For each of some steps, whether it has any weight on the ranks that take it together."""
+        return weights > 0
+
     def tally(self, amount: int) -> int:
         """Add to the count that those who train together keep."""
         self.tallied += amount
@@ -104,12 +108,22 @@ def start_from_rank_0(parts: Parts) -> None:
     layout, computation = objective.layout, objective.computation
     world.require_same(f"{layout.dtype} {layout.shapes}", name="the parameters' shapes")
     parts.vector.assign(world.broadcast(parts.vector.peek(), name="the initial parameters"))
-    cells: list[Cell] = [cell for cell in computation.reads if cell not in computation.streams]
-    shapes = world.gather([np.shape(cell.value) for cell in cells], name="the loss's other shared variables")
+    own = computation.streams | objective.data
+    copy_from_rank_0(
+        world, [cell for cell in computation.reads if cell not in own], "the loss's other shared variables"
+    )
+
+
+def copy_from_rank_0(world: World, cells: Sequence[Cell], name: str) -> None:
+    streams = [cell for cell in cells if isinstance(cell.value, np.random.Generator)]
+    tensors = [cell for cell in cells if cell not in streams]
+    shapes = world.gather([np.shape(cell.value) for cell in tensors], name=name)
     if any(other != shapes[0] for other in shapes):
         raise ValueError(
-            f"The ranks differ in the shapes of the other shared variables that the loss reads: {shapes}. "
-            "Every rank takes rank 0's values for those, so set a rank's own data after initialize()."
+            f"The ranks differ in the shapes of {name}: {shapes}. Every rank takes rank 0's values for those, "
+            "so pass a rank's own data through givens, or set it after initialize()."
         )
-    for cell in cells:
-        cell.value = world.broadcast(cell.value, name="the loss's other shared variables")
+    for cell in tensors:
+        cell.value = world.broadcast(cell.value, name=name)
+    for cell in streams:
+        cell.value.bit_generator.state = world.gather(cell.value.bit_generator.state, name=name)[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.residency import Slot
-from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, start_from_rank_0
+from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, copy_from_rank_0, start_from_rank_0
 from accel_opt.optim.update import keep_if
 from sync.allreduce import AllReduce
 
@@ -23,13 +23,18 @@ class Sync(Strategy):
 
 
 class SyncEngine(Engine):
-    """The message is weight·gradient followed by the weight, so that one sum yields the weighted mean."""
+    """The message is weight·gradient, the weight, and the learning rate of rank 0 (from the others, 0).
+
+    One sum so yields the weighted mean, and one rate for all, whatever each rank's own schedule says.
+    """
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         start_from_rank_0(parts)
         objective, update = parts.objective, parts.update
-        self._length = objective.layout.size + 1
+        parts.world.require_same(update.description, name="the update rule and clipping")
+        copy_from_rank_0(parts.world, [cell for c in update.computations for cell in c.reads], "the rule's variables")
+        self._length = objective.layout.size + 2
         self._all_reduce = AllReduce(parts.world, self._length, self.dtype, "the gradient all-reduce")
         # The message is donated back, so that a large one is not allocated anew for each step.
         self._message = Slot(np.zeros(self._length, self.dtype))
@@ -46,27 +51,28 @@ class SyncEngine(Engine):
             "update", self._trace_update, update.computations, writes=[parts.vector, self.rule_state]
         )
 
-    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, weight: Any, pick: Any) -> tuple[Scope, Any, Any]:
+    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, tail: Any, pick: Any) -> tuple[Scope, Any, Any]:
         g, outputs, changes = self.parts.objective.gradient(scope, held[1], arrays, pick)
-        message = jnp.append(keep_if(weight > 0, weight * g, jnp.zeros_like(g)), weight)
+        message = jnp.append(keep_if(tail[0] > 0, tail[0] * g, jnp.zeros_like(g)), tail)
         return {}, [message], (outputs, [changes[cell.number] for cell in self._side_effects])
 
-    def _trace_update(self, scope: Scope, held: Any, total: Any, rates: Any) -> tuple[Scope, Any, Any]:
+    def _trace_update(self, scope: Scope, held: Any, total: Any) -> tuple[Scope, Any, Any]:
         theta, state = held
-        theta, state, changes, report = self.parts.update(scope, theta, state, total[:-1] / total[-1], rates[0])
+        theta, state, changes, report = self.parts.update(scope, theta, state, total[:-2] / total[-2], total[-1])
         return changes, [theta, state], report
 
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
-        rates = self.parts.progress.rates(1, self.dtype)
+        rate = 0 if self.parts.world.rank else self.parts.progress.rates(1, self.dtype)[0]
+        tail = np.array([weight, rate], self.dtype)
         if is_empty(arrays):
             outputs, side_effects = self._outputs_of_nothing(), []
-            total = self._all_reduce(np.zeros(self._length, self.dtype))
+            total = self._all_reduce(np.pad(tail, (self._length - 2, 0)))
         else:
-            outputs, side_effects = self._gradient(arrays, np.array(weight, self.dtype), pick)
+            outputs, side_effects = self._gradient(arrays, tail, pick)
             total = self._all_reduce(np.asarray(self._message.value))
-        if not total[-1]:
+        if not total[-2]:
             raise ValueError("Every rank's batch is empty, or has weight 0: there is no gradient to step by.")
-        report = np.array(self._update(total, rates))
+        report = np.array(self._update(total))
         if side_effects and weight and np.isfinite(report[0]):
             for cell, value in zip(self._side_effects, side_effects, strict=True):
                 cell.value = np.array(value)
@@ -79,6 +85,9 @@ class SyncEngine(Engine):
 
     def agree(self, value: Any, name: str) -> None:
         self.parts.world.require_same(value, name=name)
+
+    def have_data(self, weights: np.ndarray) -> np.ndarray:
+        return np.any(self.parts.world.gather(weights > 0, name="the minibatches' weights"), axis=0)
 
     def tally(self, amount: int) -> int:
         return super().tally(sum(self.parts.world.gather(amount, name="tally")))

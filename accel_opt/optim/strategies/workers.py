@@ -1,6 +1,7 @@
 """The engines of asynchronous training. They differ in what a worker pushes, and how often."""
 
 import copy
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Slot, to_device, wide_types
+from accel_opt.graph.residency import Cell, Slot, to_device, wide_types
 from accel_opt.optim import state_dict
 from accel_opt.optim.central_rule import CentralRule
 from accel_opt.optim.rules import Adam, State
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from accel_opt.optim.strategies.asynchronous import Async
 
 
+_workers: "weakref.WeakKeyDictionary[Cell, weakref.ref[Worker]]" = weakref.WeakKeyDictionary()
+
+
 class Worker(Engine):
     """What they share: joining, taking the central parameters, the central state, and leaving."""
 
@@ -34,6 +38,9 @@ class Worker(Engine):
         self._closed = False
         self._final: Reply | None = None
         self._copy_params = parts.program("copy_params", _trace_copy, writes=[parts.vector])
+        cells = list(map(Cell.of, parts.objective.parameters))
+        if parts.world.size > 1 or options.connect:
+            _require_one_centre(cells)
         self._membership: Guest | Member
         if options.connect is not None:
             self._membership = Guest(central.schema, options.connect, options.keys)
@@ -47,6 +54,7 @@ class Worker(Engine):
         self._store, self.worker = self._membership.store, self._membership.worker
         self._compile()
         self._adopt(first)
+        _workers.update(dict.fromkeys(cells, weakref.ref(self)))
 
     def _compile(self) -> None:
         """Make the programs of a step."""
@@ -115,6 +123,15 @@ class Worker(Engine):
                 self._adopt(self._final)
         finally:
             self._membership.close(orderly=self._final is not None)
+
+
+def _require_one_centre(cells: Sequence[Cell]) -> None:
+    for cell in cells:
+        if cell in _workers and (other := _workers[cell]()) and not other._closed:
+            raise ValueError(
+                f"The parameter {cell.name or '(unnamed)'} belongs to another async optimizer. Two central copies "
+                "would overwrite each other's steps, so give one optimizer both losses."
+            )
 
 
 def _trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:

@@ -186,7 +186,6 @@ class Ppo(_PolicyGradient):
         if self._padding:
             batch = [np.pad(x, [(0, self._padding)] + [(0, 0)] * (x.ndim - 1), "wrap") for x in batch]
             batch[_VALID][-self._padding :] = 0
-        # Never quite 0: a minibatch may happen to hold nothing but padding, on every rank.
-        weights = batch[_VALID].reshape(len(batch[_VALID]), -1).sum(axis=1) + 1e-9
+        weights = batch[_VALID].reshape(len(batch[_VALID]), -1).sum(axis=1)
         loss, grad_norm = self.optimizer.optimize([*batch, self.options.clip * self._clip_schedule(steps)], weights)
         return loss.mean(), grad_norm.mean()
