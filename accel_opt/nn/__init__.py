@@ -1,7 +1,8 @@
 """The few layers and distributions that agents need. Each takes and returns ordinary graph variables."""
 
 from accel_opt.nn.distributions import Categorical, DiagonalGaussian
+from accel_opt.nn.fisher import fisher_loss
 from accel_opt.nn.layers import Conv, Dense, Layer, NoisyDense
 from accel_opt.nn.recurrent import Gru, Lstm
 
-__all__ = ["Categorical", "Conv", "Dense", "DiagonalGaussian", "Gru", "Layer", "Lstm", "NoisyDense"]
+__all__ = ["Categorical", "Conv", "Dense", "DiagonalGaussian", "Gru", "Layer", "Lstm", "NoisyDense", "fisher_loss"]

@@ -1,9 +1,11 @@
 """Action distributions, a row for each sample.
 
-``sample`` takes its noise as an argument, of the kind that ``noise`` draws. Zero noise gives the mode.
+``sample`` takes its noise as an argument, of the kind that ``noise`` draws with numpy and ``noise_from`` in the
+graph. Zero noise gives the mode.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,9 @@ class Categorical:
     def noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.gumbel(size=shape).astype(np.float32)
 
+    def noise_from(self, stream: Any) -> Variable:
+        return stream.gumbel(0, 1, size=self.log_probs.shape, dtype=self.log_probs.dtype)
+
     def sample(self, noise: Variable) -> Variable:
         return T.argmax(self.log_probs + noise, axis=-1)
 
@@ -43,6 +48,9 @@ class DiagonalGaussian:
     @staticmethod
     def noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)
+
+    def noise_from(self, stream: Any) -> Variable:
+        return stream.normal(size=self.mean.shape, dtype=self.mean.dtype)
 
     def sample(self, noise: Variable) -> Variable:
         return self.mean + T.exp(self.log_std) * noise

@@ -1,0 +1,166 @@
+"""``KfacOptimizer``: A2C's kind of step, preconditioned by Kronecker factors."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from accel_opt import _checks
+from accel_opt.graph.computation import Pairs, as_mapping, check_inputs
+from accel_opt.graph.library import Variable
+from accel_opt.graph.rewrite import stabilize_log_softmax
+from accel_opt.optim.kfac.curvature import Curvature, count_in
+from accel_opt.optim.kfac.layers import register
+from accel_opt.optim.kfac.options import Options
+from accel_opt.optim.kfac.rule import kfac_updates
+from accel_opt.optim.kfac.sites import Sites
+from accel_opt.optim.kfac.state import State
+from accel_opt.optim.objective import scalar_loss
+from accel_opt.optim.optimizer import rows_of
+from accel_opt.optim.optimizers import A2cOptimizer
+from accel_opt.optim.strategies import Single, Sync
+from accel_opt.optim.vector import Layout, parameters_of
+
+
+class KfacOptimizer(A2cOptimizer):
+    """One natural-gradient step on a whole batch, within a trust region. The defaults are ACKTR's.
+
+    Args:
+        learning_rate: A number, a shared scalar or a schedule.
+        momentum: μ in b ← μb + νu;  θ ← θ − η(1 − μ)b.
+        clip_kl: The bound on η²·⟨νu, F·νu⟩, which sets ν.
+        damping: Added to the eigenvalues of each block.
+        factored_damping: Share the damping out among a block's factors instead.
+        weight_decay: Adds wd·θ to the gradient, and wd to the damping.
+        rho: ρ in F ← ρF + (1 − ρ)·new.
+        kfac_update: Steps between eigendecompositions.
+        cold_iter: So many batches are averaged into the factors first, while momentum SGD takes the steps.
+        cold_clip: The largest L2 norm of the gradient in those steps.
+        options: Those of every optimizer, except the update method.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        momentum: float = 0.9,
+        clip_kl: float = 0.001,
+        damping: float = 0.01,
+        factored_damping: bool = False,
+        weight_decay: float = 0.0,
+        rho: float = 0.99,
+        kfac_update: int = 1,
+        cold_iter: int = 10,
+        cold_clip: float = 0.5,
+        max_nonfinite: int | None = 10,
+        **options: Any,
+    ) -> None:
+        if given := sorted(options.keys() & {"update_method", "update_method_args"}):
+            raise TypeError(f"KfacOptimizer takes no {given[0]}: K-FAC is the rule, and its arguments are keywords.")
+        self._options = Options(
+            momentum=momentum,
+            clip_kl=clip_kl,
+            damping=damping,
+            factored_damping=factored_damping,
+            weight_decay=weight_decay,
+            rho=rho,
+            kfac_update=kfac_update,
+            cold_iter=cold_iter,
+            cold_clip=cold_clip,
+        )
+        self._patience, self._rule = max_nonfinite, _Method(self._options)
+        super().__init__(learning_rate, update_method=self._rule, max_nonfinite=max_nonfinite, **options)
+        if not isinstance(self._strategy, Single | Sync) or getattr(self._strategy, "sharded", False):
+            kind = "sharded sync" if isinstance(self._strategy, Sync) else type(self._strategy).__name__.lower()
+            raise ValueError(
+                f"K-FAC cannot run under the {kind} strategy: its step needs the whole gradient, and the same "
+                "factors on every rank. Use single, or sync without sharding."
+            )
+
+    def initialize(  # type: ignore[override]
+        self,
+        inputs: Sequence[Variable],
+        losses: Variable | Sequence[Variable],
+        constraints: Variable | Sequence[Variable] | None,
+        target: Any,
+        givens: Pairs = None,
+        lr_mult: Any = 1,
+        *,
+        fisher_loss: Variable,
+        layers: Iterable[Any],
+    ) -> None:
+        """Compile the step on the sum of ``losses``, and the factor statistics.
+
+        Args:
+            fisher_loss: The mean log-likelihood of targets that are drawn from the model itself, such as
+                ``nn.fisher_loss`` builds. It is a function of the same inputs, and the factors come from it.
+            layers: A ``KfacLayer``, or any object with ``W`` and ``b``, for each dense or conv layer to
+                precondition. Other parameters take the plain gradient.
+        """
+        if self._started or self._closed:
+            raise RuntimeError("An optimizer is initialized once. Make another for another loss.")
+        inputs, parameters, givens = check_inputs(inputs), parameters_of(target), as_mapping(givens, "givens")
+        # This rebuilds part of the graph, so it comes before the layers are looked for.
+        (fisher_loss,) = stabilize_log_softmax([scalar_loss(fisher_loss, "fisher_loss")])
+        layout = Layout(parameters)
+        self._state = self._rule.state = State(register(layers, Sites(fisher_loss), parameters, layout), layout)
+        self._curvature = Curvature(inputs, fisher_loss, givens, self._state, self._options, self._patience)
+        super().initialize(inputs, losses, constraints, parameters, givens, lr_mult)
+        if isinstance(self._strategy, Sync) and self._world.size > 1:
+            self._curvature.join(self._world)
+
+    def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.floating, np.floating]:
+        """Update the factors and take a step. Returns this rank's loss from before it, and the gradient's norm."""
+        fed, before = self._feed(arrays), self.steps
+        rows = rows_of(fed)
+        share = rows if weight is None else _checks.real("weight", weight)
+        if rows:
+            self._engine().parts.objective.check(fed)
+        # A GPU would multiply in TF32, whose error the small eigenvalues magnify.
+        with jax.default_matmul_precision("highest"):
+            try:
+                self._curvature.observe(arrays, share if rows else 0)
+                results = super().optimize(arrays, weight)
+            finally:
+                self._curvature.settle(keep=self.steps > before)  # A step that is dropped changes nothing.
+        self._curvature.complain()
+        return results
+
+    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Take a step for each index of the arrays' extra first axis, and stack the results."""
+        lengths = {len(array) for array in self._feed(arrays, stacked=True) if getattr(array, "ndim", 0)}
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}.")
+        (count,) = lengths
+        self._engine().agree(count, "the number of steps")
+        results, reports = [], []
+        for step in range(count):
+            results.append(self.optimize([array[step] if np.ndim(array) else array for array in arrays], weight))
+            reports.append(self._report)
+        self._report = np.array(reports)
+        losses, norms = map(np.array, zip(*results, strict=True))
+        return losses, norms
+
+    @property
+    def skipped_statistics(self) -> int:
+        """The number of steps whose batch was left out of the factors, for NaN or infinite statistics."""
+        return count_in(self._state.skipped) if self._started else 0
+
+    def _close(self, *, orderly: bool) -> None:
+        if orderly and self._started:
+            self._curvature.close()
+        super()._close(orderly=orderly)
+
+
+class _Method:
+    """The callable rule. It holds no reference to the optimizer, which frees its parameters when it is dropped."""
+
+    __name__ = "K-FAC"
+    state: State
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def __call__(self, grads: Sequence[Variable], params: Sequence[Variable], rate: Variable) -> Pairs:
+        return kfac_updates(grads, params, rate, self.state, self._options)
