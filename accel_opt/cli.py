@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until a command needs them, so that --help is quick."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -36,7 +37,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in [
         click.option("--keys", type=folder, help="A folder from `accel-opt keys`, for a server beyond loopback."),
         click.option("--progress/--no-progress", default=None, help="Draw a progress bar. Default: on a terminal."),
-        click.option("--out", type=folder, help="The run's folder. Default: a new one under runs/."),
+        click.option("--out", type=folder, help="The run's folder. Default: one under runs/, named by the config."),
         click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]..."),
         click.argument("config"),
     ]:
@@ -49,7 +50,13 @@ def _report(summary: dict[str, Any]) -> None:
     result = "" if score is None else f", greedy return {score:.1f}"
     click.echo(f"{summary['status'].capitalize()}: {summary['steps']:,} steps in {summary['seconds']:.1f} s{result}")
     if summary["status"] != "done":
-        sys.exit(_INTERRUPTED)
+        click.echo("The same command resumes it.")
+        raise SystemExit(_INTERRUPTED)  # Every rank is ending in order, which sys.exit would turn into an abort.
+
+
+def _report_finished(folder: Path, summary: dict[str, Any]) -> None:
+    click.echo(f"{folder} holds this run, finished. A larger total_steps extends it, and another --out repeats it.")
+    _report(summary)
 
 
 @main.command()
@@ -63,10 +70,10 @@ def train(
     keys: Path | None,
     connect: str | None,
 ) -> None:
-    """Train from CONFIG, a YAML file or the name of a shipped config."""
+    """Train from CONFIG, a YAML file or the name of a shipped config. The same command again resumes the run."""
     with _plain_errors():
         from accel_opt.experiment import display
-        from accel_opt.experiment.config import load_config
+        from accel_opt.experiment.loading import load_config
 
         settings = load_config(config, overrides)
 
@@ -76,7 +83,11 @@ def train(
     if run.world.rank:
         run.train()
         return
-    click.echo(f"Training on {run.world.size} x {run.world.device.platform}, into {run.folder.path}")
+    if run.finished:
+        _report_finished(run.folder.path, run.train())
+        return
+    resuming = f", from step {run.steps:,}" if run.steps else ""
+    click.echo(f"Training on {run.world.size} x {run.world.device.platform}, into {run.folder.path}{resuming}")
     with display.progress(settings.total_steps, progress) as show:
         summary = run.train(show)
     _report(summary)
@@ -91,16 +102,51 @@ def serve(
     """Hold CONFIG's parameters for `train --connect` workers, until they have taken its total_steps."""
     with _plain_errors():
         from accel_opt.experiment import display
-        from accel_opt.experiment.config import load_config
+        from accel_opt.experiment.loading import load_config
         from accel_opt.experiment.serving import ServedRun
 
         settings = load_config(config, overrides)
         run = ServedRun(settings, Path(config).stem, out, bind, keys)
-    click.echo(f"Serving at {run.address} into {run.folder.path}")
+    if run.finished:
+        _report_finished(run.folder.path, run.serve())
+        return
+    resuming = f", from step {run.steps:,}" if run.steps else ""
+    click.echo(f"Serving at {run.address} into {run.folder.path}{resuming}")
     with display.progress(settings.total_steps, progress) as show:
         summary = run.serve(show)
     click.echo("Workers: {workers_joined} joined, {workers_finished} finished, {workers_lost} lost".format(**summary))
     _report(summary)
+
+
+@main.command("eval")
+@click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--episodes", type=click.IntRange(1), help="Default: the run's eval.episodes.")
+@click.option("--seed", type=click.IntRange(0), help="For the environments. Default: the run's.")
+@click.option("--video", type=click.Path(dir_okay=False, path_type=Path), help="Record one episode, as .mp4 or .gif.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def evaluate(run: Path, episodes: int | None, seed: int | None, video: Path | None, as_json: bool) -> None:
+    """Score the greedy policy of RUN: a run's folder, for its latest checkpoint, or a checkpoint's."""
+    with _plain_errors():
+        from accel_opt.experiment.scoring import score_checkpoint
+
+        result = score_checkpoint(run, episodes, seed, video)
+    if accel_opt.world().rank:
+        return
+    scores = result["eval_returns"]
+    text = (
+        f"Step {result['steps']:,}: greedy return {result['eval_return_mean']:.1f} over {len(scores)} episodes, "
+        f"from {min(scores):.1f} to {max(scores):.1f}"
+    )
+    click.echo(json.dumps(result) if as_json else text + (f"\nRecorded {video}" if video else ""))
+
+
+@main.command()
+def doctor() -> None:
+    """Check the graph library, the devices, MPI and its launcher, and say how to mend what fails."""
+    from accel_opt.experiment.doctor import examine
+
+    if not examine(click.echo):
+        raise SystemExit(1)
 
 
 @main.command()
@@ -117,6 +163,6 @@ def keys(folder: Path) -> None:
 @main.command()
 def configs() -> None:
     """List the shipped configs."""
-    from accel_opt.experiment.config import shipped
+    from accel_opt.experiment.loading import shipped
 
     click.echo("\n".join(sorted(shipped())))

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from accel_opt.experiment.config import load_config, shipped
+from accel_opt.experiment.loading import load_config, shipped
 
 # Enough steps for a few seconds of each agent's rounds.
 STEPS = {"dqn": 400, "a2c": 2400, "ppo": 3072}

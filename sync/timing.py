@@ -16,6 +16,12 @@ def switch(activity: str) -> str:
     return previous
 
 
+def totals() -> dict[str, float]:
+    """A copy of ``spent``, up to this moment."""
+    switch(_current)
+    return dict(spent)
+
+
 class Activity:
     """``with Activity("waiting"):`` books the time inside. For the main thread only."""
 

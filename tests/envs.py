@@ -91,5 +91,13 @@ class Echo(gym.Env):
         return {"action": np.float32(action), "process": np.float32(process)}, 0.0, False, False, {}
 
 
-for _kind in (Counter, Recall, Aim, Lamps, Echo):
+class Wild(Recall):
+    """Ignores its seed."""
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + np.random.default_rng().random(2, np.float32) / 9, *rest
+
+
+for _kind in (Counter, Recall, Aim, Lamps, Echo, Wild):
     gym.register(f"{_kind.__name__}-v0", _kind, disable_env_checker=True)

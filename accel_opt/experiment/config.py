@@ -1,19 +1,17 @@
-"""A run's config: found by path or name, overridden from the command line, and validated."""
+"""The schema of a run's config, and what makes two configs the same run."""
 
 import contextlib
-import importlib.resources
-import typing
-from collections.abc import Iterator, Sequence
+import hashlib
+import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-import pydantic
-
-from accel_opt import _checks
-from accel_opt.experiment import yaml_reader
-from accel_opt.optim.rules import make_rule
 from accel_opt.optim.strategies import Async
 from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Section, Whole
+
+# Where a run computes and what it records. A resumed run may change these.
+_CIRCUMSTANCES = ("checkpoint.", "log.", "eval.", "device", "asynchronous.store")
 
 
 class ConfigError(ValueError):
@@ -39,6 +37,8 @@ class CheckpointSettings(Section):
 class LogSettings(Section):
     every_steps: Count = 2000
     """Steps between rows of `metrics.jsonl`."""
+    tensorboard: bool = False
+    """Also write them for TensorBoard, into the run's `tensorboard/`. Needs the extra of that name."""
 
 
 class EvalSettings(Section):
@@ -81,73 +81,30 @@ class Config(AgentSettings):
         )
         return Async(**self.asynchronous.model_dump(), connect=connect, keys=keys, label=label)
 
+    def essence(self) -> dict[str, Any]:
+        """The values that are not defaults, by dotted key. Keys that a later release adds do not change it."""
+        return _flat(self.model_dump(mode="json", exclude_defaults=True))
 
-def shipped() -> dict[str, Any]:
-    """The configs that come with the package, by name."""
-    try:
-        folder: Any = importlib.resources.files("accel_opt.configs")
-    except ModuleNotFoundError:  # A checkout that is on the path without being installed.
-        folder = Path(__file__).parents[2] / "configs"
-    return {file.name.removesuffix(".yaml"): file for file in folder.iterdir() if file.name.endswith(".yaml")}
+    def _identity(self) -> dict[str, Any]:
+        kept = {key: value for key, value in self.essence().items() if not key.startswith(_CIRCUMSTANCES)}
+        # Single and sync take the same steps, and a run may resume on another number of ranks.
+        return kept | {"strategy": "async" if self.strategy == "async" else None, "total_steps": None}
 
+    def fingerprint(self) -> str:
+        """A hash that stays the same as long as a run could be resumed, or extended."""
+        return hashlib.sha256(json.dumps(self._identity(), sort_keys=True).encode()).hexdigest()
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """``source`` is a path or a shipped config's name; each override is ``dotted.key=value``."""
-    file = Path(source) if Path(source).is_file() else shipped().get(str(source).removesuffix(".yaml"))
-    if file is None:
-        raise ConfigError(f"There is no file {source}. {_checks.unknown('config', str(source), shipped())}")
-    try:
-        data = yaml_reader.parse(file.read_bytes(), str(source))
-        if not isinstance(data, dict):
-            raise ValueError(f"{source} must hold keys and values, such as `total_steps: 100000`.")
-        for override in overrides:
-            _apply(data, override)
-        config = Config.model_validate(data)
-        make_rule(config.optimizer.update_method, config.optimizer.update_method_args)
-    except pydantic.ValidationError as error:
-        raise ConfigError("\n".join(f"{source}: {_describe(item)}" for item in error.errors())) from None
-    except (ValueError, OSError) as error:
-        raise ConfigError(str(error)) from None
-    return config
+    def changes_from(self, earlier: Self) -> dict[str, tuple[Any, Any]]:
+        """The old and new value of each key that keeps a run of ``earlier`` from going on with this config."""
+        before, after = earlier._identity(), self._identity()
+        keys = [key for key in before | after if (key in before, before.get(key)) != (key in after, after.get(key))]
+        keys += ["total_steps"] * (self.total_steps < earlier.total_steps)
+        old, new = (_flat(config.model_dump(mode="json")) for config in (earlier, self))
+        return {key: (old.get(key), new.get(key)) for key in keys}
 
 
-def _apply(data: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    *sections, last = key.strip().split(".")
-    if not (equals and last and all(sections)):
-        raise ValueError(f"The override {override!r} must look like key=value, such as optimizer.learning_rate=1e-3.")
-    for section in sections:
-        if not isinstance(data.get(section) or {}, dict):
-            raise ValueError(f"The override {override!r} looks inside {section!r}, which has no keys.")
-        data[section] = dict(data.get(section) or {})  # A copy, as YAML's aliases may share the original.
-        data = data[section]
-    data[last] = yaml_reader.parse(text, f"The override {override!r}")
-
-
-def sections_in(annotation: Any) -> Iterator[type[Section]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        yield annotation
-    for argument in typing.get_args(annotation):
-        yield from sections_in(argument)
-
-
-def _describe(error: Any) -> str:
-    """One of pydantic's errors, in terms of dotted keys."""
-    section: type[Section] = Config
-    path, rest = [], iter(error["loc"])
-    for part in rest:
-        path.append(str(part))
-        if part in section.model_fields and (inner := list(sections_in(section.model_fields[part].annotation))):
-            # After a key that takes one of several sections, pydantic puts the name of the one chosen.
-            name = next(rest, None) if len(inner) > 1 else None
-            section = next((s for s in inner if name and s.model_fields["name"].annotation == Literal[name]), inner[0])
-    key = ".".join(path)
-    if error["type"] == "extra_forbidden":
-        return _checks.unknown("key", key, [".".join([*path[:-1], name]) for name in section.model_fields])
-    if error["type"] == "missing":
-        return f"{key} is missing."
-    if error["type"].startswith("union_tag"):
-        return f"{key}.name must be a2c, dqn or ppo, not {error['input'].get('name')!r}."
-    message = error["msg"].removeprefix("Value error, ")
-    value = "" if isinstance(error["input"], dict) else f" is {error['input']!r}"
-    return f"{key}{value}: {message}." if key else f"{message}."
+def _flat(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,4 +1,4 @@
-"""Pools what the ranks saw between two rows of the log."""
+"""Pools what the ranks saw between two rows of the log, and where their time went."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -7,19 +7,26 @@ from typing import Any
 from accel_opt.optim.statistics import Statistics
 from accel_opt.rl.sampler import Episode
 from accel_opt.rl.team import Team
+from sync import timing
 from sync.stores import Staleness
 
 
 class Metrics:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._sums: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
+        #: The total and the count of each figure since the last row.
+        self.sums: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
 
     def add(self, figures: Mapping[str, float]) -> None:
         for name, value in figures.items():
-            entry = self._sums[name]
+            entry = self.sums[name]
             entry[0] += float(value)
             entry[1] += 1
+
+    def add_sums(self, sums: Mapping[str, Sequence[float]]) -> None:
+        for name, (total, count) in sums.items():
+            self.sums[name][0] += total
+            self.sums[name][1] += count
 
     def add_episodes(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
@@ -29,13 +36,40 @@ class Metrics:
         """Means over all that the team added since the last row. Without an episode, theirs are None."""
         sums: dict[str, float] = collections.defaultdict(float)
         counts: dict[str, int] = collections.defaultdict(int)
-        for member in self._team.gather(self._sums, "the log"):
+        for member in self._team.gather(self.sums, "the log"):
             for name, (total, count) in member.items():
                 sums[name] += total
                 counts[name] += count
-        self._sums.clear()
+        self.sums.clear()
         means = {name: total / counts[name] for name, total in sums.items()}
         return {"episodes": counts["return_mean"], "return_mean": None, "length_mean": None} | means
+
+
+class Clock:
+    """A run's seconds by activity, added to those of its ``earlier`` parts."""
+
+    def __init__(self, earlier: Mapping[str, float] | None = None) -> None:
+        self._banked = dict.fromkeys(timing.spent, 0.0) | dict(earlier or {})
+        self._start: dict[str, float] | None = None
+
+    def start(self) -> None:
+        self._start = timing.totals()
+
+    def stop(self) -> None:
+        self._banked, self._start = self._spent(), None
+
+    def _spent(self) -> dict[str, float]:
+        if self._start is None:
+            return self._banked
+        return {name: self._banked[name] + now - self._start[name] for name, now in timing.totals().items()}
+
+    @property
+    def seconds(self) -> float:
+        return sum(self._spent().values())
+
+    def mean_over(self, team: Team) -> dict[str, float]:
+        members = team.gather(self._spent(), "the times")
+        return {name: sum(member[name] for member in members) / len(members) for name in members[0]}
 
 
 def norms_by_name(statistics: Statistics) -> dict[str, float]:

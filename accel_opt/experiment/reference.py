@@ -4,7 +4,8 @@ import json
 import typing
 from collections.abc import Iterator
 
-from accel_opt.experiment.config import Config, sections_in
+from accel_opt.experiment.config import Config
+from accel_opt.experiment.loading import sections_in
 from accel_opt.rl.settings import Section
 
 _INTRODUCTION = """# Config keys

@@ -1,75 +1,158 @@
 """A run's folder: config.yaml, metrics.jsonl, checkpoints/ and summary.json."""
 
+import contextlib
 import itertools
 import json
 import math
-import os
-import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
-import safetensors.numpy
 
 from accel_opt.experiment import yaml_reader
+from accel_opt.experiment.checkpoints import Checkpoints
 from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.experiment.files import flush_to_disk, is_locked, try_lock, write_atomically
+from accel_opt.experiment.loading import validate
+from accel_opt.experiment.tensorboard_log import TensorboardLog
 
-#: The version of the summary, the metrics and the checkpoints. The config has its own.
+__all__ = ["RunFolder", "write_atomically"]
+
+#: The version of the summary and the metrics. The config and the checkpoints have their own.
 FORMAT = 1
 
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a kill or a full disk, ``path`` is either as it was or complete."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+Record = dict[str, Any]
 
 
-def _plain(record: dict[str, Any]) -> dict[str, Any]:
+def _plain(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
-    values = {key: value.item() if isinstance(value, np.generic) else value for key, value in record.items()}
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class RunFolder:
+    """Anyone may read one. Only the process that has claimed it writes the config and the log."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
+        self._lock: IO[bytes] | None = None
+        self._made: list[Path] = []
+        self._board: TensorboardLog | None = None
 
     @classmethod
-    def create(cls, out: Path | None, name: str, config: Config) -> Self:
-        """Claim ``out``, or else a new folder under runs/. A folder that holds a run is never written over."""
-        stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    def claim(cls, out: Path | None, name: str, config: Config) -> Self:
+        """Lock ``out``; or else the first folder for this config under runs/ that is not in use."""
+        stem = f"runs/{name}-{config.fingerprint()[:8]}"
         for path in [out] if out else (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1)):
+            folder = cls(path)
             try:
+                folder._made = [step for step in (path, *path.parents) if not step.exists()]
                 path.mkdir(parents=True, exist_ok=True)
-                with (path / "config.yaml").open("x", encoding="utf-8") as file:
-                    file.write(yaml_reader.dump(config.model_dump(mode="json")))
-                (path / "checkpoints").mkdir(exist_ok=True)
-                (path / "metrics.jsonl").touch()
+                folder._lock = try_lock(path / ".lock")
             except OSError as error:
-                if not (isinstance(error, FileExistsError) and path.is_dir()):
-                    raise ConfigError(f"Cannot write the run to {path}: {error}. Choose another --out.") from None
-            else:
-                return cls(path)
-        raise ConfigError(f"{out} already holds a run. Choose another --out, or remove it.")
+                raise ConfigError(f"Cannot write the run to {path}: {error}. Choose another --out.") from None
+            try:
+                obstacle = folder._obstacle(config)
+            except BaseException:
+                folder.release()
+                raise
+            if not obstacle:
+                return folder
+            folder.release()
+        raise ConfigError(obstacle)
 
-    def log(self, row: dict[str, Any]) -> None:
+    def _obstacle(self, config: Config) -> str | None:
+        if not self._lock:
+            return f"{self.path} is in use by a run that is still going. Wait for it, or choose another --out."
+        if not (self.path / "config.yaml").exists():
+            if strays := [name for name in ("metrics.jsonl", "summary.json") if (self.path / name).exists()]:
+                return f"{self.path} holds {strays[0]} but no config.yaml. Choose another --out."
+            return None
+        if changes := config.changes_from(self.config()):
+            lines = "".join(f"\n  {key}: {old!r} there, {new!r} now" for key, (old, new) in changes.items())
+            return f"{self.path} holds a run with another config:{lines}\nNothing was changed. Choose another --out."
+        return None
+
+    def release(self) -> None:
+        """Unlock it. A folder that was made for a run that never began is removed."""
+        if self._board:
+            self._board.close()
+            self._board = None
+        if not self._lock:
+            return
+        with contextlib.suppress(OSError):
+            if not (self.path / "config.yaml").exists():
+                (self.path / ".lock").unlink()
+                for folder in self._made:
+                    folder.rmdir()
+        self._lock.close()
+        self._lock = None
+
+    def is_running(self) -> bool:
+        return is_locked(self.path / ".lock")
+
+    def config(self) -> Config:
+        file = self.path / "config.yaml"
+        try:
+            return validate(yaml_reader.read(file), str(file))
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+
+    def finished(self, config: Config) -> Record | None:
+        """The summary, if nothing is left to do for ``config``."""
+        summary = self.summary()
+        return summary if summary and summary["status"] == "done" and summary["steps"] >= config.total_steps else None
+
+    def begin(self, config: Config, steps: int) -> None:
+        """Make the folder that of a run at ``steps``. Later rows of the log go, as the run will write them again."""
+        rows = [row for row in self.rows() if row["steps"] <= steps]
+        if config.log.tensorboard:
+            self._board = TensorboardLog(self.path / "tensorboard", rows)
+        (self.path / "summary.json").unlink(missing_ok=True)
+        write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump(mode="json")).encode())
+        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+        self.checkpoints.folder.mkdir(exist_ok=True)
+        self.checkpoints.go_back_to(steps)
+
+    def log(self, row: Record) -> None:
+        row = _plain(row)
         with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(_plain(row)) + "\n")
+            file.write(json.dumps(row) + "\n")
+        if self._board:
+            self._board.add(row)
 
-    def save_checkpoint(self, steps: int, tensors: dict[str, np.ndarray], keep: int) -> None:
-        folder = self.path / "checkpoints"
-        data = safetensors.numpy.save(tensors, {"format": str(FORMAT), "steps": str(steps)})
-        write_atomically(folder / f"step_{steps:012d}.safetensors", data)
-        for old in sorted(folder.glob("step_*.safetensors"))[:-keep]:
-            old.unlink()
+    def flush_log(self) -> None:
+        """Before a checkpoint, since the rows up to it will not be written again."""
+        flush_to_disk(self.path / "metrics.jsonl")
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def rows(self) -> list[Record]:
+        """The log, without any line that a kill has torn."""
+        return list(self._rows()) if (self.path / "metrics.jsonl").exists() else []
+
+    def _rows(self) -> Iterator[Record]:
+        with (self.path / "metrics.jsonl").open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    if isinstance(row := json.loads(line), dict) and "steps" in row:
+                        yield row
+
+    def summary(self) -> Record | None:
+        """None while the run is going, and after it was killed."""
+        try:
+            summary = json.loads((self.path / "summary.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        if not isinstance(summary, dict) or "status" not in summary:
+            return None
+        if summary.get("format", FORMAT) != FORMAT:
+            raise ConfigError(f"{self.path} has format {summary['format']}; this release reads {FORMAT}. Upgrade it.")
+        return summary
+
+    def write_summary(self, summary: Record) -> None:
         text = json.dumps({"format": FORMAT} | _plain(summary), indent=2) + "\n"
         write_atomically(self.path / "summary.json", text.encode())

@@ -2,16 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from accel_opt.experiment.config import Config
+from accel_opt.experiment.run_folder import Record
 from accel_opt.rl.agents import Agent
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.team import Team
-
-Record = dict[str, Any]
 
 
 def params_sha256(arrays: Iterable[np.ndarray]) -> str:

@@ -1,53 +1,61 @@
 """The run loop: rounds of acting and learning, with logs, checkpoints and a final evaluation."""
 
 import contextlib
+import logging
 import secrets
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import Config, ConfigError, setting_up
-from accel_opt.experiment.metrics import Metrics, norms_by_name, staleness_figures
-from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.experiment.metrics import Clock, Metrics, norms_by_name, staleness_figures
+from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
-from accel_opt.experiment.summary import Record, greedy_scores, params_sha256, summarize
+from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
 from accel_opt.optim.strategies import Async
 from accel_opt.rl.agents import AGENTS
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.settings import MOST_STEPS
+from accel_opt.rl.state import State, inside, nested
 from accel_opt.rl.team import Stream, Team, derive_seed
 from sync import world
 
 # A rank that is told to stop adds this to the count of steps, which every rank reads under every strategy.
-_STOP = 1 << 44
+_STOP = 2 * MOST_STEPS
+
+logger = logging.getLogger("accel_opt")
 
 
 class Run:
     """One rank's part in a training run, or with ``connect`` that of a standalone worker.
 
-    Whatever is wrong with the config shows before a folder is made.
+    Making one goes on from the folder's latest checkpoint. Whatever is wrong with the config shows before anything
+    in the folder changes.
+
+    Attributes:
+        finished: The summary, if the folder holds this run complete. There is then no agent.
     """
 
     def __init__(
         self, config: Config, name: str, out: Path | None = None, connect: str | None = None, keys: Path | None = None
     ) -> None:
         self.config, self.world, self.steps = config, world(), 0
-        self._seconds, self._standalone = 0.0, connect is not None
-        with setting_up():
-            strategy = self._strategy(connect, keys)
-            self._asynchronous = isinstance(strategy, Async)
-            # A standalone worker needs its seeds before the server can number it.
-            number = secrets.randbits(40) if connect else self.world.rank
-            self.team = Team(None if self._asynchronous else self.world, number)
-            self.world.use_device(config.device)
-            self.team.require_enough(config.env.count, "env.count")
-            seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n) for n in self.team.share(config.env.count)]
-            self.sampler = Sampler(make_groups(config.env, seeds))
-            self.agent = AGENTS[config.agent.name](config, self.sampler.spaces, self.team)
-            self.agent.start(strategy)
-        path = str(RunFolder.create(out, name, config).path) if self.world.rank == 0 else None
-        self.folder = RunFolder(Path(self.world.gather(path, name="the run's folder")[0]))
+        self._standalone, self._clock = connect is not None, Clock()
+        self.folder = RunFolder(Path())
+        try:
+            with setting_up():
+                strategy = self._strategy(connect, keys)
+                path, self.finished, latest = self._on_rank_0(self._claim, out, name)
+                if self.world.rank:
+                    self.folder = RunFolder(Path(path))
+                if not self.finished:
+                    self._set_up(strategy, latest and Checkpoint(Path(latest[0]), latest[1]))
+        except BaseException:
+            self.folder.release()
+            raise
 
     def _strategy(self, connect: str | None, keys: Path | None) -> Async | str | None:
         name, size = self.config.strategy, self.world.size
@@ -61,64 +69,164 @@ class Run:
             raise ConfigError(f"strategy is single, but there are {size} ranks. Use sync or async.")
         return None if name == "auto" else name
 
+    def _on_rank_0(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Its result, or its error, on every rank."""
+        result = problem = None
+        try:
+            with setting_up():
+                result = None if self.world.rank else function(*arguments)
+        except ConfigError as error:
+            problem = str(error)
+        result, problem = self.world.gather([result, problem], name="the run's folder")[0]
+        if problem:
+            raise ConfigError(problem)
+        return result
+
+    def _claim(self, out: Path | None, name: str) -> list[Any]:
+        self.folder = folder = RunFolder.claim(out, name + "-worker" * self._standalone, self.config)
+        if self._standalone:  # Its server knows where the run stands.
+            return [str(folder.path), None, None]
+        finished = folder.finished(self.config)
+        latest = None if finished else folder.checkpoints.latest()
+        return [str(folder.path), finished, latest and [str(latest.path), latest.manifest]]
+
+    def _set_up(self, strategy: Any, checkpoint: Checkpoint | None) -> None:
+        config, self._asynchronous = self.config, isinstance(strategy, Async)
+        # A standalone worker needs its seeds before the server can number it.
+        number = secrets.randbits(40) if self._standalone else self.world.rank
+        self.team = Team(None if self._asynchronous else self.world, number)
+        self.world.use_device(config.device)
+        self.team.require_enough(config.env.count, "env.count")
+        self._envs, self._metrics = self.team.share(config.env.count), Metrics(self.team)
+        # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
+        start = [checkpoint.steps] if checkpoint and not checkpoint.has("env_0") else []
+        seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *start) for n in self._envs]
+        self.sampler = Sampler(make_groups(config.env, seeds))
+        self.agent = AGENTS[config.agent.name](config, self.sampler.spaces, self.team)
+        self.agent.start(strategy)
+        if checkpoint:
+            self._restore(checkpoint)
+        self._saved = checkpoint and checkpoint.steps
+        self.agent.optimizer.tally(0 if self.world.rank else self.steps)
+        if self._standalone:
+            self.steps = self.agent.optimizer.tally(0)
+        self._on_rank_0(self.folder.begin, config, self.steps)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        agent, team, self.steps = self.agent, self.team, checkpoint.steps
+        self._clock = Clock(checkpoint.manifest["time"])
+        agent.load_state_dict(checkpoint.read("team"))
+        if not checkpoint.has("env_0"):
+            return agent.load_random_state({}, self.steps)
+        ranks = checkpoint.manifest["ranks"]
+        own = [checkpoint.read(f"rank_{rank}") for rank in range(team.number, ranks, team.size)]
+        agent.load_random_state(own[0]["random"] if ranks == team.size else {}, self.steps)
+        for state in own:
+            self._metrics.add_sums(state["metrics"])
+        games = []
+        for env, index in enumerate(self._envs):
+            state = checkpoint.read(f"env_{index}")
+            agent.load_env_state(env, inside("agent", state))
+            games.append(inside("game", state))
+        for env in (lost := self.sampler.restore(games)):
+            agent.cut_short(env)
+        indices = [n for part in team.gather([self._envs[env] for env in lost], "the resumption") for n in part]
+        if indices and self.world.rank == 0:
+            logger.warning(
+                "Environments %s did not come back the same from their seeds and actions, and begin new episodes. "
+                "The run goes on, but will differ from an uninterrupted one.",
+                indices,
+            )
+        return None
+
     def train(self, on_row: Callable[[Record], None] = lambda row: None) -> Record:
         """Train, evaluate, and return the summary. On rank 0, ``on_row`` gets each row of the log."""
         try:
-            with contextlib.closing(self.sampler), stop_requests() as stop, self.agent.optimizer:
-                self._loop(stop, on_row)
-            self.steps = self.agent.optimizer.tally(0) % _STOP  # With the other workers' last rounds.
-            self._checkpoint()
-            summary = self._conclude()
+            return self.finished or self._train(on_row)
         except BaseException as error:
             # Any rank writes this, as the job ends before rank 0 could hear of it.
-            failed = summarize("failed", self.steps, self.world.size, self._seconds)
+            failed = summarize("failed", self.steps, self.world.size, self._clock.seconds)
             with contextlib.suppress(OSError):
                 self.folder.write_summary(failed | {"error": f"{type(error).__name__}: {error}"})
             raise
+        finally:
+            self.folder.release()
+
+    def _train(self, on_row: Callable[[Record], None]) -> Record:
+        optimizer = self.agent.optimizer
+        with contextlib.closing(self.sampler), stop_requests() as stop, optimizer:
+            self._loop(stop, on_row)
+            if self._asynchronous:
+                optimizer.close()
+                self.steps = optimizer.tally(0) % _STOP  # With the other workers' last rounds.
+            self._save()
+        summary = self._conclude()
         if self.world.rank == 0:
             self.folder.write_summary(summary)
+        self.world.barrier(name="the end of the run")
         return summary
 
     def _loop(self, stop: list[int], on_row: Callable[[Record], None]) -> None:
-        config, agent, metrics = self.config, self.agent, Metrics(self.team)
-        optimizer, start, stopping = agent.optimizer, time.perf_counter(), False
-        self.steps = optimizer.tally(0) % _STOP  # A worker may join late.
+        config, agent, metrics, optimizer = self.config, self.agent, self._metrics, self.agent.optimizer
+        stopping = self.steps >= config.total_steps
+        self._clock.start()
         while not stopping:
             before, figures = self.steps, agent.run_round(self.sampler, self.steps)
             metrics.add(figures)
             metrics.add_episodes(self.sampler.take_episodes())
             if config.optimizer.statistics and "loss" in figures:
                 metrics.add(norms_by_name(optimizer.statistics()))
-            leaving = bool(stop) and self._standalone  # The others go on without it.
-            tally = optimizer.tally(agent.round_length * agent.n_envs + _STOP * (bool(stop) and not leaving))
-            self.steps, self._seconds = tally % _STOP, time.perf_counter() - start
-            stopping = leaving or tally >= config.total_steps
+            asked = bool(stop)
+            leaving = asked and self._standalone  # The others go on without it.
+            tally = optimizer.tally(agent.round_length * agent.n_envs + _STOP * (asked and not leaving))
+            self.steps, stopping = tally % _STOP, leaving or tally >= config.total_steps
 
-            if stopping or periods_passed(before, self.steps, config.log.every_steps):
+            if self.steps >= config.total_steps or periods_passed(before, self.steps, config.log.every_steps):
                 row = self._counts() | metrics.take_row()
                 if self.world.rank == 0:
                     self.folder.log(row)
                     on_row(row)
             if not stopping and periods_passed(before, self.steps, config.checkpoint.every_steps):
-                self._checkpoint()
+                try:
+                    self._save()
+                except OSError as error:  # Stopping would save nothing, and there may be room by the next time.
+                    if self.world.rank == 0:
+                        logger.warning("%s The run goes on.", error)
+        self._clock.stop()
 
     def _counts(self) -> Record:
         optimizer = self.agent.optimizer
         counts = {
             "steps": self.steps,
-            "seconds": round(self._seconds, 3),
+            "seconds": round(self._clock.seconds, 3),
             "updates": optimizer.steps,
             "skipped_updates": optimizer.skipped_steps,
         }
         return counts | staleness_figures(optimizer.staleness) if self._asynchronous else counts
 
-    def _checkpoint(self) -> None:
+    def _save(self) -> None:
+        """Asynchronous workers never stand still together, so rank 0 saves the central state alone."""
+        if self._saved == self.steps or (self._asynchronous and self.world.rank):
+            return
+        notes = {"ranks": self.world.size, "time": self._clock.mean_over(self.team)}
+        parts = self._parts(self.agent.state_dict())
+        self.folder.checkpoints.save(self.steps, parts, notes, self.team, self.config.checkpoint.keep)
+        self._saved = self.steps
+
+    def _parts(self, common: State) -> Iterator[tuple[str, State]]:
         if self.world.rank == 0:
-            self.folder.save_checkpoint(self.steps, self.agent.state_dict(), self.config.checkpoint.keep)
+            self.folder.flush_log()
+            yield "team", common
+        if not self._asynchronous:
+            yield f"rank_{self.world.rank}", {"random": self.agent.random_state(), "metrics": self._metrics.sums}
+            for env, index in enumerate(self._envs):
+                game, learned = self.sampler.env_state(env), self.agent.env_state(env)
+                yield f"env_{index}", nested("game", game) | nested("agent", learned)
 
     def _conclude(self) -> Record:
         digest = params_sha256(param.get_value() for param in self.agent.network.get_params())
         self.world.require_same(digest, name="the final parameters")
-        done = self.steps >= self.config.total_steps
-        summary = summarize("done" if done else "interrupted", self.steps, self.world.size, self._seconds, digest)
-        return summary | greedy_scores(self.agent, self.config, Team(self.world, self.world.rank)) if done else summary
+        done, everyone = self.steps >= self.config.total_steps, Team(self.world, self.world.rank)
+        time = self._clock.mean_over(everyone)
+        summary = summarize("done" if done else "interrupted", self.steps, everyone.size, sum(time.values()), digest)
+        return summary | {"time": time} | (greedy_scores(self.agent, self.config, everyone) if done else {})

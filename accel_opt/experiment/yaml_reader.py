@@ -9,49 +9,106 @@ from typing import Any
 
 import yaml
 
+from accel_opt.rl.settings import NUMBER, read_number
+
+MOST_BYTES = 128 * 1024
+DEEPEST = 32
+#: Counted as if every alias were written out.
+MOST_VALUES = 100_000
+
 _TAG = "tag:yaml.org,2002:"
-_DIGITS = "[0-9]+(?:_[0-9]+)*"
+
+
+def _refuse(problem: str, mark: Any) -> Exception:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self._depth = 0
+        #: The values in each finished node, and how deep they lie.
+        self._extents: dict[Any, tuple[int, int]] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        too_deep = _refuse(f"values are nested more than {DEEPEST} deep", mark)
+        if self._depth >= DEEPEST:
+            raise too_deep
+        self._depth += 1
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            inner = [self._extents[child] for child in self._children(node)]
+            self._extents[node] = 1 + sum(size for size, _ in inner), 1 + max((deep for _, deep in inner), default=0)
+        elif node not in self._extents:
+            raise _refuse("an alias lies inside its own anchor", mark)
+        size, depth = self._extents[node]
+        if size > MOST_VALUES:
+            raise _refuse(f"aliases expand to more than {MOST_VALUES:,} values", mark)
+        if self._depth + depth > DEEPEST:
+            raise too_deep
+        return node
+
+    @staticmethod
+    def _children(node: Any) -> list[Any]:
+        if not isinstance(node, yaml.MappingNode):
+            return node.value if isinstance(node, yaml.SequenceNode) else []
         seen = set()
         for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                problem = (
-                    f"the key {key.value!r} is repeated" if isinstance(key, yaml.ScalarNode) else "a key must be text"
-                )
-                raise yaml.constructor.ConstructorError(None, None, problem, key.start_mark)
+            if not isinstance(key, yaml.ScalarNode):
+                raise _refuse("a key must be text", key.start_mark)
+            if key.value in seen:
+                raise _refuse(f"the key {key.value!r} is repeated", key.start_mark)
             seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return [part for pair in node.value for part in pair]
 
 
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that this reader or PyYAML's own would take for something else."""
 
+    def represent_data(self, data: Any) -> Any:
+        return super().represent_data(float(data) if isinstance(data, float) else data)
+
 
 for _name, _pattern in {
     "null": "~|null|Null|NULL|",
     "bool": "true|True|TRUE|false|False|FALSE",
-    "int": f"[-+]?{_DIGITS}",
-    "float": rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?",
+    "int": "[-+]?[0-9]+(?:_[0-9]+)*",
+    "float": NUMBER,
     "merge": "<<",
 }.items():
     for _kind in (_Loader, _Dumper):
         _kind.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)
-_Loader.add_constructor(_TAG + "int", lambda loader, node: int(node.value))  # 010 is ten, not eight.
+for _name in ("int", "float"):
+    _Loader.add_constructor(_TAG + _name, lambda loader, node: read_number(node.value))  # 010 is ten, not eight.
+
+
+def read(file: Any) -> Any:
+    """The data in a path, or in a package's resource."""
+    try:
+        with file.open("rb") as stream:
+            return parse(stream.read(MOST_BYTES + 1), str(file))
+    except OSError as error:
+        raise ValueError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def parse(text: str | bytes, source: str) -> Any:
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"{source} is larger than the limit of {MOST_BYTES // 1024} KiB.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{source}{line}: {error.problem}.") from None
+        hint = " YAML takes spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise ValueError(f"{source}{line}: {cause}.{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{source} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}.") from None
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}.") from None
 
 
 def dump(data: Any) -> str:

@@ -9,9 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from accel_opt import _checks
+from accel_opt.graph import lib
+from accel_opt.optim import state_dict
 from accel_opt.optim.central_rule import CentralRule
+from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import make_rule
 from accel_opt.optim.strategies import Async
+from accel_opt.optim.vector import Layout
 from sync.stores.access import ServerKeys
 from sync.stores.server import Server, ServerSummary
 
@@ -24,6 +28,7 @@ class ParameterServer:
 
     Args:
         parameters: The initial values, in the order of the workers' parameters. All are float32, or all float64.
+        names: The parameters' names, which make ``state_dict`` that of the workers' optimizers.
         update_method: A rule's name. Workers with another rule, or other arguments, are refused.
         update_method_args: The rule's arguments.
         strategy: The workers' options. Its ``store``, ``connect`` and ``keys`` play no part here.
@@ -42,6 +47,7 @@ class ParameterServer:
         parameters: Sequence[np.ndarray],
         *,
         update_method: str,
+        names: Sequence[str] | None = None,
         update_method_args: Mapping[str, Any] | None = None,
         strategy: Async | None = None,
         address: str = "tcp://127.0.0.1:0",
@@ -54,10 +60,13 @@ class ParameterServer:
         if not isinstance(strategy, Async | None):
             raise TypeError(f"A server's strategy must be an Async object, not {strategy!r}.")
         theta, shapes = _flattened(parameters)
-        rule = make_rule(update_method, update_method_args or {})
+        if names is not None and len(names) != len(shapes):
+            raise ValueError(f"There are {len(names)} names for {len(shapes)} parameters.")
+        self._layout = Layout(list(map(lib.shared, map(np.asarray, parameters), names or [""] * len(shapes))))
+        self._rule = rule = make_rule(update_method, update_method_args or {})
         self._until = math.inf if until_tally is None else _checks.count("until_tally", until_tally)
         silence = None if silence is None else _checks.real("silence", silence, positive=True)
-        central = CentralRule(strategy or Async(), rule, shapes, theta.dtype)
+        self._central = central = CentralRule(strategy or Async(), rule, shapes, theta.dtype)
         central.compile()
         rows, clock = central.rows_of(theta, rule.initial_state(np.zeros_like(theta)))
         admitted = None if keys is None else ServerKeys.load(keys)
@@ -93,6 +102,21 @@ class ParameterServer:
     def vector(self) -> np.ndarray:
         """A copy of the central parameters, end to end. During ``run``, call it from ``on_progress`` only."""
         return self._server.store.pull().rows[0]
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """The central state, in an optimizer's format. During ``run``, call it from ``on_progress`` only."""
+        reply, progress = self._server.store.read(), Progress(0, None)
+        progress.steps = reply.counts.steps
+        state = self._central.state_in(reply) or self._rule.initial_state(np.zeros_like(reply.rows[0]))
+        return state_dict.pack(self._layout, self._rule, progress, reply.rows[0], state)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, tally: int = 0) -> None:
+        """Before ``run``: go on from a server's or an optimizer's state dict, and add ``tally`` to the count."""
+        checked, progress = state_dict.validated(state, self.state_dict()), Progress(0, None)
+        slots = self._rule.initial_state(np.zeros(1))
+        rows, clock = self._central.rows_of(*state_dict.unpack(checked, self._layout, self._rule, progress, slots))
+        self._server.store.write(rows, progress.steps, clock)
+        self._server.store.tally(_checks.count("tally", tally, least=0))
 
     def summary(self) -> ServerSummary:
         """The run so far. During ``run``, call it from ``on_progress`` only."""

@@ -1,11 +1,10 @@
 """Running means and variances, pooled over ranks."""
 
-from typing import Any
-
 import numpy as np
 
 from accel_opt.graph import T, lib
 from accel_opt.graph.library import Variable
+from accel_opt.rl.state import State
 from accel_opt.rl.team import Team
 
 _CLIP = 10.0
@@ -32,8 +31,11 @@ class Moments:
     def deviation(self) -> np.ndarray:
         return np.sqrt(self.variance + _EPSILON)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"count": np.array(self.count), "mean": np.array(self.mean), "variance": np.array(self.variance)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.count, self.mean, self.variance = int(state["count"]), state["mean"], state["variance"]
 
 
 class ObservationNormalizer:
@@ -50,6 +52,10 @@ class ObservationNormalizer:
         self.moments.update(observations.reshape(-1, *self.moments.mean.shape))
         self._statistics.set_value(self._stacked(), borrow=True)
 
+    def load_state_dict(self, state: State) -> None:
+        self.moments.load_state_dict(state)
+        self._statistics.set_value(self._stacked(), borrow=True)
+
     def __call__(self, observations: Variable) -> Variable:
         return T.clip((observations - self._statistics[0]) / self._statistics[1], -_CLIP, _CLIP)
 
@@ -59,13 +65,13 @@ class RewardNormalizer:
 
     def __init__(self, n_envs: int, gamma: float, team: Team) -> None:
         self.moments = Moments((), team)
-        self._gamma, self._sums = gamma, np.zeros(n_envs)
+        self._gamma, self.sums = gamma, np.zeros(n_envs)
 
     def __call__(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
         """Both arguments are (time, environment)."""
         sums = np.empty(rewards.shape)
         for t, reward in enumerate(rewards):
-            sums[t] = self._gamma * self._sums + reward
-            self._sums = np.where(ended[t], 0, sums[t])
+            sums[t] = self._gamma * self.sums + reward
+            self.sums = np.where(ended[t], 0, sums[t])
         self.moments.update(sums.ravel())
         return np.clip(rewards / self.moments.deviation, -_CLIP, _CLIP)

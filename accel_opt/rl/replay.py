@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel_opt import _checks
+from accel_opt.rl.state import State
 from accel_opt.rl.sum_tree import SumTree
 
 
@@ -179,6 +180,31 @@ class Replay:
         stacks = self._shifted(slots[..., None], np.arange(1 - self._depth, 1))
         return self._frames.take(stacks, axis=0).reshape(*slots.shape, *self._shape)
 
+    def _columns(self) -> dict[str, np.ndarray]:
+        names = ("frames", "actions", "rewards", "terminated", "ended", "ready")
+        return {name: getattr(self, f"_{name}") for name in names}
+
+    def _env_state(self, env: int) -> State:
+        """Views of the part of one environment's ring that has been written."""
+        start, written = self._bases[env], int(self._written[env])
+        ring = {name: column[start : start + min(written, self._ring)] for name, column in self._columns().items()}
+        return ring | {"written": written, "age": int(self._age[env])}
+
+    def _load_env_state(self, env: int, state: State) -> None:
+        """Fill a ring that is still empty."""
+        start = self._bases[env]
+        for name, column in self._columns().items():
+            column[start : start + len(state[name])] = state[name]
+        self._written[env], self._age[env] = state["written"], state["age"]
+        self._count += int(state["ready"].sum())
+
+    def _cut_short(self, env: int) -> None:
+        """End the environment's current episode as a time limit would."""
+        if age := self._age[env]:
+            last = self._bases[env] + (self._written[env] - 2) % self._ring
+            self._ended[last], self._age[env] = True, 0
+            self._open(self._shifted(last, -np.arange(min(age, self._n_step - 1))))
+
 
 class PrioritizedReplay(Replay):
     """Draws in proportion to priority^alpha. A new transition gets the largest priority seen so far."""
@@ -187,7 +213,7 @@ class PrioritizedReplay(Replay):
         self, capacity: int, observation_shape: tuple[int, ...], *, alpha: float = 0.6, **options: Any
     ) -> None:
         super().__init__(capacity, observation_shape, **options)
-        self._alpha, self._largest = _checks.real("alpha", alpha), 1.0
+        self._alpha, self._largest = _checks.real("alpha", alpha), np.float64(1)
         self._tree = SumTree(len(self._ready))
 
     @classmethod
@@ -196,11 +222,22 @@ class PrioritizedReplay(Replay):
 
     def _open(self, slots: np.ndarray) -> None:
         super()._open(slots)
-        self._tree.set(slots, self._largest**self._alpha)
+        self._tree.set(slots, float(self._largest**self._alpha))
 
     def _shut(self, slots: np.ndarray) -> None:
         super()._shut(slots)
         self._tree.set(slots, 0)
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return super()._columns() | {"masses": self._tree.weights}
+
+    def _env_state(self, env: int) -> State:
+        return super()._env_state(env) | {"largest": float(self._largest)}
+
+    def _load_env_state(self, env: int, state: State) -> None:
+        super()._load_env_state(env, state)
+        self._largest = max(self._largest, np.float64(state["largest"]))
+        self._tree.sum_again()
 
     def sample(self, size: int | tuple[int, ...], *, beta: float = 0.4) -> Batch:
         """The weights are probability^−beta, over their maximum in each minibatch (the last axis)."""

@@ -2,11 +2,15 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from accel_opt.rl.envs.interface import Envs
+from accel_opt.rl.envs.interface import Envs, Outcomes, Plans
+from accel_opt.rl.journal import Journal
+from accel_opt.rl.state import State, inside, nested
+from sync import timing
 
 #: (time, which environments, their observations, whether each begins an episode) -> their actions
 Policy = Callable[[int, slice, np.ndarray, np.ndarray], np.ndarray]
@@ -51,35 +55,41 @@ class Sampler:
         ends = list(itertools.accumulate(group.count for group in groups))
         self._groups = list(zip(groups, itertools.starmap(slice, itertools.pairwise([0, *ends])), strict=True))
         self.spaces, self.count = groups[0].spaces, ends[-1]
-        self._observations = np.concatenate([group.reset() for group in groups])
+        self.observations = np.concatenate([group.reset() for group in groups])
         self._first = np.ones(self.count, bool)
         #: The score and length so far of each environment's game.
         self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, int)
         self._episodes: list[Episode] = []
+        self._journal = Journal(self.count)
 
     def collect(self, policy: Policy, steps: int) -> Rollout:
         shape, spaces = (steps, self.count), self.spaces
-        observations = np.empty((steps + 1, *self._observations.shape), spaces.observation_dtype)
+        observations = np.empty((steps + 1, *self.observations.shape), spaces.observation_dtype)
         first = np.empty((steps + 1, self.count), bool)
-        observations[0], first[0] = self._observations, self._first
+        observations[0], first[0] = self.observations, self._first
         actions = np.empty(shape, np.int32) if spaces.discrete else np.empty((*shape, spaces.action_size), np.float32)
         rewards, scores = np.empty(shape, np.float32), np.empty(shape)
-        terminated, truncated, over = (np.empty(shape, bool) for _ in range(3))
+        terminated, truncated, over, reseeded = np.empty((4, *shape), bool)
         finals = {}
+        outer = timing.switch("environment")
         for t in range(steps + 1):
             for group, rows in self._groups:
                 if t:
                     step, at = group.receive(), (t - 1, rows)
                     observations[t, rows], first[t, rows] = step.observations, step.terminated | step.truncated
                     rewards[at], terminated[at], truncated[at] = step.rewards, step.terminated, step.truncated
-                    scores[at], over[at] = step.scores, step.game_over
+                    scores[at], over[at], reseeded[at] = step.scores, step.game_over, step.reseeded
                     for env, final in step.finals.items():
                         finals[t - 1, rows.start + env] = final
                 if t < steps:
+                    timing.switch("inference")
                     actions[t, rows] = policy(t, rows, observations[t, rows], first[t, rows])
+                    timing.switch("environment")
                     group.send(actions[t, rows])
-        self._observations, self._first = observations[-1], first[-1]
+        self.observations, self._first = observations[-1], first[-1]
         self._keep_score(scores, over)
+        self._journal.add(actions, scores, reseeded)
+        timing.switch(outer)
         return Rollout(observations, first, actions, rewards, terminated, truncated, finals)
 
     def _keep_score(self, scores: np.ndarray, over: np.ndarray) -> None:
@@ -94,6 +104,38 @@ class Sampler:
         """The whole games that have ended since the last call."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def env_state(self, env: int) -> State:
+        game = {"score": float(self.scores[env]), "length": int(self.lengths[env]), "first": bool(self._first[env])}
+        return game | {"observation": np.array(self.observations[env])} | nested("journal", self._journal.entry(env))
+
+    def restore(self, states: Sequence[State]) -> list[int]:
+        """Bring back every environment. Returns those that did not come back the same, and begin a new game."""
+        entries = [inside("journal", state) for state in states]
+        outcomes = self._retrace({env: (entry["seeding"], entry["actions"]) for env, entry in enumerate(entries)})
+        lost = []
+        for env, (state, entry) in enumerate(zip(states, entries, strict=True)):
+            observation, score = outcomes[env]
+            # The journal sums in another order.
+            same_score = math.isclose(score, entry["score"], rel_tol=1e-6, abs_tol=1e-6)
+            if same_score and np.array_equal(observation, state["observation"], equal_nan=True):
+                self.observations[env], self._first[env] = observation, state["first"]
+                self.scores[env], self.lengths[env] = state["score"], state["length"]
+            else:
+                entry.update(seeding=entry["seeding"] + 1, actions=entry["actions"][:0], score=0.0)
+                lost.append(env)
+        fresh = self._retrace({env: (entries[env]["seeding"], entries[env]["actions"]) for env in lost})
+        for env, (observation, _) in fresh.items():
+            self.observations[env] = observation
+        self._journal.load(entries)
+        return lost
+
+    def _retrace(self, plans: Plans) -> Outcomes:
+        outcomes: Outcomes = {}
+        for group, rows in self._groups:
+            if own := {env - rows.start: plan for env, plan in plans.items() if rows.start <= env < rows.stop}:
+                outcomes |= {rows.start + n: outcome for n, outcome in group.retrace(own).items()}
+        return outcomes
 
     def close(self) -> None:
         for group, _ in self._groups:

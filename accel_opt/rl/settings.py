@@ -1,5 +1,7 @@
 """The sections of a config that describe an agent. Counts are global, over all ranks."""
 
+import re
+import typing
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -7,16 +9,43 @@ from pydantic import Field
 
 from accel_opt import schedules
 
+MOST_STEPS = 1 << 43
+NUMBER = r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
-def _not_a_bool(value: Any) -> Any:
+
+class _MaybeThousands(float):
+    """Written like 100.000, which in much of the world is a hundred thousand."""
+
+
+def read_number(text: str) -> int | float:
+    if re.fullmatch(r"[-+]?[0-9_]+", text):
+        return int(text)
+    return (_MaybeThousands if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text) else float)(text)
+
+
+def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
+    if not isinstance(value, str):
+        return value
+    if "," in value:
+        raise ValueError("a comma could mark decimals or thousands. Write numbers like 0.5 and 100_000")
+    return read_number(value.strip()) if re.fullmatch(NUMBER, value.strip()) else value
+
+
+def _integer(value: Any) -> Any:
+    if isinstance(value := _number(value), _MaybeThousands):
+        raise ValueError(f"the point in {value:.3f} could mark decimals or thousands. Write counts like 100_000")
     return value
 
 
-_Number = pydantic.BeforeValidator(_not_a_bool)
-Count = Annotated[int, Field(ge=1), _Number]
-Whole = Annotated[int, Field(ge=0), _Number]
+def _switch_or_number(value: Any) -> Any:
+    return value if isinstance(value, bool) else _number(value)
+
+
+_Number, _Integer = pydantic.BeforeValidator(_number), pydantic.BeforeValidator(_integer)
+Count = Annotated[int, Field(ge=1, le=MOST_STEPS), _Integer]
+Whole = Annotated[int, Field(ge=0), _Integer]
 Real = Annotated[float, _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 Weight = Annotated[float, Field(ge=0), _Number]
@@ -32,6 +61,15 @@ def decay(name: str, steps: int) -> schedules.Schedule:
 
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read_none(cls, data: Any) -> Any:
+        """Python's spelling of null, where null is allowed."""
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        optional = [name for name, field in cls.model_fields.items() if type(None) in typing.get_args(field.annotation)]
+        return data | {name: None for name in optional if data.get(name) in ("None", "none")}
 
 
 class WrapperSettings(Section):
@@ -60,7 +98,7 @@ class EnvSettings(Section):
 
     @property
     def is_atari(self) -> bool:
-        return self.id.startswith("ALE/")
+        return self.id.upper().startswith("ALE/")
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -93,7 +131,7 @@ class OptimizerSettings(Section):
     """How it falls to 0 over `total_steps`."""
     update_method: Annotated[str, AnyCase] = "adam"
     """The update rule."""
-    update_method_args: dict[str, bool | float] = {}
+    update_method_args: dict[str, Annotated[bool | float, pydantic.BeforeValidator(_switch_or_number)]] = {}
     """Its arguments."""
     grad_norm_clip: Positive | None = None
     """The largest L2 norm of the gradient."""
@@ -174,7 +212,7 @@ class DqnSettings(Section):
     """The importance weights' exponent at the start. It rises to 1 over `total_steps`."""
     categorical: bool = False
     """Learn a distribution of returns."""
-    atoms: Annotated[int, Field(ge=2)] = 51
+    atoms: Annotated[int, Field(ge=2), _Integer] = 51
     """Its number of points."""
     v_min: Real = -10.0
     """Its lowest point."""

@@ -26,6 +26,11 @@ class SumTree:
             indices = indices // _FAN_OUT
             level.reshape(-1)[indices] = below[indices].sum(axis=-1)
 
+    def sum_again(self) -> None:
+        """Call after writing to ``weights``."""
+        for below, level in zip(self._levels, self._levels[1:], strict=False):
+            level.reshape(-1)[: len(below)] = below.sum(axis=-1)
+
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The index at each fraction of the cumulative weight. It never has weight 0."""
         remaining, nodes, rows = fractions * self.total, np.zeros(len(fractions), np.intp), np.arange(len(fractions))

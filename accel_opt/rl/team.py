@@ -18,6 +18,7 @@ class Stream(enum.IntEnum):
     ACTING = 3
     LEARNING = 4
     NOISE = 5
+    RESUMED = 6
 
 
 def derive_seed(seed: int, stream: Stream, *path: int) -> int:

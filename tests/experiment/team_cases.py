@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_opt.experiment.config import load_config
+from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.metrics import Metrics
 from accel_opt.experiment.training import Run
 from accel_opt.rl.normalization import Moments

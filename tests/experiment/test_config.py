@@ -1,9 +1,16 @@
 import pytest
 
 from accel_opt.experiment import yaml_reader
-from accel_opt.experiment.config import Config, ConfigError, load_config, shipped
+from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.experiment.loading import load_config, shipped
 
 pytestmark = pytest.mark.graphless
+
+
+def doubling(levels, pattern):
+    return "\n".join(
+        ["a0: &a0 {x: 1}", *(f"a{n + 1}: &a{n + 1} {pattern.format(n=n)}" for n in range(levels))]
+    ).encode()
 
 
 @pytest.mark.parametrize("name", sorted(shipped()))
@@ -42,7 +49,10 @@ def test_overrides_are_converted_by_the_schema():
         ("agent.minibatch_size=999", "minibatch_size exceeds the batch"),
         ("seed", "must look like key=value"),
         ("total_steps.x=1", "looks inside 'total_steps'"),
-        ("seed=[1", "override 'seed=\\[1', line 1"),
+        ("seed=[1", "override 'seed=\\[1': its value, line 1"),
+        ("total_steps=100,000", "total_steps is '100,000': a comma could mark"),
+        ("optimizer.learning_rate=0,001", "a comma could mark"),
+        ("total_steps=100.000", "the point in 100.000 could mark"),
     ],
 )
 def test_mistakes_are_named(override, message):
@@ -56,6 +66,18 @@ def test_mistakes_are_named(override, message):
         (b"seed: 1\nseed: 2", "line 2: the key 'seed' is repeated"),
         (b"", "must hold keys"),
         (b"id: caf\xe9", "not UTF-8"),
+        (b"seed: 1\nSeed: 2", "'Seed' is repeated in another spelling"),
+        (b"env: {id: a}\nenv.id: b", "'env.id' is repeated"),
+        (b"env:\n\tid: a", "line 2.*spaces, not tabs"),
+        (b"extends: mine.yaml", "extends itself"),
+        (b"extends: ppo_cartpol", "Did you mean 'ppo_cartpole'"),
+        (b"extends: [" + b"ppo_cartpole, " * 16 + b"]", "limit of 16 files"),
+        (b"a: &a [*a]", "inside its own anchor"),
+        pytest.param(b"#" * 200_000, "limit of 128 KiB", id="size"),
+        pytest.param(b"a: " + b"[" * 50_000, "nested more than 32", id="nesting"),
+        pytest.param(doubling(40, "[*a{n}]"), "nested more than 32", id="nested aliases"),
+        pytest.param(doubling(20, "[*a{n}, *a{n}, *a{n}]"), "more than 100,000 values", id="aliases"),
+        pytest.param(doubling(20, "{{<<: [*a{n}, *a{n}, *a{n}]}}"), "more than 100,000 values", id="merges"),
         (b"seed: !!python/name:os.getcwd", "python/name"),
     ],
 )
@@ -68,3 +90,38 @@ def test_bad_files_are_named(content, message, tmp_path):
 def test_an_unknown_config_suggests_a_shipped_one():
     with pytest.raises(ConfigError, match="Did you mean 'ppo_cartpole'"):
         load_config("ppo_cartpol")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_people_save_it_is_the_same_run(encoding, tmp_path):
+    text = """
+        Extends: PPO_CartPole
+        Total_Steps: "2.5e6"
+        checkpoint.every_steps: 1_000_000
+        Agent: {Name: PPO, Epochs: '3'}
+        optimizer:
+          learning_rate: 1e-4
+          update_method: Adam
+          update_method_args: {Epsilon: "1e-7"}
+          grad_norm_clip: None
+        log:
+    """
+    (tmp_path / "mine.yaml").write_text(text, encoding, newline="\r\n")
+    overrides = ["total_steps=2500000", "checkpoint.every_steps=1000000", "agent.epochs=3"]
+    overrides += [f"optimizer.{change}" for change in ("learning_rate=0.0001", "grad_norm_clip=null")]
+    expected = load_config("ppo_cartpole", [*overrides, "optimizer.update_method_args.epsilon=0.0000001"])
+    assert load_config(tmp_path / "mine.yaml") == expected
+
+
+def test_extends_merges_sections_and_errors_name_the_file_that_set_the_key(tmp_path):
+    (tmp_path / "bases").mkdir()
+    (tmp_path / "bases/wide.yaml").write_text("extends: ppo_cartpole\nnetwork: {hidden: [9]}\nenv.kwargs: {Aa.b: 1}")
+    (tmp_path / "bases/dqn.yaml").write_text("extends: wide.yaml\nagent: {name: dqn, double: true}")
+    (tmp_path / "mine.yaml").write_text("extends: bases/dqn.yaml\nagent: {n_step: 2}\nenv: {count: 5}")
+    config = load_config(tmp_path / "mine.yaml")
+    assert (config.network.hidden, config.env.id, config.env.count) == ([9], "CartPole-v1", 5)
+    assert config.env.kwargs == {"Aa.b": 1}
+    assert config.agent.model_dump(exclude_defaults=True) == {"name": "dqn", "double": True, "n_step": 2}
+    (tmp_path / "bases/wide.yaml").write_text("extends: ppo_cartpole\nenv: {cuont: 3}")
+    with pytest.raises(ConfigError, match="wide.yaml: Unknown key 'env.cuont'. Did you mean 'env.count'"):
+        load_config(tmp_path / "mine.yaml")

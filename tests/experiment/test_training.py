@@ -1,14 +1,15 @@
 import json
 
 import pytest
-import safetensors
+import safetensors.numpy
 from click.testing import CliRunner
 
 from accel_opt.cli import main
-from accel_opt.experiment.config import load_config
+from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.summary import params_sha256
 from accel_opt.experiment.training import Run
+from accel_opt.rl.state import inside
 from tests import ranks
 
 SMALL = ["total_steps=400", "network.hidden=[]", "eval.episodes=2", "log.every_steps=100"]
@@ -30,12 +31,13 @@ def test_the_main_job_learns_on_two_ranks_and_fills_its_folder(tmp_path):
     steps = [row["steps"] for row in rows]
     assert steps == sorted(set(steps)) and steps[-1] == 30_208
     assert load_config(tmp_path / "config.yaml") == load_config(config, overrides)
-    _, last = sorted((tmp_path / "checkpoints").iterdir())
-    with safetensors.safe_open(last, "numpy") as file:
-        assert file.metadata() == {"format": "1", "steps": "30208"}
-        keys = [key for key in file.keys() if key.startswith("optimizer/params/")]  # noqa: SIM118
-        keys.sort(key=lambda key: int(key.split("/")[2].split(":")[0]))
-        assert params_sha256([file.get_tensor(key) for key in keys]) == summary["params_sha256"]
+    _, last = RunFolder(tmp_path).checkpoints.paths()
+    params = inside("optimizer/params", safetensors.numpy.load_file(last / "team.safetensors"))
+    in_order = sorted(params, key=lambda key: int(key.split(":")[0]))
+    assert params_sha256(params[key] for key in in_order) == summary["params_sha256"]
+    time = summary["time"]
+    assert min(time["environment"], time["inference"], time["gradient"]) > 0
+    assert sum(time.values()) == pytest.approx(summary["seconds"])
 
 
 def test_a_seed_decides_the_run_and_statistics_do_not_change_it(tmp_path):
@@ -59,15 +61,6 @@ def test_a_mistake_gets_a_message_and_no_folder(override, named, tmp_path):
     result = CliRunner().invoke(main, ["train", "ppo_cartpole", override, "--out", str(tmp_path / "run")])
     assert result.exit_code == 1 and named in result.output
     assert not list(tmp_path.iterdir())
-
-
-def test_runs_never_share_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    config = load_config("ppo_cartpole")
-    folders = {RunFolder.create(None, "run", config).path for _ in range(3)}
-    assert len(folders) == 3
-    with pytest.raises(ValueError, match="already holds a run"):
-        RunFolder.create(folders.pop(), "run", config)
 
 
 def test_rainbow_updates_on_real_atari_frames(tmp_path):

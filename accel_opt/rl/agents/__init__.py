@@ -1,9 +1,20 @@
 """The built-in agents. None of them knows its strategy."""
 
+import contextlib
+
 from accel_opt.rl.agents.agent import Agent
 from accel_opt.rl.agents.dqn import Dqn
 from accel_opt.rl.agents.policy_gradient import A2c, Ppo
+from accel_opt.rl.envs import make_groups
+from accel_opt.rl.settings import AgentSettings
+from accel_opt.rl.team import Team
 
-__all__ = ["AGENTS", "Agent"]
+__all__ = ["AGENTS", "Agent", "idle_agent"]
 
 AGENTS: dict[str, type[Agent]] = {"a2c": A2c, "dqn": Dqn, "ppo": Ppo}
+
+
+def idle_agent(settings: AgentSettings) -> Agent:
+    """An agent with a network, but neither environments nor an optimizer."""
+    with contextlib.closing(make_groups(settings.env, [0])[0]) as envs:
+        return AGENTS[settings.agent.name](settings, envs.spaces, Team(None))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from accel_opt import schedules
-from accel_opt.graph import RandomStream, T, compile_function
+from accel_opt.graph import T, compile_function
 from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import DqnOptimizer
 from accel_opt.rl import losses
@@ -19,8 +19,9 @@ from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.replay import PrioritizedReplay, Replay
 from accel_opt.rl.sampler import Policy, Sampler
 from accel_opt.rl.settings import AgentSettings, DqnSettings
-from accel_opt.rl.team import Stream, Team, derive_seed
-from sync import world
+from accel_opt.rl.state import State, inside, nested
+from accel_opt.rl.team import Stream, Team
+from sync import timing, world
 
 
 class Dqn(Agent):
@@ -53,7 +54,7 @@ class Dqn(Agent):
     def start(self, strategy: Any) -> None:
         options = self.options
         self.replay = self._make_replay()
-        noise = RandomStream(derive_seed(self.settings.seed, Stream.NOISE, self.team.number)) if options.noisy else None
+        noise = self.graph_stream(Stream.NOISE) if options.noisy else None
         before, after = self._observations("observations"), self._observations("next_observations")
         actions, rewards = T.ivector("actions"), T.fvector("rewards")
         discounts, weights = T.fvector("discounts"), T.fvector("weights")
@@ -125,7 +126,8 @@ class Dqn(Agent):
             self.target_copies += 1
         bursts = periods_passed(before, self._steps, options.train_every)
         if bursts and self._steps >= max(options.learning_starts, options.n_step * self.settings.env.count):
-            return {"epsilon": epsilon, "loss": self._learn(bursts * options.updates, steps)}
+            with timing.Activity("gradient"):
+                return {"epsilon": epsilon, "loss": self._learn(bursts * options.updates, steps)}
         return {"epsilon": epsilon}
 
     def _learn(self, updates: int, steps: int) -> float:
@@ -140,3 +142,24 @@ class Dqn(Agent):
     def greedy_policy(self, n_envs: int) -> Policy:
         act = self._compile_acting(None)
         return lambda t, rows, observations, first: act(observations)
+
+    def state_dict(self) -> State:
+        target = {str(position): param.get_value() for position, param in enumerate(self.target.get_params())}
+        return super().state_dict() | nested("target", target)
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._copy_to_target()  # For the state of a standalone server, which has no target network.
+        for position, value in inside("target", state).items():
+            self.target.get_params()[int(position)].set_value(value)
+
+    def env_state(self, env: int) -> State:
+        # The count goes with the replay: without one, as under async, the agent must warm up again.
+        return nested("replay", self.replay._env_state(env)) | {"team_steps": self._steps}
+
+    def load_env_state(self, env: int, state: State) -> None:
+        self.replay._load_env_state(env, inside("replay", state))
+        self._steps = state["team_steps"]
+
+    def cut_short(self, env: int) -> None:
+        self.replay._cut_short(env)

@@ -19,7 +19,9 @@ from accel_opt.rl.networks import ActorCritic, input_variable
 from accel_opt.rl.normalization import Moments, RewardNormalizer
 from accel_opt.rl.sampler import Policy, Rollout, Sampler
 from accel_opt.rl.settings import AgentSettings, decay
+from accel_opt.rl.state import State, inside, nested
 from accel_opt.rl.team import Stream, Team
+from sync import timing
 
 
 class _PolicyGradient(Agent):
@@ -89,7 +91,8 @@ class _PolicyGradient(Agent):
 
     def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
         rollout, batch = self._batch(sampler)
-        loss, grad_norm = self._learn(batch, steps)
+        with timing.Activity("gradient"):
+            loss, grad_norm = self._learn(batch, steps)
         if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
             self.normalizer.update(rollout.observations[:-1])
         return {"loss": loss, "grad_norm": grad_norm}
@@ -131,6 +134,27 @@ class _PolicyGradient(Agent):
             return actions
 
         return policy
+
+    def state_dict(self) -> State:
+        rewards = self._scale_rewards.moments.state_dict() if self._scale_rewards else {}
+        return super().state_dict() | nested("rewards", rewards)
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        if self._scale_rewards:
+            self._scale_rewards.moments.load_state_dict(inside("rewards", state))
+
+    def env_state(self, env: int) -> State:
+        discounted = float(self._scale_rewards.sums[env]) if self._scale_rewards else 0.0
+        return {"memory": self._state[env], "discounted_rewards": discounted}
+
+    def load_env_state(self, env: int, state: State) -> None:
+        self._state[env] = state["memory"]
+        if self._scale_rewards:
+            self._scale_rewards.sums[env] = state["discounted_rewards"]
+
+    def cut_short(self, env: int) -> None:
+        self.load_env_state(env, {"memory": 0, "discounted_rewards": 0})
 
 
 _ADVANTAGES, _VALID = 3, 5  # Their places in a batch.

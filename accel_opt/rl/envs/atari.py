@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from accel_opt.rl.envs.interface import Spaces, Step
+from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step, nth_seed
 from accel_opt.rl.settings import EnvSettings
 from sync.placement import allowed_cores
 
 _OURS = ("autoreset_mode", "batch_size", "continuous", "grayscale", "life_loss_info")
+# Seeding loads the ROM again, which costs as much as 200 steps. So a game gets a new seed only after this many.
+_STEPS_PER_SEED = 4000
 
 
 class AtariEnvs:
@@ -25,7 +27,7 @@ class AtariEnvs:
             from ale_py.vector_env import AtariVectorEnv
         except ImportError as error:
             raise ValueError(f"The environment {settings.id!r} needs ale-py: install the extra `atari`.") from error
-        named = re.fullmatch(r"ALE/(\w+)-v5", settings.id)
+        named = re.fullmatch(r"ALE/(\w+)-v5", settings.id, re.IGNORECASE)
         games = {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids()}
         if not named or named[1].lower() not in games:
             raise ValueError(f"Unknown Atari environment {settings.id!r} (env.id). They are named like ALE/Pong-v5.")
@@ -35,6 +37,7 @@ class AtariEnvs:
         self._clip = options.pop("reward_clipping", True)
         self._episodic_life = options.pop("episodic_life", True) and training
         self._seeds, self.count = seeds, len(seeds)
+        self._seedings, self._ages = np.zeros(self.count, int), np.zeros(self.count, int)
         try:
             self._env = AtariVectorEnv(
                 games[named[1].lower()], self.count, autoreset_mode="SameStep", reward_clipping=False, **options
@@ -49,6 +52,13 @@ class AtariEnvs:
         self._lives = info["lives"]
         return observations
 
+    def _reseed(self, which: np.ndarray) -> np.ndarray:
+        """Begin new games there, and return the observations of all."""
+        seeds = [nth_seed(self._seeds[n], self._seedings[n]) for n in np.flatnonzero(which).tolist()]
+        observations, info = self._env.reset(seed=np.array(seeds), options={"reset_mask": which})
+        self._lives, self._ages[which] = info["lives"], 0
+        return observations
+
     def send(self, actions: np.ndarray) -> None:
         self._env.send(actions)
 
@@ -59,7 +69,27 @@ class AtariEnvs:
         self._lives = info["lives"]
         finals = {int(n): (info["final_obs"] if over[n] else observations)[n] for n in np.flatnonzero(over | died)}
         rewards = np.sign(scores) if self._clip else scores
-        return Step(observations, rewards, terminated | died, truncated, finals, scores, over)
+        self._ages += 1
+        if (reseeded := over & (self._ages >= _STEPS_PER_SEED)).any():
+            self._seedings += reseeded
+            observations = self._reseed(reseeded)
+        return Step(observations, rewards, terminated | died, truncated, finals, scores, over, reseeded)
+
+    def retrace(self, plans: Plans) -> Outcomes:
+        """The games can only step together, so each starts when it has as many steps to go as the longest."""
+        longest = max(len(actions) for _, actions in plans.values())
+        starts, table = np.full(self.count, -1), np.zeros((longest, self.count), np.int32)
+        for n, (seeding, actions) in plans.items():
+            self._seedings[n], starts[n] = seeding, longest - len(actions)
+            table[starts[n] :, n] = actions
+        scores = np.zeros(self.count)
+        for t in range(longest + 1):
+            if (starting := starts == t).any():
+                observations, scores[starting] = self._reseed(starting), 0
+            if t < longest:
+                observations, rewards, _, _, info = self._env.step(table[t])
+                self._lives, self._ages, scores = info["lives"], self._ages + 1, scores + rewards
+        return {n: (observations[n], float(scores[n])) for n in plans}
 
     def close(self) -> None:
         self._env.close()

@@ -1,6 +1,8 @@
 """What a sampler needs of a group of environments."""
 
 import dataclasses
+import hashlib
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -32,6 +34,20 @@ class Step(NamedTuple):
     #: What is reported, where the learner gets clipped rewards and an episode for each life.
     scores: np.ndarray
     game_over: np.ndarray
+    #: Which environments have just been reset with their next seed.
+    reseeded: np.ndarray
+
+
+#: By environment: the number of a seeding, and the actions to take after it.
+Plans = Mapping[int, tuple[int, np.ndarray]]
+#: By environment: the observation that a plan led to, and the score on the way. NaN if it could not be followed.
+Outcomes = dict[int, tuple[np.ndarray, float]]
+
+
+def nth_seed(seed: int, seeding: int) -> int:
+    """An environment's 31-bit seed for one of its seedings. The first is its own."""
+    digest = hashlib.blake2b(f"{seed} {seeding}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") >> 1 if seeding else seed
 
 
 class Envs(Protocol):
@@ -41,4 +57,5 @@ class Envs(Protocol):
     def reset(self) -> np.ndarray: ...
     def send(self, actions: np.ndarray) -> None: ...
     def receive(self) -> Step: ...
+    def retrace(self, plans: Plans) -> Outcomes: ...
     def close(self) -> None: ...

@@ -15,13 +15,28 @@ from accel_opt.rl.settings import EnvSettings, WrapperSettings
 _MOST_COMBINED_ACTIONS = 4096
 
 
+class _ForgetStickyAction(gym.Wrapper):
+    """MinAtar may repeat an episode's last action in the next, which could then not be played again from its seed."""
+
+    def reset(self, **options: Any) -> Any:
+        self.unwrapped.game.last_action = 0  # type: ignore[attr-defined]
+        return super().reset(**options)
+
+
+def _as_registered(name: str) -> str:
+    alike = [known for known in gym.registry if known.lower() == name.lower()]
+    return alike[0] if len(alike) == 1 else name
+
+
 def make_env(settings: EnvSettings) -> gym.Env:
+    is_minatar = settings.id.lower().startswith("minatar/")
     try:
-        if settings.id.startswith("MinAtar/") and settings.id not in gym.registry:
+        if is_minatar and not any(spec.namespace == "MinAtar" for spec in gym.registry.values()):
             importlib.import_module("minatar.gym").register_envs()
-        env = gym.make(settings.id, **settings.kwargs)  # type: ignore[arg-type]
+        env = gym.make(_as_registered(settings.id), **settings.kwargs)  # type: ignore[arg-type]
     except (gym.error.Error, ImportError, TypeError) as error:
         raise ValueError(f"Cannot make the environment {settings.id!r} (env.id, env.kwargs): {error}") from error
+    env = _ForgetStickyAction(env) if is_minatar else env
     for wrapper in settings.wrappers:
         env = _wrap(env, wrapper)
     if not isinstance(env.observation_space, Box):

@@ -16,7 +16,7 @@ from multiprocessing import connection
 import numpy as np
 from safetensors.numpy import load, save
 
-from accel_opt.rl.envs.interface import Spaces, Step
+from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step
 from accel_opt.rl.envs.local import LocalEnvs
 from accel_opt.rl.settings import EnvSettings
 from sync.launcher import outside_the_job
@@ -84,7 +84,20 @@ class RemoteEnvs:
             for key, value in reply.items()
             if key.isdigit()
         }
-        return Step(observations, rewards, terminated, truncated, finals, rewards, terminated | truncated)
+        ended = terminated | truncated
+        return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended)
+
+    def retrace(self, plans: Plans) -> Outcomes:
+        outcomes = {}
+        for worker, part in zip(self._workers, self._parts, strict=True):
+            for place, n in enumerate(part.tolist()):
+                if n in plans:
+                    seeding, actions = plans[n]
+                    request = {"retrace": np.array([place, seeding]), "actions": np.ascontiguousarray(actions)}
+                    worker.link.send_bytes(save(request))
+                    reply = load(worker.read())
+                    outcomes[n] = reply["observation"], float(reply["score"])
+        return outcomes
 
     def close(self) -> None:
         for worker in self._workers:
@@ -107,8 +120,17 @@ def serve(descriptor: int) -> None:
     while True:
         try:
             link.send_bytes(save(reply))
-            envs.send(load(link.recv_bytes())["actions"])
+            request = load(link.recv_bytes())
         except (EOFError, ConnectionError):
             return envs.close()
-        step = envs.receive()
-        reply = {key: getattr(step, key) for key in _ARRAYS} | {str(n): final for n, final in step.finals.items()}
+        reply = _answer(envs, request)
+
+
+def _answer(envs: LocalEnvs, request: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if "retrace" in request:
+        n, seeding = request["retrace"].tolist()
+        observation, score = envs.retrace({n: (seeding, request["actions"])})[n]
+        return {"observation": observation.copy(), "score": np.array(score)}
+    envs.send(request["actions"])
+    step = envs.receive()
+    return {key: getattr(step, key) for key in _ARRAYS} | {str(n): final for n, final in step.finals.items()}

@@ -1,0 +1,198 @@
+"""From a name or a path to a valid config: ``extends``, overrides, and errors that name the file and the key."""
+
+import importlib.resources
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from accel_opt import _checks
+from accel_opt.experiment import yaml_reader
+from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.optim.rules import make_rule
+from accel_opt.rl.settings import Section
+
+MOST_FILES = 16
+# The keys inside are the user's own, and keep their letter case and their dots.
+_VERBATIM = "kwargs"
+
+#: Which file or override set each dotted key.
+Origins = dict[str, str]
+
+
+def shipped() -> dict[str, Any]:
+    """The configs that come with the package, by name."""
+    try:
+        folder: Any = importlib.resources.files("accel_opt.configs")
+    except ModuleNotFoundError:  # A checkout that is on the path without being installed.
+        folder = Path(__file__).parents[2] / "configs"
+    return {file.name.removesuffix(".yaml"): file for file in folder.iterdir() if file.name.endswith(".yaml")}
+
+
+def find(source: str | Path, beside: Path | None = None) -> Any:
+    """The file at a path, which is relative to the folder ``beside``; or else the shipped config of that name."""
+    path = (beside or Path()) / Path(source).expanduser()
+    file = path if path.is_file() else shipped().get(str(source).lower().removesuffix(".yaml"))
+    if file is None:
+        raise ConfigError(f"There is no file {path}. {_checks.unknown('config', str(source), shipped())}")
+    return file
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """``source`` is a path or a shipped config's name; each override is ``dotted.key=value``."""
+    origins: Origins = {}
+    data = read_config(find(source), origins)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        label = f"The override {override!r}"
+        if not equals:
+            raise ConfigError(f"{label} must look like key=value, such as optimizer.learning_rate=1e-3.")
+        try:
+            origins[assign(data, key, yaml_reader.parse(text, "its value"))] = label
+        except ValueError as error:
+            raise ConfigError(f"{label}: {error}") from None
+    return validate(data, str(source), origins)
+
+
+def read_config(file: Any, origins: Origins | None = None) -> dict[str, Any]:
+    """A file's data, laid over that of the files that it extends."""
+    data: dict[str, Any] = {}
+    for source, layer in _layers(file, (), []):
+        try:
+            _merge(data, _folded(layer), "", source, {} if origins is None else origins)
+        except ValueError as error:
+            raise ConfigError(f"{source}: {error}") from None
+    return data
+
+
+def _layers(file: Any, chain: tuple[Path, ...], opened: list[Path]) -> Iterator[tuple[str, dict[str, Any]]]:
+    path = Path(str(file)).resolve()
+    if path in chain:
+        raise ConfigError(f"{file} extends itself: {' -> '.join(step.name for step in (*chain, path))}.")
+    opened.append(path)
+    if len(opened) > MOST_FILES:
+        raise ConfigError(f"{opened[0]} extends more than the limit of {MOST_FILES} files.")
+    try:
+        data = yaml_reader.read(file)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    if not isinstance(data, dict):
+        raise ConfigError(f"{file} must hold keys and values, such as `total_steps: 100000`.")
+    for value in [data.pop(key) for key in list(data) if str(key).lower() == "extends"]:
+        for parent in value if isinstance(value, list) else [value]:
+            if not isinstance(parent, str):
+                raise ConfigError(f"{file}: extends must be a path or a config's name, or a list of them.")
+            try:
+                found = find(parent, path.parent)
+            except ConfigError as error:
+                raise ConfigError(f"{file}: extends: {error}") from None
+            yield from _layers(found, (*chain, path), opened)
+    yield str(file), data
+
+
+def _parts(key: Any) -> list[str]:
+    parts = str(key).strip().split(".")
+    if not all(parts):
+        raise ValueError(f"{key!r} is not a key. Keys look like optimizer.learning_rate.")
+    lowered = [part.lower() for part in parts]
+    end = lowered.index(_VERBATIM) + 1 if _VERBATIM in lowered else len(parts)
+    return lowered[:end] + parts[end:]
+
+
+def _folded(value: Any) -> Any:
+    """A copy with the keys in lower case, and the dotted ones nested."""
+    if isinstance(value, list):
+        return [_folded(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    data: dict[str, Any] = {}
+    for key, item in sorted(value.items(), key=lambda pair: len(_parts(pair[0]))):  # Sections before their keys.
+        assign(data, key, item, once=True)
+    return data
+
+
+def assign(data: dict[str, Any], key: str, value: Any, *, once: bool = False) -> str:
+    """Set a dotted key, and return it as the schema spells it."""
+    *sections, last = parts = _parts(key)
+    for section in sections:
+        if not isinstance(data.get(section), dict | None):
+            raise ValueError(f"{key} looks inside {section!r}, which has no keys.")
+        data[section] = dict(data.get(section) or {})  # A copy, as YAML's aliases may share the original.
+        data = data[section]
+    if once and last in data:
+        raise ValueError(f"the key {key!r} is repeated in another spelling.")
+    data[last] = value if _VERBATIM in parts else _folded(value)
+    return ".".join(parts)
+
+
+def _merge(data: dict[str, Any], layer: dict[str, Any], prefix: str, source: str, origins: Origins) -> None:
+    for key, value in layer.items():
+        origins[f"{prefix}{key}"] = source
+        if not (isinstance(value, dict) and value):
+            data[key] = value
+            continue
+        below = data.get(key)
+        if not isinstance(below, dict) or (f"{prefix}{key}" == "agent" and _names_differ(below, value)):
+            below = {}
+        data[key] = dict(below)
+        _merge(data[key], value, f"{prefix}{key}.", source, origins)
+
+
+def _names_differ(*sections: dict[str, Any]) -> bool:
+    return len({str(section["name"]).lower() for section in sections if "name" in section}) > 1
+
+
+def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | None = None) -> Config:
+    def origin(key: str) -> str:
+        found = [label for known, label in (origins or {}).items() if f"{key}.".startswith(f"{known}.")]
+        overrides = [label for label in found if label.startswith("The override")]
+        return (overrides or found or [source])[-1]
+
+    try:
+        config = Config.model_validate(data)
+    except pydantic.ValidationError as error:
+        lines = (f"{origin(_locate(item, Config)[0])}: {describe(item, Config)}" for item in error.errors())
+        raise ConfigError("\n".join(lines)) from None
+    try:
+        make_rule(config.optimizer.update_method, config.optimizer.update_method_args)
+    except ValueError as error:
+        raise ConfigError(f"{origin('optimizer.update_method')}: optimizer.update_method: {error}") from None
+    return config
+
+
+def sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from sections_in(argument)
+
+
+def _locate(error: Any, section: type[Section]) -> tuple[str, type[Section]]:
+    """The dotted key of one of pydantic's errors, and the innermost section on the way to it."""
+    path, rest = [], iter(error["loc"])
+    for part in rest:
+        path.append(str(part))
+        if part in section.model_fields and (inner := list(sections_in(section.model_fields[part].annotation))):
+            # After a key that takes one of several sections, pydantic puts the name of the one chosen.
+            name = next(rest, None) if len(inner) > 1 else None
+            section = next((s for s in inner if name and s.model_fields["name"].annotation == Literal[name]), inner[0])
+    return ".".join(path), section
+
+
+def describe(error: Any, root: type[Section]) -> str:
+    """One of pydantic's errors, in terms of dotted keys."""
+    key, section = _locate(error, root)
+    if error["type"] == "extra_forbidden":
+        parent = key.removesuffix(str(error["loc"][-1]))
+        return _checks.unknown("key", key, [parent + name for name in section.model_fields])
+    if error["type"] == "missing":
+        return f"{key} is missing."
+    if error["type"].startswith("union_tag"):
+        kinds = sections_in(root.model_fields[key].annotation)
+        *others, last = sorted(typing.get_args(kind.model_fields["name"].annotation)[0] for kind in kinds)
+        return f"{key}.name must be {', '.join(others)} or {last}, not {error['input'].get('name')!r}."
+    message = error["msg"].removeprefix("Value error, ")
+    value = "" if isinstance(error["input"], dict) else f" is {error['input']!r:.200}"
+    return f"{key}{value}: {message}." if key else f"{message}."

@@ -1,0 +1,79 @@
+"""Scores a saved policy, and records it playing."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accel_opt.experiment.checkpoints import Checkpoint
+from accel_opt.experiment.config import Config, ConfigError, setting_up
+from accel_opt.experiment.run_folder import Record, RunFolder
+from accel_opt.experiment.summary import greedy_scores
+from accel_opt.rl.agents import Agent, idle_agent
+from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs.local import LocalEnvs
+from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.state import inside
+from accel_opt.rl.team import Stream, Team, derive_seed
+from sync import world
+
+_ATARI_STEPS_PER_SECOND = 15
+
+
+def score_checkpoint(path: Path, episodes: int | None, seed: int | None, video: Path | None) -> Record:
+    """``path`` is a run's folder or a checkpoint's. Nothing in it changes."""
+    with setting_up():
+        config, checkpoint = _open(path)
+        evaluation = config.eval.model_copy(update={"episodes": episodes or config.eval.episodes or 1})
+        config = config.model_copy(update={"eval": evaluation, "seed": config.seed if seed is None else seed})
+        state, agent = checkpoint.read("team"), idle_agent(config)
+        if config.env.normalize_observations and not inside("observations", state):
+            raise ConfigError(f"{path} is a server's, and has no observation statistics. Score a worker's folder.")
+        agent.load_policy(state)
+        if video and world().rank == 0:
+            _record(agent, config, video)
+    return {"steps": checkpoint.steps} | greedy_scores(agent, config, Team(world(), world().rank))
+
+
+def _open(path: Path) -> tuple[Config, Checkpoint]:
+    if (path / "manifest.json").exists():
+        return RunFolder(path.resolve().parents[1]).config(), Checkpoint.open(path, ["team"])
+    folder = RunFolder(path)
+    if checkpoint := folder.checkpoints.latest(["team"]):
+        return folder.config(), checkpoint
+    raise ConfigError(f"{path} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
+
+
+def _record(agent: Agent, config: Config, file: Path) -> None:
+    """Film the first of the episodes that are scored."""
+    if file.suffix.lower() not in (".mp4", ".gif"):
+        raise ConfigError(f"--video must end in .mp4 or .gif, and is {file}.")
+    try:
+        import imageio.v2 as imageio
+    except ImportError as error:
+        raise ConfigError("--video needs the extra `video`.") from error
+    sampler, shoot, rate = _camera(config)
+    options: Any = {"fps": rate, "macro_block_size": 2} if file.suffix.lower() == ".mp4" else {"duration": 1000 / rate}
+    with contextlib.closing(sampler):
+        first, policy = shoot(), agent.greedy_policy(1)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        writer: Any = imageio.get_writer(file, **options)
+        with writer:
+            writer.append_data(first)
+            for _ in range(config.eval.max_steps):
+                sampler.collect(policy, 1)
+                if sampler.take_episodes():
+                    break
+                writer.append_data(shoot())
+
+
+def _camera(config: Config) -> tuple[Sampler, Callable[[], np.ndarray], float]:
+    """A sampler of one environment, a function that takes its picture, and the pictures per second."""
+    settings, seeds = config.env, [derive_seed(config.seed, Stream.EVALUATION_ENV, 0)]
+    if settings.is_atari:  # ale-py's vector environment cannot render, so this is what the agent sees.
+        sampler = Sampler(make_groups(settings, seeds, training=False))
+        return sampler, lambda: sampler.observations[0, -1].repeat(4, 0).repeat(4, 1), _ATARI_STEPS_PER_SECOND
+    envs = LocalEnvs(settings.model_copy(update={"kwargs": settings.kwargs | {"render_mode": "rgb_array"}}), seeds)
+    return Sampler([envs]), envs.picture, envs.pictures_per_second

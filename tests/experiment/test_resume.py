@@ -1,0 +1,102 @@
+"""Runs that are stopped, killed or out of disk, on real ranks."""
+
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from accel_opt.experiment.run_folder import RunFolder
+from sync.waiting import poll
+from tests import ranks
+
+pytestmark = pytest.mark.graphless
+
+SIZES = {1: None, 2: 2}
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    """``before/<ranks>`` is as the interruptions left it, and ``after/<ranks>`` as the resumed runs did."""
+    out = tmp_path_factory.mktemp("runs")
+    for size, launched in SIZES.items():
+        status, output = ranks.run(launched, "-m", "tests.experiment.resume_jobs", "interrupt", out / f"after/{size}")
+        assert status != 0 and output.count("The run goes on") == 2 and "Traceback" not in output, output
+    shutil.copytree(out / "after", out / "before")
+    for size, launched in SIZES.items():
+        shutil.copytree(out / f"before/{3 - size}/dqn-term", out / f"after/{size}/dqn-moved")
+        status, output = ranks.run(launched, "-m", "tests.experiment.resume_jobs", "resume", out / f"after/{size}")
+        assert status == 0 and "did not come back" not in output, output
+    return out
+
+
+def untimed(folder):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    summary = RunFolder(folder).summary()
+    return [{k: v for k, v in record.items() if "second" not in k and k != "time"} for record in [*rows, summary]]
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    ("name", "status", "steps"),
+    [
+        ("ppo-term", "interrupted", 768),
+        ("dqn-term", "interrupted", 768),
+        ("ppo-kill", None, 624),
+        ("dqn-kill", None, 624),
+        ("dqn-full", "failed", 624),
+    ],
+)
+def test_a_resumed_run_ends_bit_identical_with_the_same_log(out, size, name, status, steps):
+    before = RunFolder(out / f"before/{size}/{name}")
+    assert ((before.summary() or {}).get("status"), before.checkpoints.latest().steps) == (status, steps)
+    resumed, whole = out / f"after/{size}/{name}", out / f"after/{size}/{name[:3]}-whole"
+    assert untimed(resumed) == untimed(whole) and untimed(whole)[-1]["status"] == "done"
+    ours, theirs = (RunFolder(folder).checkpoints.latest().manifest["parts"] for folder in (resumed, whole))
+    assert ours == theirs  # The hashes of all that a checkpoint holds.
+    assert len(os.listdir(resumed / "checkpoints")) == 3  # noqa: PTH208
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_kill_came_in_the_middle_of_a_save(out, size):
+    [partial] = (out / f"before/{size}/dqn-kill/checkpoints").glob(".step_*912.partial")
+    assert (partial / "env_1.safetensors").exists() and not (partial / "env_2.safetensors").exists()
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_on_other_ranks_each_environment_keeps_its_replay(out, size):
+    folder = RunFolder(out / f"after/{size}/dqn-moved")
+    assert [folder.summary()[key] for key in ("status", "steps", "ranks")] == ["done", 1440, size]
+    assert [row["updates"] for row in folder.rows()] == [
+        row["updates"] for row in untimed(out / "after/1/dqn-whole")[:-1]
+    ]
+    assert folder.checkpoints.paths()[0].name.endswith("912")
+    earlier = RunFolder(out / f"before/{3 - size}/dqn-term").checkpoints.latest()
+    later = type(earlier).open(folder.checkpoints.paths()[0])
+    for env in range(3):
+        old, new = (checkpoint.read(f"env_{env}") for checkpoint in (earlier, later))
+        written = np.arange(old["agent/replay/written"], new["agent/replay/written"]) % 166
+        kept = np.setdiff1d(np.arange(166), written)
+        assert len(kept) > 100 and np.array_equal(old["agent/replay/frames"][kept], new["agent/replay/frames"][kept])
+
+
+def test_a_signal_to_mpirun_saves_and_async_goes_on_from_the_central_state(tmp_path):
+    command = ["-m", "accel_opt", "train", "a3c_cartpole", "network.hidden=[8]", "total_steps=1e9", "--out", tmp_path]
+    folder, reached = RunFolder(tmp_path), [0]
+    for number in (signal.SIGTERM, signal.SIGINT):
+        with ranks.started(2, *command) as process:
+            greeting = process.stdout.readline()
+            assert greeting.startswith("Training") and (f"from step {reached[-1]:,}" in greeting) == bool(reached[-1])
+            rows = len(folder.rows())
+            assert poll(lambda rows=rows: len(folder.rows()) > rows + 1, 60) and folder.is_running()
+            process.send_signal(number)
+            output = process.communicate(timeout=60)[0]
+        checkpoint = folder.checkpoints.latest()
+        assert folder.summary()["status"] == "interrupted" and "Interrupted" in output, output
+        assert checkpoint.steps == folder.summary()["steps"] > reached[-1]
+        assert checkpoint.read("team")["optimizer/steps"] == checkpoint.steps // 40  # An update for each round.
+        reached.append(checkpoint.steps)
+    steps = [row["steps"] for row in folder.rows()]
+    assert steps == sorted(set(steps))

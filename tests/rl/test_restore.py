@@ -1,0 +1,93 @@
+"""Environments and agents brought back from their state, against the same ones going on."""
+
+import contextlib
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from accel_opt.rl.envs import atari, make_groups
+from accel_opt.rl.replay import PrioritizedReplay
+from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.settings import EnvSettings
+from tests.rl.test_agents import make
+
+
+def play(sampler, seed, rounds, steps):
+    rng, spaces = np.random.default_rng(seed), sampler.spaces
+
+    def policy(t, rows, observations, first):
+        size = len(first)
+        return rng.integers(spaces.action_size, size=size) if spaces.discrete else rng.normal(size=(size, 1))
+
+    sampler.take_episodes()
+    return [dataclasses.asdict(sampler.collect(policy, steps)) for _ in range(rounds)], sampler.take_episodes()
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize(
+    ("settings", "rounds", "steps"),
+    [
+        ({"id": "cartpole-v1"}, 300, 1),
+        ({"id": "Pendulum-v1", "workers": 2, "overlap": True}, 3, 90),
+        ({"id": "ALE/Breakout-v5"}, 3, 170),
+    ],
+)
+def test_environments_come_back_mid_episode(settings, rounds, steps, monkeypatch):
+    monkeypatch.setattr(atari, "_STEPS_PER_SEED", 300)
+    with contextlib.ExitStack() as stack:
+        first, second = (
+            stack.enter_context(contextlib.closing(Sampler(make_groups(EnvSettings(**settings), [1, 2, 3]))))
+            for _ in range(2)
+        )
+        play(first, 0, rounds, steps)
+        states = [first.env_state(env) for env in range(3)]
+        assert any(state["journal/seeding"] and len(state["journal/actions"]) for state in states)
+        assert second.restore(states) == []
+        np.testing.assert_equal(play(second, 1, rounds, steps), play(first, 1, rounds, steps))
+        np.testing.assert_equal(second.env_state(2), first.env_state(2))
+
+
+@pytest.mark.graphless
+def test_an_environment_that_ignores_its_seed_begins_anew():
+    first, second = (Sampler(make_groups(EnvSettings(id="tests.envs:Wild-v0"), [1, 2])) for _ in range(2))
+    play(first, 0, 1, 6)
+    assert second.restore([first.env_state(env) for env in range(2)]) == [0, 1]
+    [rollout], episodes = play(second, 0, 1, 4)
+    assert rollout["first"][0].all() and [episode.length for episode in episodes] == [4, 4]
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize("age", [1, 2, 5])
+def test_a_lost_episode_is_in_the_replay_as_if_its_time_had_run_out(age):
+    cut, truncated = (PrioritizedReplay(40, (1,), n_step=3, seed=0) for _ in range(2))
+    for t in range(9):
+        start = t + 100 * (t >= age)
+        for replay, limit in [(cut, False), (truncated, t == age - 1)]:
+            replay.add([[start]], [0], [t], [False], [limit], [[start + 1]])
+        if t == age - 1:
+            cut._cut_short(0)
+    assert len(cut) == len(truncated) == 7
+    np.testing.assert_equal(cut.sample(99), truncated.sample(99))
+
+
+@pytest.mark.parametrize(
+    ("options", "network"),
+    [
+        ({"name": "dqn", "noisy": True, "learning_starts": 16, "train_every": 8}, {}),
+        ({"name": "a2c", "rollout_steps": 3}, {"recurrent": "gru", "recurrent_size": 4}),
+    ],
+)
+def test_noise_and_memory_come_back(options, network):
+    (first, games), (second, copies) = (make("Recall", options, network) for _ in range(2))
+    for steps in range(5):
+        first.run_round(games, steps)
+    second.load_state_dict(first.state_dict())
+    second.load_random_state(json.loads(json.dumps(first.random_state())), 5)
+    copies.restore([games.env_state(env) for env in range(8)])
+    for env in range(8):
+        second.load_env_state(env, first.env_state(env))
+    for steps in range(5, 8):
+        assert second.run_round(copies, steps) == first.run_round(games, steps)
+    np.testing.assert_equal(second.state_dict(), first.state_dict())
