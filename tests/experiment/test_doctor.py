@@ -19,7 +19,5 @@ def test_each_fault_is_named_with_its_mend():
 
 
 def test_a_launcher_of_another_vendor_is_found_out():
-    passed, message = doctor._apart(
-        doctor.check_all_reduce, ["env", "OMPI_COMM_WORLD_SIZE=2", "SLURM_STEP_NUM_TASKS=2"]
-    )
+    passed, message = doctor._apart(doctor.check_all_reduce, ["env", "OMPI_COMM_WORLD_SIZE=2"])
     assert not passed and "MPI sees a job of size 1" in message

@@ -4,10 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-import imageio.v3 as imageio
 import pytest
 from click.testing import CliRunner
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from accel_opt.cli import main
 from accel_opt.experiment.config import ConfigError
@@ -53,6 +51,8 @@ def test_a_finished_run_or_another_config_changes_nothing(folder, overrides, sta
 
 
 def test_a_run_of_format_1_is_extended_and_tensorboard_gets_every_row_once(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     rows = folder.rows()
     result = train(folder, "total_steps=560", "log.tensorboard=true")
     assert result.exit_code == 0 and "from step 400" in result.output, result.output
@@ -98,6 +98,8 @@ def test_runs_at_the_same_time_get_a_folder_each_and_find_it_again(tmp_path, mon
 
 
 def test_eval_repeats_the_final_score_and_films_the_first_episode(folder, tmp_path):
+    import imageio.v3 as imageio
+
     before, scores = contents(folder), folder.summary()["eval_returns"]
     result = command("eval", folder.path, "--json", "--video", tmp_path / "play.mp4")
     assert json.loads(result.output.splitlines()[-1])["eval_returns"] == scores

@@ -6,11 +6,18 @@ import os
 import re
 import signal
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from accel_opt.cli import main
+from accel_opt.experiment.loading import load_config
+from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.experiment.serving import ServedRun
+from accel_opt.rl.state import nested
 from tests import ranks
+
+pytestmark = pytest.mark.graphless
 
 SMALL = ["a3c_cartpole", "network.hidden=[8]", "eval.episodes=2", "log.every_steps=200"]
 
@@ -49,6 +56,15 @@ def test_the_run_finishes_and_says_so_when_one_of_three_workers_is_killed(start,
     summary = json.loads((tmp_path / "server/summary.json").read_text())
     assert (summary["status"], summary["workers_lost"]) == ("done", 1)
     assert summary["steps"] >= 12_000 and summary["updates"] >= 300 and summary["eval_return_mean"] > 0
+
+    saved = RunFolder(tmp_path / "server").checkpoints.latest().read("team")
+    again = ServedRun(
+        load_config(SMALL[0], [*SMALL[1:], "total_steps=1e6"]), "", tmp_path / "server", "tcp://127.0.0.1:0", None
+    )
+    with again._server as extended:
+        assert extended.summary().tally == summary["steps"] and extended.summary().steps == summary["updates"]
+        np.testing.assert_equal(nested("optimizer", extended.state_dict()), saved)
+        assert saved["optimizer/rmsprop/accumulator/0:actor.dense0.W"].all()
 
 
 def test_keys_admit_a_worker_which_fails_when_the_server_is_killed(start, tmp_path):
