@@ -22,6 +22,9 @@ from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.strategies import Single, Sync
 from accel_opt.optim.vector import Layout, parameters_of
 
+_NEEDS_PRECISION = "its step magnifies rounding errors by up to 1/damping"
+_NEEDS_ALL = "its step needs the whole gradient and the same factors on every rank"
+
 
 class KfacOptimizer(A2cOptimizer):
     """One natural-gradient step on a whole batch, within a trust region. The defaults are ACKTR's.
@@ -58,6 +61,8 @@ class KfacOptimizer(A2cOptimizer):
     ) -> None:
         if given := sorted(options.keys() & {"update_method", "update_method_args"}):
             raise TypeError(f"KfacOptimizer takes no {given[0]}: K-FAC is the rule, and its arguments are keywords.")
+        if options.get("compute_dtype"):
+            raise ValueError(f"K-FAC cannot run with compute_dtype: {_NEEDS_PRECISION}. Leave it out.")
         self._options = Options(
             momentum=momentum,
             clip_kl=clip_kl,
@@ -71,12 +76,7 @@ class KfacOptimizer(A2cOptimizer):
         )
         self._patience, self._rule = max_nonfinite, _Method(self._options)
         super().__init__(learning_rate, update_method=self._rule, max_nonfinite=max_nonfinite, **options)
-        if not isinstance(self._strategy, Single | Sync) or getattr(self._strategy, "sharded", False):
-            kind = "sharded sync" if isinstance(self._strategy, Sync) else type(self._strategy).__name__.lower()
-            raise ValueError(
-                f"K-FAC cannot run under the {kind} strategy: its step needs the whole gradient, and the same "
-                "factors on every rank. Use single, or sync without sharding."
-            )
+        _require_supported(self._strategy)
 
     def initialize(  # type: ignore[override]
         self,
@@ -117,7 +117,7 @@ class KfacOptimizer(A2cOptimizer):
         share = rows if weight is None else _checks.real("weight", weight)
         if rows:
             self._engine().parts.objective.check(fed)
-        # A GPU would multiply in TF32, whose error the small eigenvalues magnify.
+        # Recent GPUs would multiply in TF32, whose error the small eigenvalues magnify.
         with jax.default_matmul_precision("highest"):
             try:
                 self._curvature.observe(arrays, share if rows else 0)
@@ -151,6 +151,19 @@ class KfacOptimizer(A2cOptimizer):
         if orderly and self._started:
             self._curvature.close()
         super()._close(orderly=orderly)
+
+
+def _require_supported(strategy: Any) -> None:
+    if not isinstance(strategy, Single | Sync):
+        kind = type(strategy).__name__.lower()
+        raise ValueError(f"K-FAC cannot run under the {kind} strategy: {_NEEDS_ALL}. Use single or sync.")
+    for option, usual, cause in [
+        ("sharded", (None, False), _NEEDS_ALL),
+        ("wire_dtype", (None,), _NEEDS_PRECISION),
+        ("accumulate", (1,), "each batch's statistics belong to one step"),
+    ]:
+        if (value := getattr(strategy, option, usual[0])) not in usual:
+            raise ValueError(f"K-FAC cannot run under sync with {option}={value!r}: {cause}. Leave that option out.")
 
 
 class _Method:
