@@ -11,6 +11,9 @@ from typing import Any, NoReturn
 
 from sync.waiting import Watch
 
+# Those of MPICH and of Open MPI 4.
+_SEGMENTS = re.compile(r"/dev/shm/(?:mpich_|vader_segment\.)\S+$", re.MULTILINE)
+
 _exit_codes: list[Any] = []
 
 
@@ -24,21 +27,25 @@ class _Exit(SystemExit):
         return self.args[0]
 
 
+def abort(mpi: Any, reason: str, status: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.write(f"accel-opt: rank {mpi.COMM_WORLD.rank} {reason}; ending the job.\n")
+    sys.stderr.flush()
+    time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
+    mpi.COMM_WORLD.Abort(status)
+
+
 def install_hooks(mpi: Any, watch: Watch) -> None:
     """From now on, an uncaught exception or a non-zero ``sys.exit`` on this rank ends every rank."""
-    rank, show_exception = mpi.COMM_WORLD.rank, sys.excepthook
+    # Exit handlers run last to first, and JAX's waits for the other ranks of a mesh. Ours must run before it.
+    import jax  # noqa: F401
 
-    def abort(reason: str, status: int) -> None:
-        sys.stdout.flush()
-        sys.stderr.write(f"accel-opt: rank {rank} {reason}; ending the job.\n")
-        sys.stderr.flush()
-        time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
-        mpi.COMM_WORLD.Abort(status)
+    show_exception = sys.excepthook
 
     def on_exception(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         show_exception(kind, error, traceback)
         if not mpi.Is_finalized():
-            abort(f"raised {kind.__name__}: {str(error).rstrip('.')}", 1)
+            abort(mpi, f"raised {kind.__name__}: {str(error).rstrip('.')}", 1)
 
     def exit_and_tell(status: Any = None, /) -> NoReturn:
         raise (_Exit if threading.current_thread() is threading.main_thread() else SystemExit)(status)
@@ -47,7 +54,7 @@ def install_hooks(mpi: Any, watch: Watch) -> None:
         if mpi.Is_finalized():
             return
         if _exit_codes and (code := _exit_codes[-1]):
-            abort(f"exited with status {code!r}", code if isinstance(code, int) else 1)
+            abort(mpi, f"exited with status {code!r}", code if isinstance(code, int) else 1)
         watch.say_goodbye()
 
     sys.excepthook, sys.exit = on_exception, exit_and_tell
@@ -55,7 +62,7 @@ def install_hooks(mpi: Any, watch: Watch) -> None:
 
 
 def unlink_mpi_segments() -> None:
-    """Unlink MPICH's files in /dev/shm, which a killed job would leave. All ranks must have mapped them."""
+    """Unlink MPI's files in /dev/shm, which a killed job would leave. All ranks must have mapped them."""
     with contextlib.suppress(OSError):
-        for name in set(re.findall(r"/dev/shm/mpich_\S+$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
+        for name in set(_SEGMENTS.findall(Path("/proc/self/maps").read_text())):
             Path(name).unlink(missing_ok=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sync import ending, launcher, placement
+from sync import ending, launcher, mesh, placement
+from sync.timing import Activity
 from sync.waiting import RankError, Watch
 
 # Every message opens with a frame of this size, so ranks that are in different operations find out.
@@ -30,31 +31,52 @@ class World:
         self._device: Any = None
         self.rank: int = mpi.COMM_WORLD.rank if mpi else 0
         self.size: int = mpi.COMM_WORLD.size if mpi else 1
+        self.local_rank, self.local_size = 0, 1
+        #: The ranks on each node.
+        self._nodes = [[0]]
+        #: Why the ranks do not form an XLA mesh, or None if they do. A lone process is one by itself.
+        self._no_mesh: str | None = None
         if mpi:
             self._watch = Watch(mpi, mpi.COMM_WORLD.Dup())
             ending.install_hooks(mpi, self._watch)
             self._comm = mpi.COMM_WORLD.Dup()
-            node = self._comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
-            self.local_rank: int = node.rank
-            self.local_size: int = node.size
-            node.Free()
-        else:
-            self.local_rank, self.local_size = 0, 1
+            self._divide(self._comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank))
         self._place()
         if mpi:
             ending.unlink_mpi_segments()
+            self._no_mesh = mesh.start_if_suited(self)
+
+    def _divide(self, node: Any) -> None:
+        """Take the ranks of the communicator ``node`` for those that share this one's memory."""
+        self._node, self.local_rank, self.local_size = node, node.rank, node.size
+        self._leaders = self._comm.Split(self._mpi.UNDEFINED if node.rank else 0, self.rank)
+        leaders = self.gather(node.group.Translate_ranks([0], self._comm.group)[0], name="the placement of ranks")
+        self._nodes = [[rank for rank, its in enumerate(leaders) if its == one] for one in sorted(set(leaders))]
+        #: Closed windows of this node. They are used again, as freeing one would turn a view of it into a crash.
+        self._spare_windows: list[Any] = []
 
     def _place(self) -> None:
-        mine = [socket.gethostname(), placement.allowed_cores(), placement.visible_cards()]
+        cards = placement.identify(placement.visible_cards(), placement.usable_cards())
+        mine = [socket.gethostname(), placement.allowed_cores(), cards]
         everyone = self.gather(mine, name="the placement of ranks")
         neighbours = [rank for rank, (host, _, _) in enumerate(everyone) if host == mine[0]]
         position = neighbours.index(self.rank)
         self._card = None
         if len(neighbours) > 1:
-            placement.pin(placement.cores_for(position, [everyone[rank][1] for rank in neighbours]))
+            allowed = [everyone[rank][1] for rank in neighbours]
+            placement.pin(placement.cores_for(position, allowed, placement.core_locations()))
         if self.size > 1:
             self._card = placement.card_for(position, [everyone[rank][2] for rank in neighbours])
         placement.prepare_jax(self._card)
+
+    def start_mesh(self) -> None:
+        """Join the ranks' devices for XLA's collectives. Every rank calls it, before JAX computes anything.
+
+        Ranks with a GPU each have done so already.
+        """
+        if self._no_mesh:
+            mesh.start(self)
+            self._no_mesh = None
 
     @property
     def device(self) -> Any:
@@ -88,7 +110,8 @@ class World:
 
     def _gather_bytes(self, data: bytes, size: int, name: str) -> list[bytes]:
         sent, received = data[:size].ljust(size), np.empty((self.size, size), np.uint8)
-        self._watch.collective(self._comm.Iallgather(sent, received), name)
+        with Activity("waiting"):
+            self._watch.collective(self._comm.Iallgather(sent, received), name)
         return [row.tobytes() for row in received]
 
     def barrier(self, *, name: str = "barrier") -> None:
@@ -100,8 +123,20 @@ class World:
         array = np.array(array, order="C")
         self.require_same(f"{array.dtype}{array.shape}", name=name)
         if self.size > 1:
-            self._watch.collective(self._comm.Ibcast(array.reshape(-1).view(np.uint8)), name)
+            with Activity("communication"):
+                self._watch.collective(self._comm.Ibcast(array.reshape(-1).view(np.uint8)), name)
         return array
+
+    def _stack(self, array: Any, *, name: str) -> np.ndarray:
+        """Every rank's ``array``, along a new first axis. All have the same shape and dtype."""
+        array = np.array(array, order="C")
+        self.require_same(f"{array.dtype}{array.shape}", name=name)
+        if self.size == 1:
+            return array[None]
+        stacked = np.empty((self.size, *array.shape), array.dtype)
+        with Activity("communication"):
+            self._watch.collective(self._comm.Iallgather(array, stacked), name)
+        return stacked
 
     def require_same(self, value: Any, *, name: str) -> None:
         """Raise ValueError on every rank unless all pass an equal ``value``."""

@@ -11,17 +11,23 @@ from typing import Any
 _MEMORY_FRACTION = 0.75
 
 
-def cores_for(local_rank: int, allowed: Sequence[Sequence[int]]) -> list[int]:
+def cores_for(
+    local_rank: int, allowed: Sequence[Sequence[int]], locations: Mapping[int, tuple[int, int]] | None = None
+) -> list[int]:
     """One rank's cores, given the set that each rank on its node is allowed.
 
     Ranks with the same set divide it equally, leaving a remainder unused: XLA splits its sums by the
     number of threads, so unequal shares could round differently and let replicas drift apart.
+
+    ``locations`` has the socket and the physical core of each. Linux numbers a core's hyperthreads far
+    apart, so without it two ranks would get the two halves of the same cores.
     """
     mine = sorted(allowed[local_rank])
     sharers = [rank for rank, cores in enumerate(allowed) if sorted(cores) == mine]
     share = max(1, len(mine) // len(sharers))
     start = sharers.index(local_rank) * share % len(mine)
-    return mine[start : start + share]
+    mine.sort(key=lambda core: (locations or {}).get(core, (0, 0)))
+    return sorted(mine[start : start + share])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +51,24 @@ def card_for(local_rank: int, visible: Sequence[Sequence[str]]) -> Card | None:
     return Card(visible[local_rank].index(chosen), sum(choice(rank) == chosen for rank in range(len(visible))))
 
 
+def identify(visible: Sequence[str], usable: Sequence[str]) -> list[str]:
+    """Names for the ``visible`` cards that mean the same to every rank on the node.
+
+    CUDA counts only the ``usable`` devices. Where Slurm confines each task to its own, all call theirs 0.
+    """
+    return [usable[int(card)] if card.isdigit() and int(card) < len(usable) else card for card in visible]
+
+
+def usable_cards() -> list[str]:
+    """The device files of the GPUs that this process's cgroup lets it open."""
+    files = sorted(Path("/dev").glob("nvidia[0-9]*"), key=lambda file: (len(file.name), file.name))
+    return [file.name for file in files if os.access(file, os.R_OK | os.W_OK)]
+
+
 def visible_cards(environ: Mapping[str, str] = os.environ) -> list[str]:
     """The indices or UUIDs of the GPUs that this process may use, found without starting CUDA."""
     if "CUDA_VISIBLE_DEVICES" not in environ:
-        return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+        return [str(index) for index, _ in enumerate(usable_cards())]
     cards = [card.strip() for card in environ["CUDA_VISIBLE_DEVICES"].split(",")]
     # CUDA stops reading the list at the first entry that is no card, such as -1.
     end = next((n for n, card in enumerate(cards) if not (card.isdigit() or card[:4] in ("GPU-", "MIG-"))), None)
@@ -57,6 +77,18 @@ def visible_cards(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def core_locations() -> dict[int, tuple[int, int]]:
+    """The socket and the physical core of each allowed core, or nothing where the system does not tell."""
+
+    def read(core: int, name: str) -> int:
+        return int(Path(f"/sys/devices/system/cpu/cpu{core}/topology/{name}").read_text())
+
+    try:
+        return {core: (read(core, "physical_package_id"), read(core, "core_id")) for core in allowed_cores()}
+    except (OSError, ValueError):
+        return {}
 
 
 def pin(cores: Sequence[int]) -> None:

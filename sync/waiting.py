@@ -15,6 +15,7 @@ _DEFAULT_TIMEOUT = 600.0
 _SPIN = 0.02
 _NAP = 0.0005
 _GOODBYE = 0
+_SAME_CALLS = "Every rank must make the same calls in the same order."
 
 
 class RankError(RuntimeError):
@@ -84,17 +85,25 @@ class Watch:
                 return False
         return True
 
-    def collective(self, request: Any, operation: str) -> None:
-        def check() -> None:
-            for rank in self._goodbyes:
-                if self.has_left(rank) and self._counts[rank, 0] <= self._completed:
-                    raise RankError(f"rank {rank} exited while rank {self._comm.rank} waited for it in {operation}.")
+    def require_everyone(self, operation: str) -> None:
+        """Raise if a rank has left without taking part in the collective that this one is in."""
+        for rank in self._goodbyes:
+            if self.has_left(rank) and self._counts[rank, 0] <= self._completed:
+                raise RankError(f"rank {rank} exited while rank {self._comm.rank} waited for it in {operation}.")
 
-        if not self.wait(request.Test, check):
-            raise self.timed_out(operation, "Every rank must make the same calls in the same order.")
+    def until(self, done: Callable[[], Any], operation: str) -> None:
+        """One wait within a collective. Ranks may differ in how many they have; each calls ``complete`` once."""
+        if not self.wait(done, lambda: self.require_everyone(operation)):
+            raise self.timed_out(operation)
+
+    def complete(self) -> None:
         self._completed += 1
 
-    def timed_out(self, operation: str, hint: str) -> RankError:
+    def collective(self, request: Any, operation: str) -> None:
+        self.until(request.Test, operation)
+        self.complete()
+
+    def timed_out(self, operation: str, hint: str = _SAME_CALLS) -> RankError:
         return RankError(
             f"rank {self._comm.rank} timed out after {self.timeout:g} s in {operation}. {hint} "
             "If the others are only slow, raise ACCEL_OPT_TIMEOUT."

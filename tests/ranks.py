@@ -1,6 +1,7 @@
 """Starts real ranks with mpirun, under a time-out."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -13,7 +14,31 @@ from pathlib import Path
 from sync.launcher import outside_the_job
 
 ROOT = Path(__file__).parent.parent
-MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+MPIRUN = os.environ.get("TEST_MPIRUN") or shutil.which(
+    "mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+)
+
+
+@functools.cache
+def is_open_mpi():
+    return "open-mpi" in subprocess.run([MPIRUN, "--version"], capture_output=True, text=True).stdout
+
+
+def launcher(ranks):
+    """Open MPI has to be told to start more ranks than cores, to leave them unpinned, and to obey root."""
+    options = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"] if is_open_mpi() else []
+    return [MPIRUN, *options, "-n", str(ranks)]
+
+
+@contextlib.contextmanager
+def two_nodes(world):
+    """Within this, the even ranks take themselves for one node and the odd ones for another."""
+    real = world._node
+    world._divide(world._comm.Split(world.rank % 2, world.rank))
+    try:
+        yield
+    finally:
+        world._divide(real)
 
 
 def environment(**variables):
@@ -24,9 +49,8 @@ def environment(**variables):
 @contextlib.contextmanager
 def started(ranks, *arguments, cwd=None, **variables):
     """Python with ``arguments``, under mpirun unless ``ranks`` is None. Whatever is left of it gets killed."""
-    launcher = [] if ranks is None else [MPIRUN, "-n", str(ranks)]
     with subprocess.Popen(
-        [*launcher, sys.executable, *map(str, arguments)],
+        [*([] if ranks is None else launcher(ranks)), sys.executable, *map(str, arguments)],
         env=environment(**variables),
         cwd=cwd,
         stdin=subprocess.DEVNULL,

@@ -20,7 +20,7 @@ from accel_opt.graph.lowering import Lowered, LoweringError, Precision, Static
 from accel_opt.graph.residency import Cell, wide_types
 from accel_opt.graph.rules.indexing import index_limits
 from accel_opt.graph.rules.random import unrelated_key
-from accel_opt.graph.walk import nodes_in_order, roots, substitute
+from accel_opt.graph.walk import inner_graph, nodes_in_order, roots, substitute
 
 Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | None
 #: The values of shared variables, by the number of their cell.
@@ -58,6 +58,14 @@ def check_inputs(inputs: Iterable[Variable]) -> list[Variable]:
             raise ValueError(f"{label(variable, position)} is listed twice.")
         checked.append(variable)
     return checked
+
+
+def _calls_python(outputs: Sequence[Variable]) -> bool:
+    return any(
+        op_name(node.outputs[0]) in ("Emit", "Fetch")
+        or (hasattr(node.op, "fgraph") and _calls_python(inner_graph(node.op)[1]))
+        for node in nodes_in_order(outputs)
+    )
 
 
 class Computation:
@@ -121,6 +129,11 @@ class Computation:
         static = self._check_static_inputs()
         self.static = {cell for position, cell in enumerate(self.reads, len(arguments)) if position in static}
         self.feed = Feed(inputs, precision, static)
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether the graph holds a channel's op, which JAX cannot run in a function that spans devices."""
+        return _calls_python(self._lowered.outputs)
 
     def _check_static_inputs(self) -> set[int]:
         for position, user in self._lowered.static_inputs.items():

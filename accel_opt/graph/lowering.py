@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.library import Constant, Node, T, Variable, is_stream, jax_dispatch, op_name
@@ -17,6 +18,11 @@ from accel_opt.graph.rewrite import simplify
 from accel_opt.graph.walk import nodes_in_order
 
 _SHAPE_OPS = ("Shape", "Shape_i")
+_PRODUCTS = (
+    *("Dot", "BatchedDot", "MatMul"),
+    *("Conv2d", "Conv2dImageGrad", "Conv2dFilterGrad"),
+    *("AbstractConv2d", "AbstractConv2d_gradInputs", "AbstractConv2d_gradWeights"),
+)
 
 
 class LoweringError(NotImplementedError):
@@ -25,15 +31,27 @@ class LoweringError(NotImplementedError):
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """Maps the dtypes of a graph to those that it is computed in."""
+    """Maps the dtypes of a graph to those that it is computed in.
+
+    With ``bfloat16_products``, matrix products and convolutions take and give bfloat16. Everything between them
+    keeps its dtype: sums, exponentials and losses need the digits, and cost little.
+    """
 
     demote: bool = False
+    bfloat16_products: bool = False
 
     def __call__(self, dtype: Any) -> np.dtype:
         dtype = np.dtype(dtype)
         if self.demote and dtype in (np.float64, np.complex128):
             return np.dtype(np.float32 if dtype.kind == "f" else np.complex64)
         return dtype
+
+
+class _Bfloat16(Precision):
+    """The precision within such a product."""
+
+    def __call__(self, dtype: Any) -> np.dtype:
+        return np.dtype(jnp.bfloat16 if np.dtype(dtype).kind == "f" else dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +103,8 @@ def register_lowering(op_class: type) -> Callable[[_F], _F]:
 
 def rule_for(node: Node, precision: Precision) -> Rule:
     """The rule for the op's most specific class: ours if we have one, else the library's."""
+    if precision.bfloat16_products and type(getattr(node.op, "core_op", node.op)).__name__ in _PRODUCTS:
+        return _in_bfloat16(node)
     try:
         for cls in type(node.op).__mro__:
             from_library = cls.__module__.startswith(("aesara.", "pytensor."))
@@ -100,6 +120,12 @@ def rule_for(node: Node, precision: Precision) -> Rule:
             f"The op {op_name(node.outputs[0])} ({node.op}) has no lowering to XLA. "
             "Write one with accel_opt.graph.register_lowering."
         ) from error
+
+
+def _in_bfloat16(node: Node) -> Rule:
+    narrow = _Bfloat16()
+    rule = rule_for(node, narrow)
+    return dataclasses.replace(rule, function=lambda *given: rule.function(*(x.astype(narrow(x.dtype)) for x in given)))
 
 
 def library_rule(op: Any, node: Node) -> Callable[..., Any]:

@@ -32,6 +32,7 @@ class Program:
     The scope holds the shared variables of ``computations``. ``state`` has the values of ``writes`` and
     then of ``reads``; the new state is for ``writes`` alone. With ``settle``, shared variables that are
     only read stay on the device too. With ``read_only``, none changes, and random streams do not advance.
+    ``jit`` takes the place of ``jax.jit``, for a body that holds collectives.
     """
 
     def __init__(
@@ -44,8 +45,9 @@ class Program:
         reads: Sequence[Holder] = (),
         settle: bool = False,
         read_only: bool = False,
+        jit: Callable[..., Any] = jax.jit,
     ) -> None:
-        self._name, self._body, self._settle = name, body, settle
+        self._name, self._body, self._settle, self._jit = name, body, settle, jit
         self._own_writes, self._own_reads = list(writes), list(reads)
         self._written = {cell for c in computations for cell in c.writes if not read_only}
         self._static = {cell for c in computations for cell in c.static}
@@ -101,7 +103,7 @@ class Program:
             return [*state, *(buffers[place] for place in written)], outputs
 
         traced.__name__ = self._name
-        self._compiled = jax.jit(traced, donate_argnums=0, keep_unused=True)  # Unused buffers can be reused.
+        self._compiled = self._jit(traced, donate_argnums=0, keep_unused=True)  # Unused buffers can be reused.
 
     def _note_compilation(self) -> None:
         self._compilations += 1

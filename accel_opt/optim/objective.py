@@ -1,5 +1,6 @@
 """A user's loss, lowered: arrays and a flat vector in, a flat gradient and the step's outputs out."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +34,11 @@ def summed_loss(losses: Any) -> Variable:
 
 
 class Objective:
-    """``outputs`` starts with the loss. With ``scale_conv``, conv layers' gradients are divided by √2."""
+    """``outputs`` starts with the loss. With ``scale_conv``, conv layers' gradients are divided by √2.
+
+    With ``bfloat16``, the products in the loss and its gradient are computed in that. ``precision`` stays full,
+    for the rule and the statistics.
+    """
 
     def __init__(
         self,
@@ -42,9 +47,12 @@ class Objective:
         parameters: Sequence[Variable],
         givens: Pairs,
         scale_conv: bool = False,
+        bfloat16: bool = False,
     ) -> None:
         self.layout = Layout(parameters)
         self.precision = Precision(demote=self.layout.dtype == np.float32)
+        if bfloat16 and self.layout.dtype != np.float32:
+            raise TypeError(f"compute_dtype='bfloat16' needs float32 parameters, not {self.layout.dtype}. Cast them.")
         self.inputs, self.outputs = check_inputs(inputs), list(outputs)
         self.parameters, self.givens = list(parameters), as_mapping(givens, "givens")
         self._scaled = [scale_conv and "conv" in name.lower() for name in self.layout.names]
@@ -57,7 +65,7 @@ class Objective:
             [*outputs, *gradients(outputs[0], parameters)],
             givens=self.givens,
             bound=parameters,
-            precision=self.precision,
+            precision=dataclasses.replace(self.precision, bfloat16_products=bfloat16),
             advance_scans=True,
         )
         sources = [source_of(value) for value in self.givens.values()]

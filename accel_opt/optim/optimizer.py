@@ -34,6 +34,7 @@ class Optimizer:
         shared_variables: "host" keeps them true after each step; "device" leaves them there until ``pull``.
         max_nonfinite: So many NaN or infinite gradients in a row raise NonFiniteError. None: no limit.
         statistics: Whether each step also computes the norms that ``statistics()`` returns.
+        compute_dtype: "bfloat16" runs the loss's matrix products and convolutions in that. Parameters stay float32.
     """
 
     _default_method: str
@@ -49,6 +50,7 @@ class Optimizer:
         shared_variables: Literal["host", "device"] = "host",
         max_nonfinite: int | None = 10,
         statistics: bool = False,
+        compute_dtype: Literal["bfloat16"] | None = None,
     ) -> None:
         method = self._default_method if update_method is None else update_method
         self._method_args = dict(update_method_args or {})
@@ -58,10 +60,16 @@ class Optimizer:
         if shared_variables not in ("host", "device"):
             raise ValueError(_checks.unknown("shared_variables", shared_variables, ["host", "device"]))
         self._on_device = shared_variables == "device"
+        if compute_dtype not in (None, "bfloat16"):
+            raise ValueError(
+                f"compute_dtype must be 'bfloat16', or None for the parameters' own, not {compute_dtype!r}."
+            )
+        self._bfloat16 = compute_dtype == "bfloat16"
         self._clip = None if grad_norm_clip is None else _checks.real("grad_norm_clip", grad_norm_clip, positive=True)
         self._progress = Progress(learning_rate, max_nonfinite)
         self._world = world()
         self._strategy = strategies.resolve(strategy, self._world)
+        self._strategy._prepare(self._world)
         self._started: Engine | None = None
         self._closed = False
         self._with_statistics = statistics
@@ -81,7 +89,7 @@ class Optimizer:
         self._world.device  # noqa: B018  (selects this rank's device before anything lands on one)
         parameters = parameters_of(target)
         self._progress.multiply_by(lr_mult)
-        objective = Objective(inputs, outputs, parameters, givens, scale_conv)
+        objective = Objective(inputs, outputs, parameters, givens, scale_conv, self._bfloat16)
         method = self._method
         rule = method if isinstance(method, Rule) else CustomRule(method, self._method_args, parameters, objective)
         update = Update(rule, self._clip, objective.layout, self._with_statistics)
@@ -166,6 +174,11 @@ class Optimizer:
         return self._progress.skipped
 
     @property
+    def transport(self) -> str:
+        """One line on how gradients travel between the ranks, and why that way was chosen."""
+        return self._engine(even_if_closed=True).description
+
+    @property
     def staleness(self) -> Staleness:
         """How stale this worker's pushes were. All zeros unless the strategy is async."""
         return self._engine(even_if_closed=True).staleness
@@ -192,16 +205,17 @@ class Optimizer:
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters, the rule's state and the step counts, keyed by position and name.
 
-        Under async they are the central ones.
+        Under sync every rank makes the call, and gets the same. Under async they are the central ones.
         """
         return self._engine(even_if_closed=True).pack()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what ``state_dict`` returned. With several ranks, each one calls this with the same state."""
         engine = self._engine()
-        checked = state_dict.validated(state, self.state_dict())
         layout, update = engine.parts.objective.layout, engine.parts.update
+        checked, unsent = state_dict.validated(state, self.state_dict()), state_dict.unsent_in(state, layout)
         engine.write(*state_dict.unpack(checked, layout, update.rule, self._progress, update.initial_state()))
+        engine.write_unsent(unsent)
 
     def close(self) -> None:
         """End the strategy, and leave the final parameters in the shared variables.

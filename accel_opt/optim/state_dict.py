@@ -3,6 +3,9 @@
 Format 1 has the keys ``format``, ``steps``, ``skipped`` and ``skipped_in_a_row``;
 ``params/<position>:<name>``; and for the rule ``<rule>/<slot>/<position>:<name>``, or ``<rule>/<slot>``
 for a scalar. The state of a callable rule is under ``custom/<position>:<name>``.
+
+Keys under ``sync/`` are optional. They hold what the ranks have yet to pass on, with a row for each rank:
+``residual`` for a rounding wire, and ``accumulated``, ``weights`` and ``calls`` for a half-done accumulation.
 """
 
 from collections.abc import Mapping
@@ -17,6 +20,7 @@ from accel_opt.optim.vector import Layout
 
 FORMAT = 1
 _COUNTERS = ("steps", "skipped", "skipped_in_a_row")
+_UNSENT = "sync/"
 
 StateDict = dict[str, np.ndarray]
 
@@ -44,6 +48,7 @@ def validated(given: Mapping[str, Any], current: StateDict) -> StateDict:
     """``given`` in the dtypes of ``current``, if it has the same keys and shapes."""
     if "format" not in given or int(given["format"]) != FORMAT:
         raise ValueError(f"The state dict has format {given.get('format')}; this release reads format {FORMAT}.")
+    given, current = ({k: v for k, v in state.items() if not k.startswith(_UNSENT)} for state in (given, current))
     missing, extra = sorted(current.keys() - given.keys()), sorted(given.keys() - current.keys())
     if missing or extra:
         raise ValueError(
@@ -54,6 +59,23 @@ def validated(given: Mapping[str, Any], current: StateDict) -> StateDict:
         if np.shape(given[key]) != value.shape:
             raise ValueError(f"{key} has shape {np.shape(given[key])} in the state dict, and {value.shape} here.")
     return {key: np.array(given[key], value.dtype) for key, value in current.items()}
+
+
+def with_unsent(packed: StateDict, unsent: StateDict) -> StateDict:
+    return packed | {_UNSENT + name: value for name, value in unsent.items()}
+
+
+def unsent_in(given: Mapping[str, Any], layout: Layout) -> StateDict:
+    """The entries under ``sync/``, without that prefix, if they fit the parameters and each other."""
+    found = {key.removeprefix(_UNSENT): np.asarray(value) for key, value in given.items() if key.startswith(_UNSENT)}
+    if found.keys() - {"residual"} not in (set(), {"accumulated", "weights", "calls"}):
+        raise ValueError(f"The state dict is damaged: under {_UNSENT} it has {sorted(found)}.")
+    ranks = max([1, *(len(value) for value in found.values() if value.ndim)])
+    for name, value in found.items():
+        shape = {"calls": (), "weights": (ranks,)}.get(name, (ranks, layout.size))
+        if value.shape != shape:
+            raise ValueError(f"{_UNSENT}{name} has shape {value.shape} in the state dict, and needs {shape}.")
+    return found
 
 
 def unpack(

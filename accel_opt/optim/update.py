@@ -32,29 +32,43 @@ class Update:
         zeros = np.zeros(self._layout.size, self._layout.dtype)
         return self.rule.initial_state(zeros) if isinstance(self.rule, Rule) else {}
 
+    def decayed(self, theta: Any, g: Any) -> Any:
+        decay = self.rule.gradient_decay if isinstance(self.rule, Rule) else 0
+        return g + decay * theta if decay else g
+
+    def squares(self, values: Any, start: Any = None) -> Any:
+        """The sum of squares and, with statistics, each parameter's: of the vector, or of its chunk from ``start``."""
+        sums = [_sum_of_squares(values)]
+        if self.statistics:
+            if start is not None:
+                zeros = jnp.zeros(self._layout.size + len(values), values.dtype)
+                values = jax.lax.dynamic_update_slice(zeros, values, [jnp.minimum(start, self._layout.size)])
+            sums += [_sum_of_squares(values[span]) for span in self._layout.spans]
+        return jnp.stack(sums)
+
+    def _clipped(self, g: Any, norm: Any) -> Any:
+        return g if self._clip is None else g * (self._clip / jnp.maximum(norm, self._clip))
+
     def prepare(self, theta: Any, g: Any) -> tuple[Any, Any]:
         """The gradient as the rule gets it, and the start of the step's report.
 
         A report is a vector: the gradient's norm before clipping and, with statistics, each parameter's
         gradient norm and then each parameter's step norm.
         """
-        if isinstance(self.rule, Rule) and self.rule.gradient_decay:
-            g = g + self.rule.gradient_decay * theta
-        norm = _norm(g)
-        report = jnp.stack([norm, *self._norms(g)])
-        return (g if self._clip is None else g * (self._clip / jnp.maximum(norm, self._clip))), report
+        g = self.decayed(theta, g)
+        report = jnp.sqrt(self.squares(g))
+        return self._clipped(g, report[0]), report
 
     def finish(self, report: Any, step: Any) -> Any:
         """The whole report, given the change that was made to the vector."""
-        return jnp.append(report, jnp.stack(self._norms(step))) if self.statistics else report
+        return jnp.append(report, jnp.sqrt(self.squares(step)[1:])) if self.statistics else report
 
-    def _norms(self, vector: Any) -> list[Any]:
-        return [_norm(vector[span]) for span in self._layout.spans] if self.statistics else []
+    def report_without_step(self, g: Any) -> Any:
+        return self.finish(jnp.sqrt(self.squares(g)), jnp.zeros_like(g))
 
-    def __call__(self, scope: Scope, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State, Scope, Any]:
-        """The new vector, rule state and scope entries (the old ones if ``g`` is not finite), and the report."""
-        g, report = self.prepare(theta, g)
-        ok = jnp.isfinite(report[0])
+    def apply(self, scope: Scope, theta: Any, state: State, g: Any, rate: Any, norm: Any) -> tuple[Any, State, Scope]:
+        """Clip and apply a decayed gradient, or a chunk of one. ``norm`` is that of the whole."""
+        g, ok = self._clipped(g, norm), jnp.isfinite(norm)
         changes: Scope = {}
         if isinstance(self.rule, Rule):
             # The direction reads the guarded state. If it needed the old one, XLA would copy that before updating it.
@@ -62,9 +76,15 @@ class Update:
             following = theta - rate * self.rule.direction(state, g, theta)
         else:
             following, changes = self.rule.step(scope, theta, g, rate)
-        following = keep_if(ok, following, theta)
-        return following, state, keep_if(ok, changes, scope), self.finish(report, following - theta)
+        return keep_if(ok, following, theta), state, keep_if(ok, changes, scope)
+
+    def __call__(self, scope: Scope, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State, Scope, Any]:
+        """The new vector, rule state and scope entries (the old ones if ``g`` is not finite), and the report."""
+        g = self.decayed(theta, g)
+        report = jnp.sqrt(self.squares(g))
+        following, state, changes = self.apply(scope, theta, state, g, rate, report[0])
+        return following, state, changes, self.finish(report, following - theta)
 
 
-def _norm(vector: Any) -> Any:
-    return jnp.sqrt(jnp.sum(vector * vector))  # Not a dot product, which older XLA runs as a scalar loop.
+def _sum_of_squares(vector: Any) -> Any:
+    return jnp.sum(vector * vector)  # Not a dot product, which older XLA runs as a scalar loop.

@@ -10,7 +10,7 @@ import numpy as np
 
 from accel_opt.graph.library import Variable, is_shared, is_variable
 from accel_opt.graph.residency import Block, Cell, require_unowned, to_device
-from sync.allreduce import aligned_zeros
+from sync.transports.transport import aligned_zeros
 
 
 def parameters_of(target: Any) -> list[Variable]:

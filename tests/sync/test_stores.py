@@ -68,12 +68,13 @@ def test_ranks_with_different_options_are_refused(job):
 
 def test_across_nodes_the_job_starts_a_server():
     code = """
+w._divide(w._comm.Split(w.rank))
 member = join(w, "auto")
 member.store.push(Push(ONES, 0))
 refusal = message_of(join, w, "shared_memory")
 print(w.gather([w.local_size, type(member.store).__name__, leave(member).rows.min(), "one node" in refusal]))
 """
-    status, output = ranks.run_code(2, SCRIPT + code, MPIR_CVAR_NUM_CLIQUES=2)
+    status, output = ranks.run_code(2, SCRIPT + code)
     assert status == 0 and str([[1, "RemoteStore", 2.0, True]] * 2) in output, output
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from accel_opt.optim.vector import DeviceVector, Vector
 from sync import World
 from sync.stores import Staleness
 
+logger = logging.getLogger("accel_opt")
+
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
@@ -32,10 +35,10 @@ class Parts:
     progress: Progress
     world: World
 
-    def side_effects(self, scope: Scope, changes: Scope, report: Any) -> Scope:
+    def side_effects(self, scope: Scope, changes: Scope, report: Any, counts: Any = True) -> Scope:
         """What the loss itself updates, undone if its gradient is not finite. Random streams move on regardless."""
         streams = {cell.number for cell in self.objective.computation.streams}
-        ok = jnp.isfinite(report[0])
+        ok = jnp.isfinite(report[0]) & counts
         return {n: value if n in streams else keep_if(ok, value, scope[n]) for n, value in changes.items()}
 
     def program(self, name: str, body: Any, computations: Any = (), **holders: Any) -> Program:
@@ -45,11 +48,18 @@ class Parts:
 class Engine(abc.ABC):
     """A step's results are the objective's outputs and then the update's report, as numpy arrays."""
 
+    #: How gradients travel, for people.
+    description = "none: this process steps by itself"
+
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
         self.dtype = parts.objective.layout.dtype
-        self.rule_state = Slot(jax.tree.map(to_device, parts.update.initial_state()))
+        self.rule_state = Slot(self._to_hold(parts.update.initial_state()))
         self.worker, self.staleness, self.tallied = parts.world.rank, Staleness(), 0
+
+    def _to_hold(self, state: State) -> State:
+        """What this rank keeps of the rule's state, on the device."""
+        return jax.tree.map(to_device, state)
 
     @abc.abstractmethod
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
@@ -84,7 +94,12 @@ class Engine(abc.ABC):
 
     def write(self, theta: np.ndarray, state: State) -> None:
         self.parts.vector.assign(theta)
-        self.rule_state.put(jax.tree.map(to_device, state))
+        self.rule_state.put(self._to_hold(state))
+
+    def write_unsent(self, unsent: state_dict.StateDict) -> None:
+        """Restore what sync ranks had yet to pass on."""
+        if "accumulated" in unsent:
+            logger.warning("Dropped the state dict's half-done accumulation: this optimizer does not accumulate.")
 
     def close(self, *, orderly: bool) -> None:
         """Free what the strategy holds. Unless ``orderly``, an exception is on its way: wait for nobody."""
@@ -92,6 +107,9 @@ class Engine(abc.ABC):
 
 class Strategy(abc.ABC):
     """The options of a strategy. One such object can serve several optimizers."""
+
+    def _prepare(self, world: World) -> None:
+        """What must happen before JAX starts."""
 
     @abc.abstractmethod
     def _start(self, parts: Parts) -> Engine: ...

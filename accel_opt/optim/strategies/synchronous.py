@@ -1,101 +1,104 @@
-"""Every rank takes the same step: gradient, all-reduce, update."""
+"""The options of synchronous training, and the choices that they leave open."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
-import jax.numpy as jnp
-import numpy as np
+from accel_opt import _checks
+from accel_opt.optim.rules import Rule
+from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger, start_from_rank_0
+from accel_opt.optim.strategies.sync_engine import SyncEngine
+from accel_opt.optim.strategies.sync_host import ReplicatedEngine, ShardedEngine
+from accel_opt.optim.strategies.sync_mesh import MeshEngine
+from sync import World
+from sync.allreduce import HOST_TRANSPORTS
 
-from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Slot
-from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, copy_from_rank_0, start_from_rank_0
-from accel_opt.optim.update import keep_if
-from sync.allreduce import AllReduce
+TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
+
+# Sharding pays once the update that it spares a rank costs more than two further rounds of waiting. On CPU,
+# benchmarks/allreduce.py shows where that is. On GPU it follows from the model in docs/clusters.md.
+_SPARED_ON_CPU = 100_000
+_SPARED_ON_GPU = 2_000_000
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Sync(Strategy):
-    """Ranks average their gradients, each by its weight, and clip and apply the mean."""
+    """Ranks average their gradients, each by its weight, and clip and apply the mean.
 
-    def _start(self, parts: Parts) -> Engine:
-        return SyncEngine(parts)
-
-
-class SyncEngine(Engine):
-    """The message is weight·gradient, the weight, and the learning rate of rank 0 (from the others, 0).
-
-    One sum so yields the weighted mean, and one rate for all, whatever each rank's own schedule says.
+    Args:
+        transport: "xla" sums on the devices, within the compiled step. "shared_memory", "hierarchical" and "mpi"
+            go through host memory, and "host" is the best of those. "auto" is "xla" if each rank has its own GPU.
+        sharded: Whether each rank updates only its own chunk of the vector, and holds only that chunk's rule state.
+            None: where that is faster.
+        wire_dtype: "bfloat16" rounds the gradients that ranks send each other, and adds what was lost to the next.
+        accumulate: So many calls of ``optimize``, or PPO minibatches, make one update, by their weighted mean.
+        check_every: The ranks compare their parameters once in so many updates. None: never.
     """
 
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
+    transport: str = "auto"
+    sharded: bool | None = None
+    wire_dtype: Literal["bfloat16"] | None = None
+    accumulate: int = 1
+    check_every: int | None = 1000
+
+    def __post_init__(self) -> None:
+        if self.transport not in TRANSPORTS:
+            raise ValueError(_checks.unknown("transport", self.transport, TRANSPORTS))
+        if not isinstance(self.sharded, bool | None):
+            raise ValueError(f"sharded must be True, False, or None to choose by speed, not {self.sharded!r}.")
+        if self.wire_dtype not in (None, "bfloat16"):
+            raise ValueError(
+                f"wire_dtype must be 'bfloat16', or None for the parameters' own, not {self.wire_dtype!r}."
+            )
+        object.__setattr__(self, "accumulate", _checks.count("accumulate", self.accumulate))
+        if self.check_every is not None:
+            object.__setattr__(self, "check_every", _checks.count("check_every", self.check_every))
+
+    def _prepare(self, world: World) -> None:
+        if self.transport == "xla":
+            world.start_mesh()
+
+    def _start(self, parts: Parts) -> Engine:
+        world, rule = parts.world, parts.update.rule
+        on_gpu = world.device.platform != "cpu"
+        calls_python = any(c.calls_python for c in [parts.objective.computation, *parts.update.computations])
+        world.require_same(repr(self), name="the options of sync")
+        world.require_same(world.device.platform, name="the kind of device")
         start_from_rank_0(parts)
-        objective, update = parts.objective, parts.update
-        parts.world.require_same(update.description, name="the update rule and clipping")
-        copy_from_rank_0(parts.world, [cell for c in update.computations for cell in c.reads], "the rule's variables")
-        self._length = objective.layout.size + 2
-        self._all_reduce = AllReduce(parts.world, self._length, self.dtype, "the gradient all-reduce")
-        # The message is donated back, so that a large one is not allocated anew for each step.
-        self._message = Slot(np.zeros(self._length, self.dtype))
-        # What the loss itself updates (batch statistics, say) waits until the step is known to be good.
-        self._side_effects = [c for c in objective.computation.writes if c not in objective.computation.streams]
-        self._gradient = parts.program(
-            "gradient",
-            self._trace_gradient,
-            [objective.computation],
-            writes=[self._message],
-            reads=[parts.vector],
-        )
-        self._update = parts.program(
-            "update", self._trace_update, update.computations, writes=[parts.vector, self.rule_state]
-        )
+        world.require_same(parts.update.description, name="the update rule and clipping")
+        calls_python = any(world.gather(calls_python, name="the choice of a transport"))
+        if self.sharded and not isinstance(rule, Rule):
+            raise ValueError(
+                f"The callable rule {rule.name} needs the whole gradient, so it cannot be sharded. "
+                "Leave sharded out, or use a built-in rule."
+            )
+        if self.transport == "xla" and calls_python:
+            raise ValueError("A channel's ops cannot run within a step under transport='xla'. Use 'host'.")
 
-    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, tail: Any, pick: Any) -> tuple[Scope, Any, Any]:
-        g, outputs, changes = self.parts.objective.gradient(scope, held[1], arrays, pick)
-        message = jnp.append(keep_if(tail[0] > 0, tail[0] * g, jnp.zeros_like(g)), tail)
-        return {}, [message], (outputs, [changes[cell.number] for cell in self._side_effects])
-
-    def _trace_update(self, scope: Scope, held: Any, total: Any) -> tuple[Scope, Any, Any]:
-        theta, state = held
-        theta, state, changes, report = self.parts.update(scope, theta, state, total[:-2] / total[-2], total[-1])
-        return changes, [theta, state], report
-
-    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
-        rate = 0 if self.parts.world.rank else self.parts.progress.rates(1, self.dtype)[0]
-        tail = np.array([weight, rate], self.dtype)
-        if is_empty(arrays):
-            outputs, side_effects = self._outputs_of_nothing(), []
-            total = self._all_reduce(np.pad(tail, (self._length - 2, 0)))
+        obstacle = "the step uses a channel" if calls_python else world._no_mesh
+        on_mesh = uses_xla(self.transport, on_gpu=on_gpu, ranks=world.size, obstacle=obstacle)
+        sharded = self.sharded
+        if sharded is None:
+            stateful = isinstance(rule, Rule) and rule.name != "sgd"
+            size = parts.objective.layout.size
+            sharded = stateful and sharding_pays(size, world.size, on_gpu=on_gpu, on_mesh=on_mesh)
+        engine: SyncEngine
+        if on_mesh:
+            engine = MeshEngine(parts, self, sharded)
         else:
-            outputs, side_effects = self._gradient(arrays, tail, pick)
-            total = self._all_reduce(np.asarray(self._message.value))
-        if not total[-2]:
-            raise ValueError("Every rank's batch is empty, or has weight 0: there is no gradient to step by.")
-        report = np.array(self._update(total))
-        if side_effects and weight and np.isfinite(report[0]):
-            for cell, value in zip(self._side_effects, side_effects, strict=True):
-                cell.value = np.array(value)
-        self.parts.progress.record([report[0]])
-        return [*map(np.array, outputs), report]
-
-    def _outputs_of_nothing(self) -> list[np.ndarray]:
-        objective = self.parts.objective
-        return [np.zeros((0,) * output.ndim, objective.precision(output.dtype)) for output in objective.outputs]
-
-    def agree(self, value: Any, name: str) -> None:
-        self.parts.world.require_same(value, name=name)
-
-    def have_data(self, weights: np.ndarray) -> np.ndarray:
-        return np.any(self.parts.world.gather(weights > 0, name="the minibatches' weights"), axis=0)
-
-    def tally(self, amount: int) -> int:
-        return super().tally(sum(self.parts.world.gather(amount, name="tally")))
-
-    def close(self, *, orderly: bool) -> None:
-        if orderly:
-            self._all_reduce.close()
+            engine = (ShardedEngine if sharded else ReplicatedEngine)(parts, self)
+            if on_gpu and obstacle and self.transport == "auto":
+                engine.description += f" (not NCCL: {obstacle})"
+        if world.rank == 0:
+            logger.info("Transport: %s", engine.description)
+        return engine
 
 
-def is_empty(arrays: Sequence[Any]) -> bool:
-    return next((not len(array) for array in arrays if getattr(array, "ndim", 0)), False)
+def uses_xla(transport: str, *, on_gpu: bool, ranks: int, obstacle: str | None) -> bool:
+    """On CPU, XLA's collectives are several times slower than the others, and so are never chosen."""
+    return transport == "xla" or (transport == "auto" and on_gpu and (ranks == 1 or obstacle is None))
+
+
+def sharding_pays(size: int, ranks: int, *, on_gpu: bool, on_mesh: bool) -> bool:
+    """Through host memory it never does for a GPU, whose chunk would have to cross the bus twice more."""
+    spared = size - size // ranks
+    return on_mesh and spared >= _SPARED_ON_GPU if on_gpu else spared >= _SPARED_ON_CPU

@@ -2,8 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,14 @@ from accel_opt.optim.update import keep_if
 from accel_opt.optim.vector import DeviceVector
 from sync.stores import Counts, Push, Reply
 from sync.stores.membership import Guest, Member
+from sync.stores.shared_memory import SharedMemoryStore
+from sync.timing import Activity
 
 if TYPE_CHECKING:
     from accel_opt.optim.strategies.asynchronous import Async
 
 
+_Result = TypeVar("_Result")
 _workers: "weakref.WeakKeyDictionary[Cell, weakref.ref[Worker]]" = weakref.WeakKeyDictionary()
 
 
@@ -52,6 +55,8 @@ class Worker(Engine):
             rows, clock = central.rows_of(*super().read())
             first = self._membership.restore(rows, 0, clock)
         self._store, self.worker = self._membership.store, self._membership.worker
+        kind = "in shared memory" if isinstance(self._store, SharedMemoryStore) else "on a parameter server"
+        self.description = f"asynchronous, to a central copy {kind}"
         self._compile()
         self._adopt(first)
         _workers.update(dict.fromkeys(cells, weakref.ref(self)))
@@ -77,7 +82,7 @@ class Worker(Engine):
         self._note(reply.counts)
 
     def _push(self, rows: np.ndarray, **fields: Any) -> Reply:
-        reply = self._store.push(Push(rows, self._seen, **fields))
+        reply = _communicate(self._store.push, Push(rows, self._seen, **fields))
         self.staleness = self.staleness._after(reply)
         self._adopt(reply)
         return reply
@@ -91,16 +96,16 @@ class Worker(Engine):
         if changed.any():
             edits = np.where(changed, np.asarray(current), np.nan)
             self._flush()
-            self._adopt(self._store.edit(edits))
+            self._adopt(_communicate(self._store.edit, edits))
 
     def tally(self, amount: int) -> int:
-        self._note(self._store.tally(amount))
+        self._note(_communicate(self._store.tally, amount))
         return self.tallied
 
     def pack(self) -> state_dict.StateDict:
         if self._closed and not self._final:
             raise RuntimeError("An error closed the optimizer, and its central state is gone. Save it before that.")
-        parts, reply = self.parts, self._final or self._store.read()
+        parts, reply = self.parts, self._final or _communicate(self._store.read)
         progress = copy.copy(parts.progress)
         progress.steps = reply.counts.steps
         state = self._central.state_in(reply) or super().read()[1]
@@ -110,7 +115,7 @@ class Worker(Engine):
         if self.rule_state.value:
             self.rule_state.put(jax.tree.map(to_device, state))
         rows, clock = self._central.rows_of(theta, state)
-        self._adopt(self._membership.restore(rows, self.parts.progress.steps, clock))
+        self._adopt(_communicate(self._membership.restore, rows, self.parts.progress.steps, clock))
         self.parts.vector.pull()
 
     def close(self, *, orderly: bool) -> None:
@@ -119,10 +124,15 @@ class Worker(Engine):
             if orderly:
                 self._pass_on_edits()
                 self._flush()
-                self._final = self._membership.finish()
+                self._final = _communicate(self._membership.finish)
                 self._adopt(self._final)
         finally:
             self._membership.close(orderly=self._final is not None)
+
+
+def _communicate(call: Callable[..., _Result], *arguments: Any) -> _Result:
+    with Activity("communication"):
+        return call(*arguments)
 
 
 def _require_one_centre(cells: Sequence[Cell]) -> None:
@@ -166,7 +176,7 @@ class GradientWorker(Worker):
             reply = self._push(np.asarray(g)[None], rate=rate, with_change=statistics)
             change = reply.rows[-1] if reply.applied else None
         else:
-            self._adopt(self._store.pull())
+            self._adopt(_communicate(self._store.pull))
             progress.record([report[0]])
         if statistics:
             spans = self.parts.objective.layout.spans

@@ -1,0 +1,175 @@
+"""Synchronous steps whose gradients meet in host memory, between compiled functions."""
+
+import abc
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.computation import Scope
+from accel_opt.graph.residency import Slot, to_device
+from accel_opt.optim.strategies.engine import Parts
+from accel_opt.optim.strategies.sync_engine import SyncEngine, accumulated, is_empty, require_weight
+from accel_opt.optim.vector import DeviceVector
+from sync.allreduce import AllReduce
+
+if TYPE_CHECKING:
+    from accel_opt.optim.strategies.synchronous import Sync
+
+_ROUTES = {
+    "shared_memory": "a shared-memory window",
+    "hierarchical": "a shared-memory window on each node and MPI between them",
+    "mpi": "MPI messages",
+}
+
+
+class HostEngine(SyncEngine):
+    def __init__(self, parts: Parts, options: "Sync", sharded: bool) -> None:
+        objective, layout = parts.objective, parts.objective.layout
+        self._ranks = AllReduce(
+            parts.world,
+            layout.size,
+            layout.dtype,
+            "the gradient all-reduce",
+            transport="auto" if options.transport == "host" else options.transport,
+            wire=np.dtype(jnp.bfloat16) if options.wire_dtype else None,
+            note_length=1 + len(layout.spans),
+        )
+        kind = self._ranks.kind
+        route = f"{kind}: {'staged through the host to ' * (parts.world.device.platform != 'cpu')}{_ROUTES[kind]}"
+        rounds = bool(options.wire_dtype) and kind != "shared_memory"
+        super().__init__(parts, options, self._ranks.spans if sharded else None, route, rounds)
+        # The gradient's buffer is donated back, so that a large one is not allocated anew for each step.
+        self._sum.put(to_device(np.zeros(self._length, self.dtype)))
+        # What the loss itself updates (batch statistics, say) waits until the step is known to be good.
+        self._side_effects = [c for c in objective.computation.writes if c not in objective.computation.streams]
+        self._gradient = parts.program(
+            "gradient", self._trace_gradient, [objective.computation], writes=[self._sum], reads=[parts.vector]
+        )
+        # JAX takes an array that is on the device much faster than one from numpy, and these seldom change.
+        self._numbers = functools.lru_cache(8)(functools.partial(_numbers, layout.dtype))
+
+    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, weights: Any, pick: Any) -> tuple[Scope, Any, Any]:
+        g, outputs, changes = self.parts.objective.gradient(scope, held[1], arrays, pick)
+        side_effects = [changes[cell.number] for cell in self._side_effects]
+        if weights is None:
+            return {}, [g], (outputs, side_effects, None)
+        report = self.parts.update.report_without_step(g)
+        return {}, [accumulated(held[0], weights[0], g, weights[1])], (outputs, side_effects, report)
+
+    @abc.abstractmethod
+    def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
+        """Sum ``scale`` times the vector over the ranks, step by the mean, and return the report."""
+
+    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+        self._replicas.check_if_due()
+        rate, weight, accumulates = float(self._rates(1)[0]), float(weight), self._options.accumulate > 1
+        if is_empty(arrays):
+            outputs, side_effects, report = self._outputs_of_nothing(), [], None
+        else:
+            weights = np.array([self._weight, weight], self.dtype) if accumulates else None
+            outputs, side_effects, report = self._gradient(arrays, weights, pick)
+        earlier, due = self._count_call(weight)
+        if due:
+            # Without accumulation the transport applies the weight, as it has to copy the gradient anyway.
+            scale = float(earlier + weight > 0) if accumulates else weight
+            report = self._update(np.asarray(self._sum.value), scale, (earlier + weight, rate))
+        elif report is None or not weight:
+            report = np.zeros(1 + 2 * self.parts.update.statistics * len(self.parts.objective.layout.spans), self.dtype)
+        report = np.asarray(report)
+        if math.isfinite(norm := report.item(0)):
+            if due:
+                self._ranks.commit()
+            for cell, value in zip(self._side_effects, side_effects if weight else (), strict=False):
+                cell.value = np.array(value)
+        if due:
+            self._replicas.updates += 1
+            self.parts.progress.record([norm])
+        return [*map(np.array, outputs), report]
+
+    def _read_residual(self) -> np.ndarray:
+        residual = self._ranks.residual
+        return np.zeros(self._length, self.dtype) if residual is None else residual
+
+    def _write_residual(self, rows: np.ndarray) -> None:
+        world = self.parts.world
+        if len(rows) == world.size and self._ranks.kind == "hierarchical":  # A node's first rank rounds for it.
+            own = rows[next(node for node in world._nodes if world.rank in node)].sum(axis=0)
+        else:
+            own = self._own_row(rows)
+        if self._ranks.residual is not None:
+            self._ranks.residual[:] = own
+
+    def close(self, *, orderly: bool) -> None:
+        if orderly:
+            self._ranks.close()
+
+
+def _numbers(dtype: np.dtype, *values: float) -> Any:
+    return np.array(values, dtype)
+
+
+class ReplicatedEngine(HostEngine):
+    """Gradient, all-reduce, and the same update on every rank."""
+
+    def __init__(self, parts: Parts, options: "Sync") -> None:
+        super().__init__(parts, options, sharded=False)
+        holders = [parts.vector, self.rule_state]
+        self._apply = parts.program("update", self._trace_apply, parts.update.computations, writes=holders)
+
+    def _trace_apply(self, scope: Scope, held: Any, total: Any, note: Any) -> tuple[Scope, Any, Any]:
+        theta, state, changes, report = self.parts.update(scope, held[0], held[1], total / note[0], note[1])
+        return changes, [theta, state], report
+
+    def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
+        total, note = self._ranks.all_reduce(vector, scale, note)
+        require_weight(note[0])
+        return np.array(self._apply(total, self._numbers(*note)))
+
+
+class ShardedEngine(HostEngine):
+    """Gradient, reduce-scatter, the norm from all chunks, the update of one's own, gather, and copy params."""
+
+    def __init__(self, parts: Parts, options: "Sync") -> None:
+        super().__init__(parts, options, sharded=True)
+        self._own = self._ranks.spans[parts.world.rank]
+        self._chunk = Slot(to_device(np.zeros(self._own.stop - self._own.start, self.dtype)))
+        self._measure = parts.program("chunk_norm", self._trace_measure, reads=[parts.vector])
+        holders = [self._chunk, self.rule_state]
+        self._apply = parts.program("update_chunk", self._trace_apply, writes=holders, reads=[parts.vector])
+        self._copy_params = parts.program("copy_params", _trace_copy, writes=[parts.vector])
+
+    def _trace_measure(self, scope: Scope, held: Any, total: Any, note: Any) -> tuple[Scope, Any, Any]:
+        update = self.parts.update
+        return {}, [], update.squares(update.decayed(held[0][self._own], total / note[0]), self._own.start)
+
+    def _trace_apply(self, scope: Scope, held: Any, total: Any, note: Any, norm: Any) -> tuple[Scope, Any, Any]:
+        update, state, theta = self.parts.update, held[1], held[2][self._own]
+        following, state, _ = update.apply(scope, theta, state, update.decayed(theta, total / note[0]), note[1], norm)
+        return {}, [following, state], update.squares(following - theta, self._own.start)[1:]
+
+    def _norms(self, squares: Any) -> np.ndarray:
+        with np.errstate(over="ignore"):  # A norm that overflows the dtype skips the step, as on one rank.
+            return np.sqrt(np.array(self._ranks.total(np.asarray(squares).tolist()), self.dtype))
+
+    def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
+        total, note = self._ranks.reduce_scatter(vector, scale, note)
+        require_weight(note[0])
+        numbers, target = self._numbers(*note), self.parts.vector
+        report = self._norms(self._measure(total, numbers))
+        step_squares = self._apply(total, numbers, report[0])
+        theta = self._ranks.all_gather(np.asarray(self._chunk.value))
+        if isinstance(target, DeviceVector):
+            self._copy_params(theta)
+            jax.block_until_ready(target.value)  # The next collective overwrites theta.
+        else:
+            target.put(theta)
+        return np.append(report, self._norms(step_squares)) if self.parts.update.statistics else report
+
+
+def _trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:
+    return {}, [jnp.copy(theta)], ()

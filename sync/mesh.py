@@ -1,0 +1,112 @@
+"""Joins the ranks' JAX back ends into one, so that compiled code can hold collectives. MPI introduces them."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import signal
+import socket
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sync.job import World
+
+_TOO_LATE = "JAX had started before the ranks could join"
+
+
+def obstacle(ranks: Sequence[Mapping[str, Any]]) -> str | None:
+    """Why ranks with these facts do not form a mesh of their own accord, or None if they do."""
+    settings = {rank["setting"] for rank in ranks}
+    if unknown := settings - {"", "0", "1"}:
+        raise ValueError(f"ACCEL_OPT_MESH must be 0 or 1, not {min(unknown)!r}.")
+    if "0" in settings:
+        return "ACCEL_OPT_MESH is 0"
+    if "1" not in settings and not all(rank["sharers"] for rank in ranks):
+        return "a rank has no GPU"
+    if "1" not in settings and any(rank["sharers"] > 1 for rank in ranks):
+        return "ranks share a GPU"
+    return _TOO_LATE if any(rank["started"] for rank in ranks) else None
+
+
+def start_if_suited(world: "World") -> str | None:
+    """Collective. Returns the obstacle, if there is one."""
+    mine = {
+        "setting": os.environ.get("ACCEL_OPT_MESH", ""),
+        "sharers": world._card.sharers if world._card and _can_use_gpus() else 0,
+        "started": _has_started(),
+    }
+    reason = obstacle(world.gather(mine, name="the choice of a mesh"))
+    if reason is None:
+        start(world)
+    return reason
+
+
+def _can_use_gpus() -> bool:
+    import jax
+
+    return jax.config.values["jax_platforms"] != "cpu" and importlib.util.find_spec("jax_plugins") is not None
+
+
+def _has_started() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def start(world: "World") -> None:
+    """Collective."""
+    import jax
+
+    from sync.stores.membership import meeting_point
+
+    hosts, started = zip(*world.gather([socket.gethostname(), _has_started()], name="start_mesh()"), strict=True)
+    if any(started):
+        raise RuntimeError(
+            f"XLA's collectives cannot be used: {_TOO_LATE} (on rank {started.index(True)}). Call "
+            "ao.world().start_mesh() before anything is computed or a device is chosen, or set ACCEL_OPT_MESH=1."
+        )
+    offer = None
+    if world.rank == 0:
+        interface, host = meeting_point(hosts)
+        interface = interface.replace("*", "0.0.0.0")
+        # Left alone, JAX would listen everywhere, on a port that it derives from the Slurm job's id.
+        with socket.socket() as probe:
+            probe.bind((interface, 0))
+            offer = [interface, host, probe.getsockname()[1]]
+    interface, host, port = world.gather(offer, name="start_mesh()")[0]
+    _prepare_environment(host)
+    handler = signal.getsignal(signal.SIGTERM)
+    jax.distributed.initialize(
+        f"{host}:{port}",
+        world.size,
+        world.rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=f"{interface}:{port}",
+        initialization_timeout=int(min(max(world._watch.timeout, 10), 3600)),
+    )
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # JAX has taken it over, and would ignore the signal.
+    if len(set(hosts)) == 1:
+        _keep_gloo_on_loopback()
+
+
+def _prepare_environment(host: str) -> None:
+    # gRPC would send even a connection within the cluster to the site's web proxy.
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [os.environ.get("no_grpc_proxy"), host]))  # noqa: SIM112
+    # XLA divides GPU autotuning among the ranks, and so would wait for all in a function that only one compiles.
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_gpu_shard_autotuning" not in flags and (not flags or flags.lstrip().startswith("--")):
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+
+
+def _keep_gloo_on_loopback() -> None:
+    """XLA's CPU collectives listen at the host's own address, and JAX has no public setting for that."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src import distributed, xla_bridge
+        from jax._src.lib import _jax
+
+        gloo = functools.partial(_jax.make_gloo_tcp_collectives, distributed.global_state.client, "127.0.0.1")
+        make_client = xla_bridge.make_cpu_client
+        xla_bridge.register_backend_factory("cpu", lambda: make_client(gloo()), priority=0, fail_quietly=False)

@@ -1,0 +1,173 @@
+"""Sums within a node, in an MPI shared-memory window that every rank there reads and writes directly."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sync.job import World
+from sync.timing import Activity
+from sync.transports.transport import (
+    ALIGNMENT,
+    SMALL,
+    Transport,
+    add_into,
+    add_notes,
+    aligned_zeros,
+    chunks,
+    scale_into,
+)
+
+# Flags lie this many int64 apart, so that no two share a cache line.
+_FLAG_STRIDE = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Memory:
+    window: Any
+    data: np.ndarray
+
+
+def _allocate(world: World, size: int) -> _Memory:
+    """The ranks of a node close their windows in the same order, so they all pick the same spare one."""
+    if world.local_size == 1:
+        return _Memory(None, aligned_zeros(size, np.uint8))
+    if fitting := [memory for memory in world._spare_windows if len(memory.data) >= size]:
+        world._spare_windows.remove(memory := min(fitting, key=lambda memory: len(memory.data)))
+        return memory
+    mpi = world._mpi
+    window = mpi.Win.Allocate_shared(0 if world.local_rank else size + ALIGNMENT, 1, comm=world._node)
+    window.Lock_all(mpi.MODE_NOCHECK)  # Sync, the memory fence, is allowed only within an epoch.
+    raw = np.frombuffer(window.Shared_query(0)[0], np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return _Memory(window, raw[start : start + size])
+
+
+def _outline(ranks: int, length: int, dtype: np.dtype, note_length: int) -> list[tuple[int, int, np.dtype]]:
+    """Rows, columns and dtype of the flags, the notes, the ranks' slots and the result.
+
+    Notes and small vectors have two sets of rows, used in turn: a rank may write the next while others read.
+    """
+    sets = 2 if ranks * length * dtype.itemsize <= SMALL else 1
+    return [
+        (ranks, _FLAG_STRIDE, np.dtype(np.int64)),
+        (2 * ranks, note_length, np.dtype(np.float64)),
+        (sets * ranks, length, dtype),
+        (1, length, dtype),
+    ]
+
+
+def _pitch(columns: int, dtype: np.dtype) -> int:
+    return -(-columns * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+
+
+def window_bytes(ranks: int, length: int, dtype: Any, note_length: int) -> int:
+    return sum(rows * _pitch(n, kind) for rows, n, kind in _outline(ranks, length, np.dtype(dtype), note_length))
+
+
+class Window(Transport):
+    """Each rank copies out the spans of the others, and sums its own span of them all.
+
+    Ranks meet by counting up a flag of their own and watching the others', with no call that could block.
+    Every rank must have arrived before one is made, as MPI's allocation does block.
+    """
+
+    def __init__(self, world: World, length: int, dtype: Any, note_length: int, name: str) -> None:
+        self._world, self._name, self._rank, self._size = world, name, world.local_rank, world.local_size
+        self.spans = chunks(length, self._size)
+        self._own = self.spans[self._rank]
+        self._memory = _allocate(world, window_bytes(self._size, length, dtype, note_length))
+        tables, start = [], 0
+        for rows, columns, kind in _outline(self._size, length, np.dtype(dtype), note_length):
+            end = start + rows * _pitch(columns, kind)
+            tables.append(self._memory.data[start:end].view(kind).reshape(rows, -1)[:, :columns])
+            start = end
+        flags, notes, slots, [self.result] = tables
+        self._flags = flags[:, 0]
+        self._notes = [notes[: self._size], notes[self._size :]]
+        self._slots = [list(slots[: self._size]), list(slots[-self._size :])]
+        self._is_small = len(slots) > self._size
+        self._private = aligned_zeros(length if self._is_small else self._own.stop - self._own.start, dtype)
+        self._meetings = 0
+        #: What others may still be reading, until the next meeting.
+        self._in_use: object = None
+        self._flags[self._rank] = 0
+        if self._memory.window:
+            self._memory.window.Sync()
+        world.barrier(name=name)
+
+    def meet(self, note: Sequence[float] = (), activity: str = "communication") -> list[float]:
+        """Wait for the node's ranks. Whatever they wrote before this can be read after it."""
+        if not (window := self._memory.window):
+            return list(note)
+        self._meetings = count = self._meetings + 1
+        notes, flags = self._notes[count % 2][:, : len(note)], self._flags
+        notes[self._rank] = note
+        window.Sync()
+        flags[self._rank] = count
+        if min(flags.tolist()) < count:
+            with Activity(activity):
+                self._world._watch.until(lambda: min(flags.tolist()) >= count, self._name)
+        window.Sync()
+        self._in_use = None
+        return add_notes(notes.tolist())
+
+    def total(self, note: Sequence[float]) -> list[float]:
+        return self.meet(note)
+
+    def _sum_own_span(self, out: np.ndarray, vector: np.ndarray, scale: float, note: Sequence[float]) -> list[float]:
+        if self._in_use is self._slots:
+            self.meet()
+        own, slots = self._own, self._slots[(self._meetings + 1) % 2]
+        for others in (slice(own.start), slice(own.stop, None)):
+            scale_into(slots[self._rank][others], vector[others], scale)
+        totals = self.meet(note, "waiting")
+        mine = vector[own]
+        if scale != 1:
+            scale_into(mine := out, vector[own], scale)
+        add_into(out, [mine, *(slot[own] for rank, slot in enumerate(slots) if rank != self._rank)])
+        self._in_use = self._slots
+        return totals
+
+    def share_sum(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> list[float]:
+        """Leave the sum in ``result``."""
+        totals = self._sum_own_span(self.result[self._own], vector, scale, note)
+        self.meet()
+        self._in_use = self.result
+        return totals
+
+    def share(self, chunk: np.ndarray, span: slice) -> None:
+        """Leave every rank's chunk in ``result``."""
+        if self._in_use is self.result:
+            self.meet()
+        self.result[span] = chunk
+        self.meet()
+        self._in_use = self.result
+
+    def announce(self, note: Sequence[float]) -> list[float]:
+        """Pass on the note of the node's first rank, and with it what that rank wrote to ``result``."""
+        note = self.meet([0.0] * len(note) if self._rank else note)
+        self._in_use = self.result
+        return note
+
+    def all_reduce(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> tuple[np.ndarray, list[float]]:
+        if not self._is_small:
+            return self.result, self.share_sum(vector, scale, note)
+        slots = self._slots[(self._meetings + 1) % 2]
+        scale_into(slots[self._rank], vector, scale)
+        totals = self.meet(note, "waiting")
+        add_into(self._private, slots)
+        return self._private, totals
+
+    def reduce_scatter(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> tuple[np.ndarray, list[float]]:
+        out = self._private[: self._own.stop - self._own.start]
+        return out, self._sum_own_span(out, vector, scale, note)
+
+    def all_gather(self, chunk: np.ndarray) -> np.ndarray:
+        self.share(chunk, self._own)
+        return self.result
+
+    def close(self) -> None:
+        if self._memory.window:
+            self._world._spare_windows.append(self._memory)
