@@ -118,6 +118,29 @@ def serve(
     _report(summary)
 
 
+@main.command()
+@click.argument("sweep")
+@click.option("--out", type=click.Path(path_type=Path), help="The sweep's folder. Default: runs/ and the file's name.")
+@click.option("--dry-run", is_flag=True, help="Validate and list the trials, and start none.")
+@click.option("--slurm", is_flag=True, help="Submit the trials to Slurm, and watch them.")
+def sweep(sweep: str, out: Path | None, dry_run: bool, slurm: bool) -> None:
+    """Run the trials of SWEEP, a YAML file or the name of a shipped sweep. The same command again finishes them."""
+    with _plain_errors():
+        from accel_opt.experiment.sweep.running import run_sweep
+
+        raise SystemExit(run_sweep(sweep, out, dry_run=dry_run, slurm=slurm))
+
+
+@main.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def report(folder: Path) -> None:
+    """Rank and plot the runs in DIR: a sweep's folder, a folder of runs, or one run's. The files go into DIR."""
+    with _plain_errors():
+        from accel_opt.experiment.report import write_report
+
+        write_report(folder).show()
+
+
 @main.command("eval")
 @click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--episodes", type=click.IntRange(1), help="Default: the run's eval.episodes.")
@@ -161,8 +184,10 @@ def keys(folder: Path) -> None:
 
 
 @main.command()
-def configs() -> None:
+@click.option("--sweeps", is_flag=True, help="List the shipped sweeps instead.")
+def configs(sweeps: bool) -> None:
     """List the shipped configs."""
-    from accel_opt.experiment.loading import shipped
+    from accel_opt.experiment import loading
+    from accel_opt.experiment.sweep import plan
 
-    click.echo("\n".join(sorted(shipped())))
+    click.echo("\n".join(sorted(plan.shipped() if sweeps else loading.shipped())))

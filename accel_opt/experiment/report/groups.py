@@ -1,0 +1,136 @@
+"""Gathers runs that differ only in their seed, names each group by what sets it apart, and ranks them."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from accel_opt.experiment.report.curves import Curve, learning_curve
+from accel_opt.experiment.report.runs import ACTIVITIES, Run
+from accel_opt.experiment.report.statistics import estimate
+from accel_opt.experiment.sweep import labels
+
+# What a run records cannot change what it learns.
+_INERT = ("checkpoint.", "log.", "eval.")
+# With more differences than this, a label has only as many as it takes to tell the groups apart.
+_MOST_KEYS_IN_FULL = 3
+_TELLING = ("base", "agent.name", "strategy", "ranks", "total_steps", "optimizer.learning_rate")
+METRICS = {"eval_return": "greedy return", "train_return": "return in the last tenth of training"}
+
+
+@dataclasses.dataclass
+class Group:
+    env: str
+    settings: dict[str, Any]
+    runs: list[Run]
+    #: The settings that set it apart from the other groups, and their short form.
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    label: str = ""
+    #: The attribute of a run by which it is ranked, and its place among the groups of its environment.
+    metric: str = "eval_return"
+    place: int | None = None
+
+    def count(self, *states: str) -> int:
+        return sum(run.state in states for run in self.runs)
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.runs) - self.count("done", "failed")
+
+    @property
+    def scores(self) -> list[float]:
+        scores = (getattr(run, self.metric) for run in self.runs if run.state == "done")
+        return [score for score in scores if score is not None]
+
+    @functools.cached_property
+    def score(self) -> list[float]:
+        """The interquartile mean and the ends of its interval. Each may be NaN."""
+        return estimate(np.array(self.scores).reshape(-1, 1))[:, 0].tolist()
+
+    @functools.cached_property
+    def curve(self) -> Curve | None:
+        return learning_curve([run.returns for run in self.runs])
+
+    @property
+    def time(self) -> dict[str, float]:
+        """Mean seconds by activity, over the finished runs that recorded them."""
+        times = [run.time for run in self.runs if run.state == "done" and sum(run.time.values()) > 0]
+        return {name: float(np.mean([time[name] for time in times])) for name in ACTIVITIES} if times else {}
+
+    @property
+    def steps_per_second(self) -> float | None:
+        rates = [run.steps_per_second for run in self.runs if run.state == "done" and run.steps_per_second]
+        return float(np.mean(rates)) if rates else None
+
+
+def rank_runs(runs: Sequence[Run]) -> dict[str, list[Group]]:
+    """Each environment's groups, the best first. Returns of different environments are never compared."""
+    swept = list(dict.fromkeys(key for run in runs for key in run.swept))
+    by_env: dict[str, list[Group]] = {}
+    for group in _gather(runs, swept):
+        by_env.setdefault(group.env, []).append(group)
+    for groups in by_env.values():
+        _name(groups, swept)
+        _rank(groups)
+    return dict(sorted(by_env.items()))
+
+
+def _flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _gather(runs: Sequence[Run], swept: Sequence[str]) -> list[Group]:
+    groups: dict[tuple[str, int | None], Group] = {}
+    known_ranks: dict[str, int | None] = {}
+    # A run that has not ended does not yet say how many ranks it has. It joins the first group that it may belong to.
+    for run in sorted(runs, key=lambda run: run.ranks is None):
+        settings = {key: value for key, value in _flatten(run.config).items() if not key.startswith(_INERT)}
+        settings |= {key: labels.look_up(run.config, key) for key in swept if key not in ("base", "ranks")}
+        settings.pop("seed", None)
+        content = _text(settings)
+        known_ranks.setdefault(content, run.ranks)
+        ranks = run.ranks or known_ranks[content]
+        env = labels.show(settings.pop("env.id", "unknown environment"))
+        group = groups.setdefault((content, ranks), Group(env, settings | {"ranks": ranks}, []))
+        group.runs.append(run)
+        if "base" in run.swept:
+            group.settings["base"] = run.swept["base"]
+    return list(groups.values())
+
+
+def _name(groups: Sequence[Group], swept: Sequence[str]) -> None:
+    def kinds(keys: Sequence[str]) -> int:
+        return len({_text([group.settings.get(key) for key in keys]) for group in groups})
+
+    candidates = dict.fromkeys([*swept, *_TELLING, *(key for group in groups for key in group.settings)])
+    differing = [key for key in candidates if kinds([key]) > 1]
+    keys = [key for key in differing if key in swept or (not swept and len(differing) <= _MOST_KEYS_IN_FULL)]
+    for key in differing:
+        if kinds([*keys, key]) > kinds(keys):
+            keys.append(key)
+    for group in groups:
+        group.values = {key: group.settings[key] for key in keys if key in group.settings}
+        group.label = labels.label(group.values) or labels.show(group.settings.get("agent.name", "runs"))
+
+
+def _rank(groups: list[Group]) -> None:
+    """All by one metric: the greedy return, unless more runs have a return from training."""
+    done = [run for group in groups for run in group.runs if run.state == "done"]
+    metric = max(METRICS, key=lambda name: sum(getattr(run, name) is not None for run in done))
+    for group in groups:
+        group.metric = metric
+    groups.sort(key=lambda group: (-group.score[0] if group.scores else np.inf, group.label))
+    for index, group in enumerate(groups):
+        if group.scores:
+            tied = index and group.score[0] == groups[index - 1].score[0]
+            group.place = groups[index - 1].place if tied else index + 1

@@ -1,0 +1,153 @@
+"""A report's pictures, as PNG. Each has a panel for each environment."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, PercentFormatter
+
+from accel_opt.experiment.report.groups import METRICS, Group
+from accel_opt.experiment.report.runs import ACTIVITIES
+
+Rankings = Mapping[str, Sequence[Group]]
+
+# Okabe and Ito's colours stay apart for colour-blind readers. A group has the same one in every picture.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000", "#8c6d31")
+_GREY = "#b5b5b5"
+_MOST_ROWS, _MOST_GREY_CURVES = 20, 100
+_WIDTH, _DPI, _MOST_PIXELS = 10.0, 130, 30_000
+_STYLE = {
+    "text.parse_math": False,  # A $ in a user's value is a dollar sign.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "font.size": 9.5,
+}
+
+
+def _render(panels: Rankings, draw: Callable[[Axes, Sequence[Group]], None], heights: Sequence[float]) -> bytes:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page and the tables have the text in full.
+        figure = Figure((_WIDTH, sum(heights)), layout="constrained")
+        parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+        for part, groups in zip(parts, panels.values(), strict=True):
+            draw(part.subplots(), groups)
+        file = io.BytesIO()
+        figure.savefig(file, format="png", dpi=min(_DPI, _MOST_PIXELS / sum(heights)))
+    return file.getvalue()
+
+
+def _having(rankings: Rankings, attribute: str) -> Rankings:
+    return {env: groups for env, groups in rankings.items() if any(getattr(group, attribute) for group in groups)}
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index] if index < len(_COLOURS) else _GREY
+
+
+def _caption(group: Group) -> str:
+    place = f"{group.place}. " if group.place else ""
+    return textwrap.fill(place + group.label, 48, max_lines=3, placeholder=" …")
+
+
+def _title(axes: Axes, groups: Sequence[Group], shown: int) -> None:
+    part = f": the best {shown} of {len(groups):,} settings" if shown < len(groups) else ""
+    axes.set_title(textwrap.shorten(groups[0].env, 200)[:70] + part, fontweight="bold")
+
+
+def _rows_height(groups: Sequence[Group]) -> float:
+    lines = max(_caption(group).count("\n") + 1 for group in groups[:_MOST_ROWS])
+    return 1.1 + min(len(groups), _MOST_ROWS) * (0.16 + 0.16 * lines)
+
+
+def _label_rows(axes: Axes, groups: Sequence[Group]) -> None:
+    axes.set_yticks(range(len(groups)), [_caption(group) for group in groups])
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0)
+
+
+def curves(rankings: Rankings) -> bytes | None:
+    panels = _having(rankings, "curve")
+    return _render(panels, _draw_curves, [4.6] * len(panels)) if panels else None
+
+
+def _draw_curves(axes: Axes, groups: Sequence[Group]) -> None:
+    handles, captions, dotted = [], [], False
+    for index, group in enumerate(groups[: len(_COLOURS) + _MOST_GREY_CURVES]):
+        if (curve := group.curve) is None:
+            continue
+        if index >= len(_COLOURS):
+            axes.plot(curve.steps, curve.centre, color=_GREY, linewidth=0.6, zorder=1)
+            continue
+        colour, whole, above = _colour(index), curve.runs == curve.runs.max(), 3 - index / 100
+        axes.fill_between(curve.steps, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
+        axes.plot(curve.steps, curve.centre, color=colour, linewidth=1.2, linestyle=":", zorder=above)
+        marker = "o" if np.count_nonzero(whole) < 3 else ""
+        solid = np.where(whole, curve.centre, np.nan)
+        handles += axes.plot(curve.steps, solid, color=colour, linewidth=1.8, marker=marker, zorder=above)
+        captions.append(_caption(group))
+        dotted |= not whole.all()
+    if dotted:
+        handles += axes.plot([], [], color="#555555", linestyle=":")
+        captions.append("not every seed has a value here")
+    if len(groups) > len(_COLOURS):
+        handles += axes.plot([], [], color=_GREY, linewidth=0.6)
+        captions.append(f"the next {min(len(groups) - len(_COLOURS), _MOST_GREY_CURVES)}")
+    axes.legend(handles, captions, loc="upper left", bbox_to_anchor=(1.01, 1), fontsize=8.5)
+    axes.set(xlabel="environment steps, over all ranks", ylabel="training return (IQM, 95% interval)")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid()
+    _title(axes, groups, len(_COLOURS) + _MOST_GREY_CURVES)
+
+
+def ranking(rankings: Rankings) -> bytes | None:
+    panels = _having(rankings, "scores")
+    return _render(panels, _draw_ranking, [_rows_height(groups) for groups in panels.values()]) if panels else None
+
+
+def _draw_ranking(axes: Axes, groups: Sequence[Group]) -> None:
+    shown = groups[:_MOST_ROWS]
+    for row, group in enumerate(shown):
+        (centre, low, high), scores, colour = group.score, group.scores, _colour(row)
+        axes.plot([low, high], [row, row], color=colour, linewidth=9, alpha=0.3, solid_capstyle="butt")
+        axes.plot(scores, [row] * len(scores), "o", color="#333333", markersize=3, alpha=0.7, zorder=3)
+        axes.plot([centre], [row], "|", color=colour, markersize=15, markeredgewidth=3)
+        failures = group.count("failed")
+        note = f"{len(scores)} seed{'s' * (len(scores) != 1)}" + (f", {failures} failed" if failures else "")
+        axes.text(1.01, row, note, transform=axes.get_yaxis_transform(), va="center", fontsize=8.5)
+    _label_rows(axes, shown)
+    axes.set_xlabel(f"{METRICS[groups[0].metric]} (IQM, 95% interval, each seed)")
+    axes.grid(axis="x")
+    _title(axes, groups, _MOST_ROWS)
+
+
+def time(rankings: Rankings) -> bytes | None:
+    panels = _having(rankings, "time")
+    return _render(panels, _draw_time, [_rows_height(groups) + 0.3 for groups in panels.values()]) if panels else None
+
+
+def _draw_time(axes: Axes, groups: Sequence[Group]) -> None:
+    shown = [group for group in groups if group.time][:_MOST_ROWS]
+    seconds = np.array([list(group.time.values()) for group in shown])
+    totals = seconds.sum(axis=1)
+    shares = seconds / totals[:, None]
+    colours = "#7fcdb4", "#9ccfee", "#f2c464", "#e3b1cd", "#ea9566", "#d4d4d4"
+    for activity, colour, share, end in zip(ACTIVITIES, colours, shares.T, shares.cumsum(axis=1).T, strict=True):
+        bars = axes.barh(range(len(shown)), share, left=end - share, height=0.7, color=colour, label=activity)
+        axes.bar_label(bars, [f"{part:.0%}" if part >= 0.06 else "" for part in share], label_type="center", fontsize=8)
+    for row, total in enumerate(totals):
+        axes.text(1.01, row, f"{total:,.1f} s", transform=axes.get_yaxis_transform(), va="center", fontsize=8.5)
+    _label_rows(axes, shown)
+    axes.set(xlim=(0, 1), xlabel="share of a run's time, mean over ranks and seeds")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.figure.legend(loc="outside lower right", ncols=len(ACTIVITIES), fontsize=8.5)
+    _title(axes, groups, _MOST_ROWS)

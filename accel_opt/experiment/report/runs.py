@@ -1,0 +1,109 @@
+"""Finds the runs under a folder, and reads what a report needs of each."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accel_opt.experiment import loading, yaml_reader
+from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.sweep.folder import SweepFolder, TrialFolder
+
+ACTIVITIES = ("environment", "inference", "gradient", "communication", "waiting", "other")
+
+
+@dataclasses.dataclass
+class Run:
+    #: Its folder, from the report's.
+    name: str
+    state: str
+    error: str
+    config: dict[str, Any]
+    #: What its sweep varies.
+    swept: dict[str, Any]
+    #: None until a run outside a sweep has ended.
+    ranks: int | None
+    steps: int
+    #: Columns of steps, mean return and episodes, for the rows of the log that have an episode.
+    returns: np.ndarray
+    eval_return: float | None
+    steps_per_second: float | None
+    #: Seconds by activity, if the run recorded them.
+    time: dict[str, float]
+
+    @property
+    def train_return(self) -> float | None:
+        """The mean over the episodes of the last tenth of the run; or the latest, if none ended there."""
+        if not len(self.returns):
+            return None
+        late = self.returns[(self.returns[:, 0] > 0.9 * self.steps) | (self.returns[:, 0] == self.returns[-1, 0])]
+        return float(np.average(late[:, 1], weights=late[:, 2]))
+
+
+def find_runs(root: Path) -> tuple[list[Run], list[str]]:
+    """The runs, and a note for each that could not be read."""
+    if not root.is_dir():
+        raise ConfigError(f"{root} is not a folder. Give a sweep's folder, a folder of runs, or one run's.")
+    runs, notes = [], []
+    for path, entry in _walk(root, {}, set()):
+        name = root.resolve().name if path == root else str(path.relative_to(root))
+        try:
+            runs.append(_read(TrialFolder(path), name, entry))
+        except (ValueError, OSError, TypeError, KeyError, AttributeError) as error:
+            notes.append(f"{name} is left out, as it cannot be read: {error}")
+    if not runs:
+        raise ConfigError("\n".join([f"{root} holds no run: no folder with config.yaml and metrics.jsonl.", *notes]))
+    return runs, notes
+
+
+def _walk(path: Path, planned: dict[Path, Any], seen: set[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Each run folder with its entry in sweep.json. Links are followed, as they are how people gather runs."""
+    if path.resolve() in seen:
+        return
+    seen.add(path.resolve())
+    begun = (path / "config.yaml").is_file() and any((path / n).is_file() for n in ("metrics.jsonl", "summary.json"))
+    if begun or path in planned:
+        yield path, planned.get(path, {})
+        return
+    sweep = SweepFolder(path)
+    if (path / "trials").is_dir() and (manifest := sweep.manifest()):
+        planned = {sweep.trial(name).path: entry for name, entry in manifest["trials"].items()}
+    with contextlib.suppress(PermissionError):
+        for child in sorted(path.iterdir()):
+            if child.is_dir() and not child.name.startswith("."):
+                yield from _walk(child, planned, seen)
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _read(folder: TrialFolder, name: str, entry: dict[str, Any]) -> Run:
+    file = folder.path / "config.yaml"
+    config = yaml_reader.read(file if file.exists() else folder.config_file)
+    if not isinstance(config, dict):
+        raise ValueError("its config holds no keys")
+    # Filling in defaults keeps runs of two releases together. A config that is no longer valid is taken as it is.
+    with contextlib.suppress(ConfigError):
+        config = loading.validate(config, name).model_dump(mode="json")
+    summary, status = folder.summary() or {}, folder.status()
+    scored = {row["steps"]: row for row in folder.rows() if _number(row.get("return_mean")) is not None}
+    returns = [(steps, row["return_mean"], row.get("episodes") or 1) for steps, row in sorted(scored.items())]
+    time = summary.get("time") or {}
+    return Run(
+        name=name,
+        state=status.state,
+        error=status.note,
+        config=config,
+        swept=entry.get("values", {}),
+        ranks=summary.get("ranks", entry.get("ranks")),
+        steps=int(summary.get("steps") or status.steps),
+        returns=np.array(returns, float).reshape(-1, 3),
+        eval_return=_number(summary.get("eval_return_mean")),
+        steps_per_second=_number(summary.get("steps_per_second")),
+        time={activity: _number(time.get(activity)) or 0.0 for activity in ACTIVITIES} if time else {},
+    )

@@ -1,0 +1,69 @@
+"""Lends this machine's cores and GPUs to trials."""
+
+import dataclasses
+import importlib.util
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from sync import placement
+
+
+@dataclasses.dataclass(frozen=True)
+class Lease:
+    cores: tuple[int, ...]
+    cards: tuple[str, ...] = ()
+    #: The part of a card that each rank may fill, where other trials use the same card.
+    card_share: float | None = None
+
+
+class Machine:
+    def __init__(self, cores: Sequence[int], cards: Sequence[str] = (), trials_per_gpu: int = 1) -> None:
+        self.cores, self.cards = list(cores), list(cards)
+        self._trials_per_gpu = trials_per_gpu
+        self._leases: list[Lease] = []
+
+    @classmethod
+    def here(cls, trials_per_gpu: int) -> Self:
+        # Without JAX's plugin for them, cards would only limit how many trials run on the CPU.
+        cards = placement.visible_cards() if importlib.util.find_spec("jax_plugins") else []
+        return cls(_idlest_first(placement.allowed_cores()), cards, trials_per_gpu)
+
+    @property
+    def full(self) -> bool:
+        return sum(len(lease.cores) for lease in self._leases) == len(self.cores)
+
+    def lend(self, cores: int, cards: int) -> Lease | None:
+        """None if too little is free. Whoever asks for more than there is gets all of it, for the ranks to share."""
+        n_cores, n_cards = min(cores, len(self.cores)), min(cards, len(self.cards))
+        taken = {core for lease in self._leases for core in lease.cores}
+        users = {card: sum(card in lease.cards for lease in self._leases) for card in self.cards}
+        free_cores = [core for core in self.cores if core not in taken]
+        free_cards = sorted((card for card in users if users[card] < self._trials_per_gpu), key=users.__getitem__)
+        if len(free_cores) < n_cores or len(free_cards) < n_cards:
+            return None
+        shared = n_cards and self._trials_per_gpu > 1
+        share = 1 / (self._trials_per_gpu * math.ceil(cards / n_cards)) if shared else None
+        self._leases.append(Lease(tuple(sorted(free_cores[:n_cores])), tuple(free_cards[:n_cards]), share))
+        return self._leases[-1]
+
+    def take_back(self, lease: Lease) -> None:
+        self._leases.remove(lease)
+
+
+def _idlest_first(cores: list[int]) -> list[int]:
+    """Or else two small sweeps on one large machine would both crowd its first cores."""
+
+    def idle_ticks() -> dict[int, int]:
+        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+        return {int(row[0][3:]): int(row[4]) for row in rows if row[0].startswith("cpu") and row[0] != "cpu"}
+
+    try:
+        before = idle_ticks()
+        time.sleep(0.1)
+        after = idle_ticks()
+        return sorted(cores, key=lambda core: after[core] - before[core] < 5)
+    except (OSError, KeyError):
+        return cores

@@ -1,0 +1,49 @@
+"""What would stop a valid config from starting, as far as that shows without making its environment."""
+
+import functools
+import importlib.util
+
+import gymnasium as gym
+from gymnasium.envs.registration import find_highest_version, parse_env_id
+
+from accel_opt.experiment.config import Config, ConfigError
+
+# Namespaces whose ids are registered only when a run imports their package.
+_PACKAGES = {"ALE": ("ale_py", "Install the extra `atari`"), "MinAtar": ("minatar", "Run `pip install minatar`")}
+
+
+def check(config: Config, ranks: int, source: str) -> None:
+    if fault := _fault_in_ranks(config, ranks) or _fault_in_id(config.env.id):
+        raise ConfigError(f"{source}: {fault}")
+
+
+def _fault_in_ranks(config: Config, ranks: int) -> str | None:
+    if config.strategy == "single" and ranks > 1:
+        return f"strategy is single, but ranks is {ranks}. Use sync or async."
+    if config.strategy != "async":
+        counts = {"env.count": config.env.count}
+        counts |= {f"agent.{key}": value for key, value in config.agent if key in ("batch_size", "minibatch_size")}
+        for key, count in counts.items():
+            if count < ranks:
+                return f"{key} is {count}, which cannot be divided among {ranks} ranks. Raise it, or lower ranks."
+    return None
+
+
+@functools.cache
+def _fault_in_id(env_id: str) -> str | None:
+    """The user's own module is found but not imported, since it may start anything."""
+    module, colon, _ = env_id.partition(":")
+    if colon:
+        package = module.partition(".")[0]
+        found = package and importlib.util.find_spec(package)
+        return None if found else f"env.id is {env_id!r}, but no module {package!r} is installed or in this folder."
+    try:
+        namespace, name, version = parse_env_id(env_id)
+        if namespace in _PACKAGES:
+            package, mend = _PACKAGES[namespace]
+            return None if importlib.util.find_spec(package) else f"env.id {env_id!r} needs {package}. {mend}."
+        if version is not None or find_highest_version(namespace, name) is None:
+            gym.spec(env_id)
+    except gym.error.Error as error:
+        return f"env.id is {env_id!r}: {error}"
+    return None

@@ -1,0 +1,119 @@
+"""One attempt at a trial: `accel-opt train` as a child process. Its settings reach it in a file, past no shell."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.sweep.folder import Status, TrialFolder
+from accel_opt.experiment.sweep.packing import Lease
+from sync import launcher
+
+# Launchers pass this one on to their ranks and wait, whereas Open MPI follows SIGTERM with SIGKILL in a second.
+_SAVE_AND_STOP = signal.SIGUSR1
+_PR_SET_PDEATHSIG = 1
+# What JAX would take of a card that it had to itself.
+_MEMORY_FRACTION = 0.75
+# The ranks stay on this node and on the trial's cores, even inside an allocation or with more ranks than cores.
+_LAUNCHER_DEFAULTS = {
+    "HYDRA_LAUNCHER": "fork",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def find_mpirun() -> str:
+    """The one beside this Python comes first: it belongs to the MPI library that mpi4py will load."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    if found := shutil.which("mpirun", path=path):
+        return found
+    raise ConfigError("Trials of several ranks need mpirun. Load your cluster's MPI, or install the extra `mpich`.")
+
+
+def environment(lease: Lease, ranks: int) -> dict[str, str]:
+    variables = launcher.outside_the_job() if launcher.announced_size() else dict(os.environ)
+    variables["PYTHONUNBUFFERED"] = "1"
+    if lease.cards:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(lease.cards)
+    if lease.card_share and "XLA_CLIENT_MEM_FRACTION" not in variables:
+        variables.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{_MEMORY_FRACTION * lease.card_share:.3f}")
+    return _LAUNCHER_DEFAULTS | variables if ranks > 1 else variables
+
+
+def train_command(folder: TrialFolder, ranks: int) -> list[str]:
+    command = [find_mpirun(), "-n", str(ranks)] if ranks > 1 else []
+    command += [sys.executable, "-m", "accel_opt", "train", str(folder.config_file.absolute())]
+    return [*command, "--out", str(folder.path.absolute())]
+
+
+class Attempt:
+    def __init__(self, folder: TrialFolder, ranks: int, lease: Lease) -> None:
+        self.folder, self.lease, self._stopped = folder, lease, False
+        self._earlier = folder.summary()
+        command = train_command(folder, ranks)
+        parent, prctl = os.getpid(), getattr(ctypes.CDLL(None), "prctl", None)
+
+        def prepare() -> None:
+            signal.signal(_SAVE_AND_STOP, signal.SIG_DFL)
+            if prctl:  # Linux
+                os.sched_setaffinity(0, lease.cores)
+                # Even a sweep that is killed outright leaves no trial training, and loses none of their steps.
+                prctl(_PR_SET_PDEATHSIG, int(_SAVE_AND_STOP), 0, 0, 0)
+                if os.getppid() != parent:
+                    os._exit(1)
+
+        folder.forget_failure()
+        with folder.output_file.open("a", encoding="utf-8", errors="replace") as output:
+            place = f"cores {list(lease.cores)}" + (f", GPUs {list(lease.cards)}" if lease.cards else "")
+            print(f"== {time.strftime('%F %T')}, {place}: {shlex.join(command)}", file=output, flush=True)
+            # In a session of its own, a trial hears of Ctrl-C once, from the sweep.
+            self._process = subprocess.Popen(
+                command,
+                env=environment(lease, ranks),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=prepare,
+            )
+
+    def stop(self) -> None:
+        """Ask once for a checkpoint and an end."""
+        if not self._stopped:
+            self._stopped = True
+            self._process.send_signal(_SAVE_AND_STOP)
+
+    def kill(self) -> None:
+        self._stopped = True
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def outcome(self) -> Status | None:
+        """None while the process lives."""
+        code = self._process.poll()
+        if code is None:
+            return None
+        status, summary = self.folder.status(), self.folder.summary()
+        if status.state == "done" or (summary and summary != self._earlier and status.state != "running"):
+            return status
+        if self._stopped:
+            return self.folder.progress("interrupted")
+        if status.state == "running" and "is in use by a run" in self.folder.last_words():
+            return status  # Another process got there first.
+        if code < 0:
+            error = f"Ended by signal {-code} ({signal.strsignal(-code)})"
+        else:
+            error = self.folder.last_words() or f"Exit status {code}"
+        try:
+            self.folder.record_failure(error)
+        except OSError as also:
+            error += f" (not recorded: {also.strerror})"
+        return self.folder.progress("failed", error)

@@ -1,0 +1,161 @@
+"""Submits a sweep's trials to Slurm as job arrays, and watches them.
+
+submitit writes and submits the batch script. Its `submit` would pickle a callable for the job to load, so the
+script is given a command instead, which finds its trial in a JSON file.
+"""
+
+import json
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.files import write_atomically
+from accel_opt.experiment.sweep.board import Board
+from accel_opt.experiment.sweep.folder import Status, SweepFolder
+from accel_opt.experiment.sweep.plan import Plan, Trial
+
+# Slurm's default MaxArraySize is 1,001.
+_LONGEST_ARRAY = 1000
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 1.0, 30.0
+# A node's last writes may take this long to show on a network file system.
+_SETTLE_SECONDS = 30.0
+
+
+def check_cluster(folder: SweepFolder) -> None:
+    try:
+        import submitit  # noqa: F401
+    except ImportError:
+        raise ConfigError("--slurm needs submitit. Install the extra `slurm`.") from None
+    if missing := [name for name in ("sbatch", "squeue", "srun") if not shutil.which(name)]:
+        raise ConfigError(f"--slurm needs {missing[0]}, which is not on PATH. Run it on a cluster's login node.")
+    path = str(folder.path.absolute())
+    if not path.isprintable() or set(path) & set("%\\"):
+        raise ConfigError(f"Slurm would misread the path {path!r}. Choose an --out without %, \\ or line breaks.")
+
+
+class SlurmRunner:
+    """Submits each trial that is neither done nor in the queue, and waits until all have left it."""
+
+    def __init__(self, plan: Plan, folder: SweepFolder, board: Board) -> None:
+        self._plan, self._folder, self._board = plan, folder, board
+        self._batches = folder.path.absolute() / "slurm"
+        self._left: dict[str, float] = {}
+
+    def run(self, signals: list[int]) -> None:
+        # The queue is read first: a trial that ends between the two reads is then done, and not submitted again.
+        queue = self._queue()
+        for trial in self._plan.trials:
+            self._board.update(trial, self._folder.trial(trial.id).status())
+        watched = [trial for trial in self._plan.trials if self._board.statuses[trial.id].state != "done"]
+        shapes: dict[tuple[int, int], list[Trial]] = {}
+        for trial in watched:
+            if trial.id not in queue:
+                shapes.setdefault((self._plan.cores(trial), self._gpus(trial)), []).append(trial)
+        for (cores, gpus), trials in shapes.items():
+            for start in range(0, len(trials), _LONGEST_ARRAY):
+                if not signals:
+                    queue |= self._submit(trials[start : start + _LONGEST_ARRAY], cores, gpus)
+        watched = [trial for trial in watched if trial.id in queue]
+
+        pause, due = _FIRST_POLL_SECONDS, 0.0
+        while watched and not signals:
+            if time.monotonic() >= due:
+                try:
+                    queue = self._queue()
+                except ConfigError as error:
+                    self._board.say(f"{error} Trying again.")
+                else:
+                    watched = [trial for trial in watched if self._follow(trial, queue.get(trial.id))]
+                    self._board.draw()
+                due, pause = time.monotonic() + pause, min(pause * 1.2, _LAST_POLL_SECONDS)
+            time.sleep(0.1)
+        if arrays := sorted({job.partition("_")[0] for job, _ in queue.values()}) if watched else None:
+            self._board.say(f"The jobs go on. To end them: scancel {' '.join(arrays)}")
+
+    def _gpus(self, trial: Trial) -> int:
+        gpus = self._plan.settings.slurm.gpus
+        by_device = {"cpu": 0, "auto": gpus or 0, "gpu": trial.ranks if gpus is None else gpus}
+        return by_device[trial.config.device]
+
+    def _follow(self, trial: Trial, job: tuple[str, str] | None) -> bool:
+        """Show how the trial stands, and return whether more may come of it."""
+        folder = self._folder.trial(trial.id)
+        if job:
+            self._left.pop(trial.id, None)
+            state = "running" if job[1] in ("RUNNING", "COMPLETING") else "queued"
+            self._board.update(trial, folder.progress(state, f"job {job[0]}"))
+            return True
+        status = folder.status()
+        if status.state not in ("done", "failed") and not folder.summary():
+            if time.monotonic() - self._left.setdefault(trial.id, time.monotonic()) < _SETTLE_SECONDS:
+                return True
+            status = folder.progress("failed", f"Its job was cancelled, or died. Slurm's logs are in {self._batches}")
+        self._board.update(trial, status)
+        return False
+
+    def _submit(self, trials: Sequence[Trial], cores: int, gpus: int) -> dict[str, tuple[str, str]]:
+        import submitit
+        from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+        # The array is named after its file, which is written first. However this process ends, the next call
+        # can tell from the queue alone which trials are in it.
+        name = f"accel-opt-{secrets.token_hex(6)}"
+        batch = self._batches / f"{name}.json"
+        self._batches.mkdir(exist_ok=True)
+        write_atomically(batch, json.dumps([{"id": trial.id, "ranks": trial.ranks} for trial in trials]).encode())
+        for trial in trials:
+            self._folder.trial(trial.id).forget_failure()
+
+        settings = self._plan.settings.slurm
+        options: dict[str, Any] = {"requeue": True, "signal": f"B:USR1@{settings.save_seconds}"} | settings.options
+        executor = submitit.SlurmExecutor(self._batches)
+        executor.update_parameters(
+            job_name=name,
+            time=settings.minutes,
+            ntasks_per_node=1,
+            cpus_per_task=cores,
+            gpus_per_node=gpus or None,
+            array_parallelism=settings.at_once,
+            stderr_to_stdout=True,
+            use_srun=False,
+            wckey=None,
+            additional_parameters=options,
+        )
+        executor.parameters["map_count"] = len(trials)
+        # With exec, the signal for the batch shell reaches the process that knows what to do with it.
+        command = shlex.join(["exec", sys.executable, "-m", "accel_opt.experiment.sweep.slurm_job", str(batch)])
+        try:
+            array = executor._submit_command(command).job_id
+        except (FailedJobError, FailedSubmissionError) as error:
+            reason = " ".join(str(error).split())
+            raise ConfigError(f"Slurm refused the jobs ({reason}). Mend `slurm` in the sweep file.") from None
+        self._board.say(f"Submitted {len(trials):,} as the job array {array}.")
+        for index, trial in enumerate(trials):
+            self._board.update(trial, Status("queued", note=f"job {array}_{index}"))
+        return {trial.id: (f"{array}_{index}", "PENDING") for index, trial in enumerate(trials)}
+
+    def _queue(self) -> dict[str, tuple[str, str]]:
+        """The job and its state for each trial in the queue. submitit would ask sacct, which not every site runs."""
+        command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%F %K %T %j"]
+        try:
+            reply = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+        except subprocess.TimeoutExpired:
+            raise ConfigError("squeue gave no answer in two minutes.") from None
+        if reply.returncode:
+            raise ConfigError(f"squeue failed: {' '.join(reply.stderr.split())}.")
+        ours = {file.stem: file for file in self._batches.glob("accel-opt-*.json")}
+        batches: dict[str, list[dict[str, Any]]] = {}
+        queue = {}
+        for fields in (line.split(maxsplit=3) for line in reply.stdout.splitlines()):
+            if len(fields) == 4 and fields[3] in ours:
+                array, index, state, name = fields
+                if name not in batches:
+                    batches[name] = json.loads(ours[name].read_bytes())
+                queue[batches[name][int(index)]["id"]] = f"{array}_{index}", state
+        return queue
