@@ -18,6 +18,11 @@ _HOMES = {
     "A2cOptimizer": "accel_opt.optim.optimizers",
     "DqnOptimizer": "accel_opt.optim.optimizers",
     "PpoOptimizer": "accel_opt.optim.optimizers",
+    "KfacOptimizer": "accel_opt.optim.kfac",
+    "KfacLayer": "accel_opt.optim.kfac",
+    "Solver": "accel_opt.optim.solver",
+    "load_parameters": "accel_opt.optim.parameter_files",
+    "save_parameters": "accel_opt.optim.parameter_files",
     "NonFiniteError": "accel_opt.optim.progress",
     "Channel": "accel_opt.channel",
     "ParameterServer": "accel_opt.optim.serving",
@@ -37,11 +42,16 @@ if _typing.TYPE_CHECKING:
     from accel_opt import schedules as schedules
     from accel_opt.channel import Channel as Channel
     from accel_opt.graph import compile_function as compile_function
+    from accel_opt.optim.kfac import KfacLayer as KfacLayer
+    from accel_opt.optim.kfac import KfacOptimizer as KfacOptimizer
     from accel_opt.optim.optimizers import A2cOptimizer as A2cOptimizer
     from accel_opt.optim.optimizers import DqnOptimizer as DqnOptimizer
     from accel_opt.optim.optimizers import PpoOptimizer as PpoOptimizer
+    from accel_opt.optim.parameter_files import load_parameters as load_parameters
+    from accel_opt.optim.parameter_files import save_parameters as save_parameters
     from accel_opt.optim.progress import NonFiniteError as NonFiniteError
     from accel_opt.optim.serving import ParameterServer as ParameterServer
+    from accel_opt.optim.solver import Solver as Solver
     from accel_opt.optim.strategies import Async as Async
     from accel_opt.optim.strategies import Single as Single
     from accel_opt.optim.strategies import Sync as Sync

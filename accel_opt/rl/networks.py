@@ -59,7 +59,7 @@ class Encoder(nn.Layer):
             label = f"{name}.conv{number}"
             self.convs.append(nn.Conv(shape[0], filters, size, rng=rng, stride=stride, gain=gain, name=label))
             shape = (filters, *((length - size) // stride + 1 for length in shape[1:]))
-        self.size = math.prod(shape)
+        self.size, self.channels = math.prod(shape), shape[0] if layers else 1
 
     def __call__(self, observations: Variable) -> Variable:
         x = observations.astype("float32")

@@ -94,7 +94,7 @@ class EnvSettings(Section):
     normalize_observations: bool = False
     """Standardize by running statistics, and clip at 10."""
     normalize_rewards: bool = False
-    """Divide by the running deviation of the discounted return, and clip at 10. For A2C and PPO."""
+    """Divide by the running deviation of the discounted return, and clip at 10. Not for DQN."""
 
     @property
     def is_atari(self) -> bool:
@@ -119,7 +119,7 @@ class NetworkSettings(Section):
     shared: bool = False
     """Whether actor and critic have one trunk between them."""
     recurrent: Annotated[Literal["none", "lstm", "gru"], AnyCase] = "none"
-    """A recurrent layer after the dense ones. For A2C and PPO."""
+    """A recurrent layer after the dense ones. Not for DQN."""
     recurrent_size: Count = 64
     """Its width."""
 
@@ -130,13 +130,16 @@ class OptimizerSettings(Section):
     schedule: Decay = "constant"
     """How it falls to 0 over `total_steps`."""
     update_method: Annotated[str, AnyCase] = "adam"
-    """The update rule."""
+    """The update rule. Not for ACKTR, which has `agent.kfac`."""
     update_method_args: dict[str, Annotated[bool | float, pydantic.BeforeValidator(_switch_or_number)]] = {}
     """Its arguments."""
     grad_norm_clip: Positive | None = None
     """The largest L2 norm of the gradient."""
     statistics: bool = False
     """Log the gradient and step norms of each parameter."""
+
+
+_RULE_KEYS = {"update_method", "update_method_args"}
 
 
 class _PolicyGradientSettings(Section):
@@ -156,6 +159,44 @@ class A2cSettings(_PolicyGradientSettings):
     """Steps of each environment per update."""
     gae_lambda: Fraction = 1.0
     """The λ of generalized advantage estimation."""
+
+
+class KfacSettings(Section):
+    momentum: Annotated[float, Field(ge=0, lt=1), _Number] = 0.9
+    """μ in b ← μb + νu; θ ← θ − η(1 − μ)b."""
+    clip_kl: Positive = 0.001
+    """The trust region."""
+    damping: Positive = 0.01
+    """Added to the eigenvalues of each block."""
+    factored_damping: bool = False
+    """Share the damping out among a block's factors instead."""
+    weight_decay: Weight = 0.0
+    """Adds wd·θ to the gradient, and wd to the damping."""
+    rho: Annotated[float, Field(ge=0, lt=1), _Number] = 0.99
+    """The decay of the factors' running average."""
+    kfac_update: Count = 1
+    """Updates between eigendecompositions."""
+    cold_iter: Whole = 10
+    """Updates of momentum SGD at the start, whose batches are averaged into the factors."""
+    cold_clip: Positive = 0.5
+    """The largest L2 norm of the gradient in those."""
+    separate_bias: bool = False
+    """Give each bias a block of its own."""
+    spatial_average: bool = False
+    """Average a convolution's patches over the positions, which is cheaper and coarser."""
+    channel_factorization: bool = False
+    """Split the input factor of the dense layer after the convolutions into positions and channels."""
+
+
+class AcktrSettings(_PolicyGradientSettings):
+    name: Literal["acktr"]
+    entropy_coef: Weight = 0.01
+    """The weight of the entropy bonus."""
+    rollout_steps: Count = 20
+    """Steps of each environment per update."""
+    gae_lambda: Fraction = 1.0
+    """The λ of generalized advantage estimation."""
+    kfac: KfacSettings = KfacSettings()
 
 
 class PpoSettings(_PolicyGradientSettings):
@@ -239,7 +280,7 @@ class AgentSettings(Section):
     """auto is sync on several ranks, and single on one."""
     env: EnvSettings
     network: NetworkSettings = NetworkSettings()
-    agent: Annotated[A2cSettings | PpoSettings | DqnSettings, Field(discriminator="name")]
+    agent: Annotated[A2cSettings | AcktrSettings | PpoSettings | DqnSettings, Field(discriminator="name")]
     optimizer: OptimizerSettings
 
     @pydantic.field_validator("agent", mode="before")
@@ -248,11 +289,32 @@ class AgentSettings(Section):
         named = isinstance(section, dict) and isinstance(section.get("name"), str)
         return section | {"name": section["name"].lower()} if named else section
 
+    @pydantic.field_serializer("optimizer", mode="wrap")
+    def _without_an_unused_rule(self, value: OptimizerSettings, dump: Any) -> Any:
+        """A resolved config must not say that ACKTR steps by the default rule."""
+        unused = _RULE_KEYS if isinstance(self.agent, AcktrSettings) else ()
+        return {key: item for key, item in dump(value).items() if key not in unused}
+
+    @pydantic.model_validator(mode="after")
+    def _fit_for_kfac(self) -> Self:
+        agent, network = self.agent, self.network
+        if not isinstance(agent, AcktrSettings):
+            return self
+        if given := sorted(self.optimizer.model_fields_set & _RULE_KEYS):
+            raise ValueError(f"acktr steps by K-FAC: leave optimizer.{given[0]} out, and set agent.kfac")
+        if self.strategy == "async":
+            raise ValueError("acktr cannot run under the async strategy, as K-FAC's factors are shared. Use sync")
+        if agent.kfac.spatial_average and network.conv == "none":
+            raise ValueError("agent.kfac.spatial_average needs network.conv")
+        if agent.kfac.channel_factorization and (network.conv == "none" or not network.hidden):
+            raise ValueError("agent.kfac.channel_factorization needs network.conv, and a layer in network.hidden")
+        return self
+
     @pydantic.model_validator(mode="after")
     def _compatible(self) -> Self:
         agent, recurrent = self.agent, self.network.recurrent != "none"
         if isinstance(agent, DqnSettings) and (recurrent or self.env.normalize_rewards):
-            raise ValueError("network.recurrent and env.normalize_rewards are for a2c and ppo, not dqn")
+            raise ValueError("network.recurrent and env.normalize_rewards are for a2c, acktr and ppo, not dqn")
         if isinstance(agent, PpoSettings):
             if agent.minibatch_size > self.env.count * agent.rollout_steps:
                 raise ValueError("agent.minibatch_size exceeds the batch, env.count times agent.rollout_steps")

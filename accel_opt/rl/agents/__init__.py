@@ -2,6 +2,7 @@
 
 import contextlib
 
+from accel_opt.rl.agents.acktr import Acktr
 from accel_opt.rl.agents.agent import Agent
 from accel_opt.rl.agents.dqn import Dqn
 from accel_opt.rl.agents.policy_gradient import A2c, Ppo
@@ -11,7 +12,7 @@ from accel_opt.rl.team import Team
 
 __all__ = ["AGENTS", "Agent", "idle_agent"]
 
-AGENTS: dict[str, type[Agent]] = {"a2c": A2c, "dqn": Dqn, "ppo": Ppo}
+AGENTS: dict[str, type[Agent]] = {"a2c": A2c, "acktr": Acktr, "dqn": Dqn, "ppo": Ppo}
 
 
 def idle_agent(settings: AgentSettings) -> Agent:
