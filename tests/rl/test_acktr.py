@@ -1,4 +1,4 @@
-import signal
+import shutil
 
 import pytest
 
@@ -41,23 +41,22 @@ def test_it_learns_from_pixels(tmp_path):
 
 @pytest.mark.graphless
 def test_a_resumed_run_ends_bit_identical(tmp_path):
-    """It stops between two decompositions. The actions are continuous, so log_std takes the plain gradient."""
-    settings = config("Aim", "total_steps=8000", "network.hidden=[]", "checkpoint.every_steps=4000")
-    run = Run(settings, "", tmp_path / "resumed")
-    play = run.agent.run_round
-
-    def interrupted(sampler, steps):
-        if steps == 14 * 160:
-            signal.raise_signal(signal.SIGTERM)
-        return play(sampler, steps)
-
-    run.agent.run_round = interrupted
-    stopped = run.train()
-    assert (stopped["status"], stopped["steps"]) == ("interrupted", 15 * 160)
-    summaries = [Run(settings, "", tmp_path / name).train() for name in ("resumed", "whole")]
-    resumed, whole = (
-        RunFolder(tmp_path / name).checkpoints.latest().manifest["parts"] for name in ("resumed", "whole")
+    """From between two decompositions. The actions are continuous, so log_std takes the plain gradient."""
+    settings = config(
+        "Aim", "total_steps=8000", "network.hidden=[]", "checkpoint.every_steps=2400", "log.every_steps=1600"
     )
+    folders = [RunFolder(tmp_path / name) for name in ("whole", "resumed")]
+
+    def copy_as_if_killed(row):
+        if row["steps"] == 3200:
+            shutil.copytree(folders[0].path, folders[1].path)
+            assert folders[1].checkpoints.latest().steps == 15 * 160
+
+    summaries = [Run(settings, "", folders[0].path).train(copy_as_if_killed)]
+    run = Run(settings, "", folders[1].path)
+    assert run.agent.optimizer.steps == 15
+    summaries.append(run.train())
+    whole, resumed = (folder.checkpoints.latest().manifest["parts"] for folder in folders)
     assert resumed == whole  # The hashes of all that a checkpoint holds.
     assert summaries[0]["eval_return_mean"] == summaries[1]["eval_return_mean"] > 0.7  # Always aiming at 0 earns 0.5.
 

@@ -20,6 +20,7 @@ from accel_opt.optim.objective import scalar_loss
 from accel_opt.optim.optimizer import rows_of
 from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.strategies import Single, Sync
+from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.vector import Layout, parameters_of
 
 _NEEDS_PRECISION = "its step magnifies rounding errors by up to 1/damping"
@@ -40,7 +41,7 @@ class KfacOptimizer(A2cOptimizer):
         kfac_update: Steps between eigendecompositions.
         cold_iter: So many batches are averaged into the factors first, while momentum SGD takes the steps.
         cold_clip: The largest L2 norm of the gradient in those steps.
-        options: Those of every optimizer, except the update method.
+        options: Those of every optimizer, except the update method and ``compute_dtype``.
     """
 
     def __init__(
@@ -153,17 +154,19 @@ class KfacOptimizer(A2cOptimizer):
         super()._close(orderly=orderly)
 
 
-def _require_supported(strategy: Any) -> None:
-    if not isinstance(strategy, Single | Sync):
+def _require_supported(strategy: Strategy) -> None:
+    if isinstance(strategy, Single):
+        return
+    if not isinstance(strategy, Sync):
         kind = type(strategy).__name__.lower()
         raise ValueError(f"K-FAC cannot run under the {kind} strategy: {_NEEDS_ALL}. Use single or sync.")
-    for option, usual, cause in [
-        ("sharded", (None, False), _NEEDS_ALL),
-        ("wire_dtype", (None,), _NEEDS_PRECISION),
-        ("accumulate", (1,), "each batch's statistics belong to one step"),
+    for option, is_set, cause in [
+        ("sharded", strategy.sharded, _NEEDS_ALL),
+        ("wire_dtype", strategy.wire_dtype, _NEEDS_PRECISION),
+        ("accumulate", strategy.accumulate > 1, "each batch's statistics belong to one step"),
     ]:
-        if (value := getattr(strategy, option, usual[0])) not in usual:
-            raise ValueError(f"K-FAC cannot run under sync with {option}={value!r}: {cause}. Leave that option out.")
+        if is_set:
+            raise ValueError(f"K-FAC cannot run under sync with {option}: {cause}. Leave that option out.")
 
 
 class _Method:

@@ -14,6 +14,10 @@ from tests.optim.kfac.reference import Net, batches
     [
         ({"strategy": "async"}, "K-FAC cannot run under the async strategy"),
         ({"strategy": ao.Async(n_update_chunks=2)}, "K-FAC cannot run under the async strategy"),
+        ({"strategy": ao.Sync(sharded=True)}, "K-FAC cannot run under sync with sharded"),
+        ({"strategy": ao.Sync(wire_dtype="bfloat16")}, "K-FAC cannot run under sync with wire_dtype"),
+        ({"strategy": ao.Sync(accumulate=2)}, "K-FAC cannot run under sync with accumulate"),
+        ({"compute_dtype": "bfloat16"}, "K-FAC cannot run with compute_dtype"),
         ({"update_method": "adam"}, "takes no update_method"),
         ({"damping": 0}, "damping must be a number above 0"),
         ({"momentum": 1}, "momentum must be .* below 1"),
