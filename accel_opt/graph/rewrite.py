@@ -62,6 +62,8 @@ def _log_of_probabilities(variable: Variable) -> Variable | None:
         return log_softmax(node.inputs[0], axis=node.op.axis)
     if name in _SELECTIONS and (source := _log_of_probabilities(node.inputs[0])) is not None:
         return node.op(source, *node.inputs[1:])
+    if name == "Fence" and (inner := _log_of_probabilities(node.op.graph.outputs[variable.index])) is not None:
+        return node.op.with_outputs([inner])(*node.inputs)
     return None
 
 

@@ -25,9 +25,11 @@ def _bernoulli(key: Any, shape: Any, dtype: Any, p: Any) -> Any:
 
 
 def _binomial(key: Any, shape: Any, dtype: Any, n: Any, p: Any) -> Any:
+    single = _bernoulli(key, shape, dtype, p)
     if isinstance(n, np.ndarray) and (n == 1).all():  # A dropout mask: spare it the rejection loop.
-        return _bernoulli(key, shape, dtype, p)
-    return jax.random.binomial(key, n.astype(float), p.astype(float), shape, float)
+        return single
+    # A replayed draw must not depend on whether n is known while tracing.
+    return jnp.where(n == 1, single, jax.random.binomial(key, n.astype(float), p.astype(float), shape, float))
 
 
 def _multinomial(key: Any, shape: Any, dtype: Any, n: Any, p: Any) -> Any:

@@ -1,0 +1,74 @@
+"""Fences, and chains of them.
+
+XLA on CPU sees through ``jax.checkpoint``: it merges a recomputation back into the forward pass, and keeps every
+value after all. It moves nothing into or out of a conditional, so a fence is one whose condition always holds.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.fence import Chain, Fence
+from accel_opt.graph.library import Node
+from accel_opt.graph.lowering import Lowered, Precision, Rule, is_known, lowers
+
+_rules: "weakref.WeakKeyDictionary[Fence, dict[Precision, Rule]]" = weakref.WeakKeyDictionary()
+
+
+@lowers(Chain)
+def _chain(node: Node, precision: Precision) -> Rule:
+    body = Lowered(node.op.graph.inputs, node.op.graph.outputs, precision)
+    return Rule(body, static=body.static_inputs, folds=False)
+
+
+@lowers(Fence)
+def _fence(node: Node, precision: Precision) -> Rule:
+    rules = _rules.setdefault(node.op, {})
+    if precision not in rules:
+        rules[precision] = _as_conditional(Lowered(node.op.graph.inputs, node.op.graph.outputs, precision))
+    return rules[precision]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Known:
+    """Carries a value that follows from shapes and constants through ``jax.jit``, so that it stays known."""
+
+    key: Hashable
+    value: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, value: Any) -> "_Known":
+        return cls((value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value), value)
+
+
+def _as_conditional(body: Lowered) -> Rule:
+    @jax.jit  # So that like blocks are traced once between them.
+    def run(*operands: Any) -> list[Any]:
+        return body(*(operand.value if isinstance(operand, _Known) else operand for operand in operands))
+
+    def fence(*given: Any) -> list[Any]:
+        witness = next((value for value in given if not is_known(value) and value.size), None)
+        if witness is None:
+            return body(*given)
+        operands = [_Known.of(value) if is_known(value) else value for value in given]
+        outlines = run.eval_shape(*operands)
+        return jax.lax.cond(_always(witness), lambda: run(*operands), lambda: list(map(_filler, outlines)))
+
+    return Rule(fence, static=body.static_inputs, folds=False)
+
+
+def _always(array: Any) -> Any:
+    """True, in a way that XLA cannot know until the program runs."""
+    element = jnp.real(array[(0,) * array.ndim]).astype(np.float32)
+    return (element == element) | (element != element)
+
+
+def _filler(outline: Any) -> Any:
+    """A result for the branch that is never taken."""
+    return jnp.zeros(outline.shape, outline.dtype)

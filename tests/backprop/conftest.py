@@ -1,0 +1,1 @@
+from tests.backprop.checks import quick_compiles  # noqa: F401
