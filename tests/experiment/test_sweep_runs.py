@@ -139,13 +139,19 @@ def test_a_sweep_killed_halfway_finishes_with_each_trial_run_once():
     assert result.exit_code == 130 and "1 done, 1 pending, 1 interrupted" in result.output
     assert not alive(ledger("b")[-1]) and len(ledger("b")) < STEPS and not ledger("c")
 
+    # A trial that gets no notice, as when the machine is lost, repeats only the steps since its last checkpoint.
+    result = sweep_until("c", 700, lambda: os.kill(ledger("c")[0], signal.SIGKILL))
+    assert result.exit_code == 1 and "Ended by signal 9" in result.output and "2 done, 1 failed" in result.output
+    lost = len(ledger("c")) - 500
+
     for _ in range(2):  # The second has nothing to do.
         result = CliRunner().invoke(main, COMMAND)
         assert result.exit_code == 0 and "3 trials: 3 done" in result.output, result.output
-        assert [(len(ledger(name)), len(set(ledger(name)))) for name in "abc"] == [(STEPS, 1), (STEPS, 3), (STEPS, 1)]
-    assert sum(file.read_text().count("== ") for file in Path("runs/sweep").rglob("output.log")) == 5
+        assert [len(ledger(name)) for name in "abc"] == [STEPS, STEPS, STEPS + lost]
+        assert [len(set(ledger(name))) for name in "abc"] == [1, 3, 2]
+    assert sum(file.read_text().count("== ") for file in Path("runs/sweep").rglob("output.log")) == 6
 
-    # The three differ in name alone, so the one that was stopped twice must end exactly as the others do.
+    # The three differ in name alone, so those that were stopped must end exactly as the first does.
     assert len(summaries()) == 3 and len({summary["params_sha256"] for summary in summaries()}) == 1
     for file in Path("runs/sweep").rglob("metrics.jsonl"):
         assert [json.loads(line)["steps"] for line in file.read_text().splitlines()] == list(range(100, STEPS + 1, 100))

@@ -47,6 +47,10 @@ if act == "refuse":
     sys.exit("Error: no such simulator")
 if act == "die":
     os.kill(os.getpid(), signal.SIGKILL)
+if act.startswith("meet"):
+    signal.alarm(100)
+    while len(open("starts").readlines()) < 2:
+        time.sleep(0.01)
 if act in ("wait", "deaf"):
     (out / "metrics.jsonl").write_text('{"steps": 9}\\n')
     signal.signal(signal.SIGUSR1, signal.SIG_IGN if act == "deaf" else lambda *_: end("interrupted", 130))
@@ -123,6 +127,14 @@ def test_each_trial_runs_on_what_it_was_lent(monkeypatch):
     assert sweep().exit_code == 0
     places = sorted((start["act"], start["cores"], start["env"]["CUDA_VISIBLE_DEVICES"]) for start in starts())
     assert places == [("a", cores[:1], "GPU-a"), ("b", cores[-1:], "GPU-b" if len(cores) > 1 else "GPU-a")]
+
+
+def test_trials_run_side_by_side_and_a_small_one_passes_one_that_does_not_fit(monkeypatch):
+    monkeypatch.setattr(Machine, "here", lambda _: Machine([0, 1]))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None)  # This test may have been given only one core.
+    zipped = "zip: {env.kwargs.act: [meet1, large, meet2], env.workers: [0, 1, 0]}"
+    Path("sweep.yaml").write_text(f"base: ppo_cartpole\n{zipped}")
+    assert sweep().exit_code == 0 and starts()[2]["act"] == "large"
 
 
 def test_failures_stop_no_other_are_listed_with_their_logs_and_are_tried_again():

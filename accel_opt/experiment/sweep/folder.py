@@ -109,6 +109,8 @@ class SweepFolder:
 
     def check(self) -> None:
         """Raise ConfigError if a sweep cannot go here."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ConfigError(f"{self.path} is a file. Choose a folder as --out.")
         if (self.path / "metrics.jsonl").exists():
             raise ConfigError(f"{self.path} holds a single run. Choose another --out for the sweep.")
         self.manifest()

@@ -39,10 +39,12 @@ class LocalRunner:
     def run(self, signals: list[int]) -> None:
         for trial in self._plan.trials:
             self._sort(trial, self._board.statuses[trial.id])
-        looked = 0.0
+        looked, tried = 0.0, None
         try:
             while not signals and (self._waiting or self._attempts or self._elsewhere):
-                self._start_what_fits()
+                if tried != (len(self._waiting), len(self._attempts)):  # Else no more would fit than last time.
+                    self._start_what_fits()
+                    tried = len(self._waiting), len(self._attempts)
                 if time.monotonic() - looked > _LOOK_SECONDS:
                     looked = time.monotonic()
                     self._look()

@@ -70,10 +70,11 @@ def load_plan(source: str | Path) -> Plan:
     except (ValueError, OSError) as error:
         raise ConfigError(str(error)) from None
 
+    stems_differ = len({Path(base).stem for base in bases}) == len(bases)
     trials: dict[str, Trial] = {}
     faults: dict[str, list[dict[str, Any]]] = {}
     for base, ranks, values in _combinations(settings):
-        context = ({"base": Path(base).stem} if len(bases) > 1 else {}) | values
+        context = ({"base": Path(base).stem if stems_differ else base} if len(bases) > 1 else {}) | values
         context |= {"ranks": ranks} if len(settings.ranks) > 1 else {}
         try:
             config = _configure(bases[base], settings.set, values, str(source))

@@ -144,7 +144,8 @@ class SlurmRunner:
         """The job and its state for each trial in the queue. submitit would ask sacct, which not every site runs."""
         command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%F %K %T %j"]
         try:
-            reply = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+            # In its own session, Ctrl-C does not make it look as if Slurm had failed.
+            reply = subprocess.run(command, capture_output=True, errors="replace", timeout=120, start_new_session=True)
         except subprocess.TimeoutExpired:
             raise ConfigError("squeue gave no answer in two minutes.") from None
         if reply.returncode:
