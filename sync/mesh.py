@@ -93,8 +93,8 @@ def start(world: "World") -> None:
 
 
 def _prepare_environment(host: str) -> None:
-    # gRPC would send even a connection within the cluster to the site's web proxy.
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [os.environ.get("no_grpc_proxy"), host]))  # noqa: SIM112
+    if {"grpc_proxy", "https_proxy", "http_proxy"} & os.environ.keys():
+        os.environ.setdefault("no_grpc_proxy", host)  # Or gRPC would seek rank 0 through the site's web proxy.
     # XLA divides GPU autotuning among the ranks, and so would wait for all in a function that only one compiles.
     flags = os.environ.get("XLA_FLAGS", "")
     if "xla_gpu_shard_autotuning" not in flags and (not flags or flags.lstrip().startswith("--")):

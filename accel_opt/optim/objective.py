@@ -93,7 +93,7 @@ class Objective:
             limits = self._limits[signature] = self._check_shapes(arrays, picks)
         for position, length in limits.items():
             index = arrays[position]
-            if type(index) is np.ndarray and index.size and not (-length <= index.min() and index.max() < length):
+            if type(index) is np.ndarray and index.size and not _within(index, length):
                 raise IndexError(
                     f"{self.computation.feed.labels[position]} indexes an axis of length {length}, but its "
                     f"values run from {index.min()} to {index.max()}."
@@ -122,3 +122,8 @@ class Objective:
                     "If it broadcasts, declare those axes with length 1."
                 )
         return limits
+
+
+def _within(index: np.ndarray, length: int) -> bool:
+    flat = index.ravel()  # argmin and argmax skip the set-up of a reduction, which outweighs a minibatch's work.
+    return -length <= flat.item(flat.argmin()) and flat.item(flat.argmax()) < length

@@ -108,7 +108,7 @@ class Optimizer:
         return self._started
 
     def _feed(self, arrays: Any, *, stacked: bool = False) -> list[Any]:
-        if isinstance(arrays, np.ndarray | Mapping) or not hasattr(arrays, "__len__"):
+        if type(arrays) is not list and (isinstance(arrays, np.ndarray | Mapping) or not hasattr(arrays, "__len__")):
             raise TypeError(f"arrays must be a list with one array for each input, not {type(arrays).__name__}.")
         return self._engine().parts.objective.computation.feed(arrays, stacked=stacked)
 
@@ -242,4 +242,7 @@ class Optimizer:
 
 def rows_of(arrays: Sequence[Any]) -> int:
     """The length of the first array that has one."""
-    return next((len(array) for array in arrays if getattr(array, "ndim", 0)), 1)
+    for array in arrays:
+        if getattr(array, "ndim", 0):
+            return len(array)
+    return 1

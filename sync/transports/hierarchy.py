@@ -25,7 +25,7 @@ class Hierarchy(Transport):
         self._window = Window(world, length, dtype, note_length, name)
         self.spans, of_nodes = spans_by_node(length, world._nodes)
         self._own, self._shared = self.spans[world.rank], self._window.result
-        self._network = None
+        self._chunk, self._network = self._shared[self._own], None
         if world.local_rank == 0:
             self._network = Messages(world._watch, world._leaders, of_nodes, self._shared, wire, name)
             self._of_node, self.residual = of_nodes[world._leaders.rank], self._network.residual
@@ -53,7 +53,7 @@ class Hierarchy(Transport):
             self._shared[self._of_node], totals = self._network.reduce_scatter(self._shared, 1, totals)
         else:
             self._other_nodes_arrive()
-        return self._shared[self._own], self._window.announce(totals)
+        return self._chunk, self._window.announce(totals)
 
     def all_gather(self, chunk: np.ndarray) -> np.ndarray:
         self._window.share(chunk, self._own)

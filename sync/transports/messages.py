@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sync.timing import Activity
-from sync.transports.transport import SMALL, Transport, add_into, add_notes, aligned_zeros, scale_into
+from sync.transports.transport import SMALL, Transport, add_into, aligned_zeros, scale_into
 from sync.waiting import Watch
 
 
@@ -45,7 +45,7 @@ class Messages(Transport):
     def total(self, note: Sequence[float]) -> list[float]:
         mine, notes = np.array(note, np.float64), np.empty((self._comm.size, len(note)))
         self._wait(self._comm.Iallgather(mine, notes))
-        return add_notes(notes.tolist())
+        return [sum(column) for column in notes.T.tolist()]
 
     def _arrive(self, note: Sequence[float]) -> list[float]:
         with Activity("waiting"):

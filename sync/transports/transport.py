@@ -40,20 +40,16 @@ def add_into(out: np.ndarray, rows: Sequence[np.ndarray] | np.ndarray) -> None:
     if len(rows) == 1:
         np.copyto(out, rows[0])
         return
-    np.add(rows[0], rows[1], out=out, dtype=out.dtype)
+    np.add(rows[0], rows[1], out, dtype=out.dtype)
     for row in rows[2:]:
         np.add(out, row, out=out, dtype=out.dtype)
-
-
-def add_notes(notes: Sequence[Sequence[float]]) -> list[float]:
-    return [sum(column) for column in zip(*notes, strict=True)]
 
 
 class Transport(abc.ABC):
     """Sums vectors of one length over the ranks. Making one, and each method but ``commit``, is collective.
 
     Every rank gets the same bits: an element is either summed by one rank for all, or by all in the same
-    order. MPI's own reductions do not promise that. A result is valid until the next call.
+    order. MPI's own reductions do not promise that. A method always returns the same buffer, valid until the next call.
 
     A vector counts ``scale`` times. A note is a few numbers that travel with it and are summed in float64.
     Where vectors are rounded, the first is the vector's weight.

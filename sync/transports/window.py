@@ -13,7 +13,6 @@ from sync.transports.transport import (
     SMALL,
     Transport,
     add_into,
-    add_notes,
     aligned_zeros,
     chunks,
     scale_into,
@@ -84,11 +83,14 @@ class Window(Transport):
             tables.append(self._memory.data[start:end].view(kind).reshape(rows, -1)[:, :columns])
             start = end
         flags, notes, slots, [self.result] = tables
-        self._flags = flags[:, 0]
-        self._notes = [notes[: self._size], notes[self._size :]]
+        # For so few numbers, a memoryview is several times faster than numpy.
+        self._flags: Any = flags[:, 0].data
+        rows_of_notes: list[Any] = [row.data for row in notes]
+        self._notes = [rows_of_notes[: self._size], rows_of_notes[self._size :]]
         self._slots = [list(slots[: self._size]), list(slots[-self._size :])]
         self._is_small = len(slots) > self._size
         self._private = aligned_zeros(length if self._is_small else self._own.stop - self._own.start, dtype)
+        self._chunk = self._private[: self._own.stop - self._own.start]
         self._meetings = 0
         #: What others may still be reading, until the next meeting.
         self._in_use: object = None
@@ -102,16 +104,17 @@ class Window(Transport):
         if not (window := self._memory.window):
             return list(note)
         self._meetings = count = self._meetings + 1
-        notes, flags = self._notes[count % 2][:, : len(note)], self._flags
-        notes[self._rank] = note
+        notes, flags = self._notes[count % 2], self._flags
+        for position, number in enumerate(note):
+            notes[self._rank][position] = number
         window.Sync()
         flags[self._rank] = count
-        if min(flags.tolist()) < count:
+        if min(flags) < count:
             with Activity(activity):
-                self._world._watch.until(lambda: min(flags.tolist()) >= count, self._name)
+                self._world._watch.until(lambda: min(flags) >= count, self._name)
         window.Sync()
         self._in_use = None
-        return add_notes(notes.tolist())
+        return [sum([row[position] for row in notes]) for position in range(len(note))]
 
     def total(self, note: Sequence[float]) -> list[float]:
         return self.meet(note)
@@ -161,8 +164,7 @@ class Window(Transport):
         return self._private, totals
 
     def reduce_scatter(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> tuple[np.ndarray, list[float]]:
-        out = self._private[: self._own.stop - self._own.start]
-        return out, self._sum_own_span(out, vector, scale, note)
+        return self._chunk, self._sum_own_span(self._chunk, vector, scale, note)
 
     def all_gather(self, chunk: np.ndarray) -> np.ndarray:
         self.share(chunk, self._own)

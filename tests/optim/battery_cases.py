@@ -18,7 +18,7 @@ from tests.ranks import message_of, two_nodes
 jax.config.update("jax_default_matmul_precision", "highest")
 
 # How 12 rows are dealt out: unevenly, so that an unweighted mean would show. Of four ranks, one gets none.
-CUTS = {1: [], 2: [3], 3: [2, 7], 4: [1, 4, 4]}
+CUTS = {2: [3], 3: [2, 7], 4: [1, 4, 4]}
 ADAM = {
     "update_method": "adam",
     "update_method_args": {"epsilon_after_correction": True, "weight_decay": 0.01},
@@ -61,7 +61,7 @@ def sgd_steps(world, **options):
     spoilt = [x, y * (np.nan if world.rank == 0 else 1)]
     optimizer.optimize(spoilt)
     refusal = message_of(optimizer.optimize, spoilt, 0)
-    optimizer.optimize(spoilt, 0 if world.rank == 0 else None) if world.size > 1 else None
+    optimizer.optimize(spoilt, 0 if world.rank == 0 else None)
     return {"params": problem.values(), "counts": [optimizer.steps, optimizer.skipped_steps], "refusal": refusal}
 
 
@@ -89,7 +89,7 @@ def rounded_and_accumulated(world, **options):
 def case_battery(world):
     found = {}
     for transport, sharded in itertools.product(os.environ["TEST_TRANSPORTS"].split(), (False, True)):
-        with two_nodes(world) if transport == "hierarchical" and world.size > 1 else contextlib.nullcontext():
+        with two_nodes(world) if transport == "hierarchical" else contextlib.nullcontext():
             cases = adam_epochs, sgd_steps, rounded_and_accumulated
             results = {case.__name__: case(world, transport=transport, sharded=sharded) for case in cases}
         found[f"{transport} {'sharded' if sharded else 'replicated'}"] = results

@@ -1,6 +1,7 @@
 """One battery for every transport of the sync strategy, sharded and not, against jax.grad and optax."""
 
 import functools
+import json
 import math
 import os
 
@@ -16,21 +17,24 @@ from tests import ranks
 from tests.optim.battery_cases import AWKWARD, CUTS, SCHEDULE
 from tests.optim.problems import Regression, batches, flat, linear
 
-# Every transport on every number of ranks takes minutes, so that is left to scripts/test-transports.
-if os.environ.get("TEST_WHOLE_BATTERY"):
-    JOBS = dict.fromkeys([2, 3, 4], "xla shared_memory hierarchical mpi")
-else:
-    JOBS = {2: "shared_memory mpi", 3: "xla hierarchical"}
+# The transports for each number of ranks. All on all takes minutes, so scripts/test-transports asks for that.
+JOBS = json.loads(os.environ.get("TEST_BATTERY", '{"2": "shared_memory mpi", "3": "xla hierarchical"}'))
+
+
+@pytest.fixture(autouse=True)
+def reference_on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture(scope="module", params=JOBS)
 def job(request):
     """{configuration: {case: [each rank's result]}}, and the number of ranks."""
-    everyone = ranks.results(
-        request.param, "tests.optim.battery_cases", timeout=280, ACCEL_OPT_MESH=1, TEST_TRANSPORTS=JOBS[request.param]
-    )["battery"]
+    size, transports = int(request.param), JOBS[request.param]
+    variables = {"ACCEL_OPT_MESH": int("xla" in transports), "TEST_TRANSPORTS": transports}
+    everyone = ranks.results(size, "tests.optim.battery_cases", timeout=280, **variables)["battery"]
     by_case = {name: {case: [r[name][case] for r in everyone] for case in cases} for name, cases in everyone[0].items()}
-    return by_case, request.param
+    return by_case, size
 
 
 def each(job, case):

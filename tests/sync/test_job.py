@@ -70,3 +70,17 @@ def test_cards(settings, expected):
     visible = [placement.visible_cards({"CUDA_VISIBLE_DEVICES": setting}) for setting in settings]
     cards = [placement.card_for(rank, visible) for rank in range(len(visible))]
     assert [card and (card.index, card.sharers) for card in cards] == expected
+
+
+def test_hyperthreads_of_one_core_go_to_one_rank():
+    """Two sockets of two cores, numbered as Linux does: 4 to 7 are the second threads of 0 to 3."""
+    locations = {core: (core % 4 // 2, core % 2) for core in range(8)}
+    assert [placement.cores_for(rank, [range(8)] * 2, locations) for rank in range(2)] == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+
+@pytest.mark.parametrize(
+    ("usable", "sharers"), [([["nvidia2"], ["nvidia3"]], 1), ([["nvidia2", "nvidia3"]] * 2, 2), ([[], []], 2)]
+)
+def test_ranks_that_each_see_a_card_0_share_it_only_if_it_is_the_same(usable, sharers):
+    visible = [placement.identify(["0"], files) for files in usable]
+    assert [placement.card_for(rank, visible) for rank in range(2)] == [placement.Card(0, sharers)] * 2

@@ -26,7 +26,10 @@ def accumulated(earlier: Any, earlier_weight: Any, g: Any, weight: Any) -> Any:
 
 
 def is_empty(arrays: Sequence[Any]) -> bool:
-    return next((not len(array) for array in arrays if getattr(array, "ndim", 0)), False)
+    for array in arrays:
+        if getattr(array, "ndim", 0):
+            return not len(array)
+    return False
 
 
 def require_weight(total: float) -> None:

@@ -1,7 +1,6 @@
 """Synchronous steps whose gradients meet in host memory, between compiled functions."""
 
 import abc
-import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Slot, to_device
+from accel_opt.graph.residency import Passage, Slot, to_device
 from accel_opt.optim.strategies.engine import Parts
 from accel_opt.optim.strategies.sync_engine import SyncEngine, accumulated, is_empty, require_weight
 from accel_opt.optim.vector import DeviceVector
 from sync.allreduce import AllReduce
+from sync.transports.transport import aligned_zeros
 
 if TYPE_CHECKING:
     from accel_opt.optim.strategies.synchronous import Sync
@@ -50,8 +50,9 @@ class HostEngine(SyncEngine):
         self._gradient = parts.program(
             "gradient", self._trace_gradient, [objective.computation], writes=[self._sum], reads=[parts.vector]
         )
-        # JAX takes an array that is on the device much faster than one from numpy, and these seldom change.
-        self._numbers = functools.lru_cache(8)(functools.partial(_numbers, layout.dtype))
+        #: The total weight, the learning rate and, for a sharded update, the gradient's norm.
+        self._numbers = aligned_zeros(3, self.dtype)
+        self._pass_numbers, self._pass_total = Passage(), Passage()
 
     def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, weights: Any, pick: Any) -> tuple[Scope, Any, Any]:
         g, outputs, changes = self.parts.objective.gradient(scope, held[1], arrays, pick)
@@ -65,11 +66,17 @@ class HostEngine(SyncEngine):
     def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
         """Sum ``scale`` times the vector over the ranks, step by the mean, and return the report."""
 
+    def _received(self, total: np.ndarray, note: Sequence[float]) -> tuple[Any, Any]:
+        """The sums, as arguments for a program."""
+        require_weight(note[0])
+        self._numbers[0], self._numbers[1] = note
+        return self._pass_total(total), self._pass_numbers(self._numbers)
+
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
         self._replicas.check_if_due()
-        rate, weight, accumulates = float(self._rates(1)[0]), float(weight), self._options.accumulate > 1
+        rate, weight, accumulates = self._rates(1).item(), float(weight), self._options.accumulate > 1
         if is_empty(arrays):
-            outputs, side_effects, report = self._outputs_of_nothing(), [], None
+            outputs, side_effects, weight = self._outputs_of_nothing(), [], 0.0
         else:
             weights = np.array([self._weight, weight], self.dtype) if accumulates else None
             outputs, side_effects, report = self._gradient(arrays, weights, pick)
@@ -78,14 +85,16 @@ class HostEngine(SyncEngine):
             # Without accumulation the transport applies the weight, as it has to copy the gradient anyway.
             scale = float(earlier + weight > 0) if accumulates else weight
             report = self._update(np.asarray(self._sum.value), scale, (earlier + weight, rate))
-        elif report is None or not weight:
+        elif weight:
+            report = np.array(report)
+        else:
             report = np.zeros(1 + 2 * self.parts.update.statistics * len(self.parts.objective.layout.spans), self.dtype)
-        report = np.asarray(report)
         if math.isfinite(norm := report.item(0)):
             if due:
                 self._ranks.commit()
-            for cell, value in zip(self._side_effects, side_effects if weight else (), strict=False):
-                cell.value = np.array(value)
+            if side_effects and weight:
+                for cell, value in zip(self._side_effects, side_effects, strict=True):
+                    cell.value = np.array(value)
         if due:
             self._replicas.updates += 1
             self.parts.progress.record([norm])
@@ -109,10 +118,6 @@ class HostEngine(SyncEngine):
             self._ranks.close()
 
 
-def _numbers(dtype: np.dtype, *values: float) -> Any:
-    return np.array(values, dtype)
-
-
 class ReplicatedEngine(HostEngine):
     """Gradient, all-reduce, and the same update on every rank."""
 
@@ -126,9 +131,7 @@ class ReplicatedEngine(HostEngine):
         return changes, [theta, state], report
 
     def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
-        total, note = self._ranks.all_reduce(vector, scale, note)
-        require_weight(note[0])
-        return np.array(self._apply(total, self._numbers(*note)))
+        return np.array(self._apply(*self._received(*self._ranks.all_reduce(vector, scale, note))))
 
 
 class ShardedEngine(HostEngine):
@@ -142,14 +145,15 @@ class ShardedEngine(HostEngine):
         holders = [self._chunk, self.rule_state]
         self._apply = parts.program("update_chunk", self._trace_apply, writes=holders, reads=[parts.vector])
         self._copy_params = parts.program("copy_params", _trace_copy, writes=[parts.vector])
+        self._pass_theta = Passage()
 
     def _trace_measure(self, scope: Scope, held: Any, total: Any, note: Any) -> tuple[Scope, Any, Any]:
         update = self.parts.update
         return {}, [], update.squares(update.decayed(held[0][self._own], total / note[0]), self._own.start)
 
-    def _trace_apply(self, scope: Scope, held: Any, total: Any, note: Any, norm: Any) -> tuple[Scope, Any, Any]:
+    def _trace_apply(self, scope: Scope, held: Any, total: Any, note: Any) -> tuple[Scope, Any, Any]:
         update, state, theta = self.parts.update, held[1], held[2][self._own]
-        following, state, _ = update.apply(scope, theta, state, update.decayed(theta, total / note[0]), note[1], norm)
+        following, state, _ = update.apply(scope, theta, state, update.decayed(theta, total / note[0]), *note[1:])
         return {}, [following, state], update.squares(following - theta, self._own.start)[1:]
 
     def _norms(self, squares: Any) -> np.ndarray:
@@ -157,14 +161,13 @@ class ShardedEngine(HostEngine):
             return np.sqrt(np.array(self._ranks.total(np.asarray(squares).tolist()), self.dtype))
 
     def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
-        total, note = self._ranks.reduce_scatter(vector, scale, note)
-        require_weight(note[0])
-        numbers, target = self._numbers(*note), self.parts.vector
-        report = self._norms(self._measure(total, numbers))
-        step_squares = self._apply(total, numbers, report[0])
+        sums, target = self._received(*self._ranks.reduce_scatter(vector, scale, note)), self.parts.vector
+        report = self._norms(self._measure(*sums))
+        self._numbers[2] = report[0]
+        step_squares = self._apply(*sums)
         theta = self._ranks.all_gather(np.asarray(self._chunk.value))
         if isinstance(target, DeviceVector):
-            self._copy_params(theta)
+            self._copy_params(self._pass_theta(theta))
             jax.block_until_ready(target.value)  # The next collective overwrites theta.
         else:
             target.put(theta)
