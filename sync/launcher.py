@@ -23,4 +23,6 @@ def needs_mpi(environ: Mapping[str, str] = os.environ) -> bool:
 
 def outside_the_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The environment for a child process that must not take itself for a rank."""
-    return {name: value for name, value in environ.items() if not name.startswith(_PREFIXES)}
+    # Open MPI also takes the user's settings from such variables. Within a job they are mixed with its own.
+    kept = () if "OMPI_COMM_WORLD_SIZE" in environ else ("OMPI_MCA_", "OMPI_ALLOW_")
+    return {name: value for name, value in environ.items() if name.startswith(kept) or not name.startswith(_PREFIXES)}

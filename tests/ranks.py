@@ -1,7 +1,6 @@
 """Starts real ranks with mpirun, under a time-out."""
 
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -14,20 +13,16 @@ from pathlib import Path
 from sync.launcher import outside_the_job
 
 ROOT = Path(__file__).parent.parent
-MPIRUN = os.environ.get("TEST_MPIRUN") or shutil.which(
-    "mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-)
+MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
-
-@functools.cache
-def is_open_mpi():
-    return "open-mpi" in subprocess.run([MPIRUN, "--version"], capture_output=True, text=True).stdout
-
-
-def launcher(ranks):
-    """Open MPI has to be told to start more ranks than cores, to leave them unpinned, and to obey root."""
-    options = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"] if is_open_mpi() else []
-    return [MPIRUN, *options, "-n", str(ranks)]
+# Open MPI has to be told to start more ranks than there are cores, to leave them unpinned, and to obey root.
+if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+    os.environ.update(
+        OMPI_MCA_rmaps_base_oversubscribe="1",
+        OMPI_MCA_hwloc_base_binding_policy="none",
+        OMPI_ALLOW_RUN_AS_ROOT="1",
+        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+    )
 
 
 @contextlib.contextmanager
@@ -49,8 +44,9 @@ def environment(**variables):
 @contextlib.contextmanager
 def started(ranks, *arguments, cwd=None, **variables):
     """Python with ``arguments``, under mpirun unless ``ranks`` is None. Whatever is left of it gets killed."""
+    launcher = [] if ranks is None else [MPIRUN, "-n", str(ranks)]
     with subprocess.Popen(
-        [*([] if ranks is None else launcher(ranks)), sys.executable, *map(str, arguments)],
+        [*launcher, sys.executable, *map(str, arguments)],
         env=environment(**variables),
         cwd=cwd,
         stdin=subprocess.DEVNULL,

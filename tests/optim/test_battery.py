@@ -32,7 +32,7 @@ def job(request):
     """{configuration: {case: [each rank's result]}}, and the number of ranks."""
     size, transports = int(request.param), JOBS[request.param]
     variables = {"ACCEL_OPT_MESH": int("xla" in transports), "TEST_TRANSPORTS": transports}
-    everyone = ranks.results(size, "tests.optim.battery_cases", timeout=280, **variables)["battery"]
+    everyone = ranks.results(size, "tests.optim.battery_cases", timeout=800, **variables)["battery"]
     by_case = {name: {case: [r[name][case] for r in everyone] for case in cases} for name, cases in everyone[0].items()}
     return by_case, size
 

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from sync import placement
+from sync import launcher, placement
 from tests import ranks
 
 pytestmark = pytest.mark.graphless
@@ -38,6 +38,12 @@ def test_copies_that_each_see_size_1_are_refused(variable):
 
 def test_one_process_inside_an_allocation_runs_without_mpi():
     assert ranks.run_code(None, SIZE, SLURM_NTASKS=4, SLURM_PROCID=0) == (0, "size 1 False\n")
+
+
+def test_a_child_keeps_the_users_open_mpi_settings_but_not_a_ranks():
+    settings = {"OMPI_MCA_btl": "tcp,self", "HOME": "/"}
+    assert launcher.outside_the_job(settings | {"PMI_RANK": "1"}) == settings
+    assert launcher.outside_the_job(settings | {"OMPI_COMM_WORLD_SIZE": "2"}) == {"HOME": "/"}
 
 
 def test_asking_for_a_gpu_without_one_is_an_error():
