@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_opt.experiment.checkpoints import Checkpoint
+from accel_opt.experiment.compile_cache import use_compile_cache
 from accel_opt.experiment.config import Config, ConfigError, setting_up
 from accel_opt.experiment.metrics import Clock, Metrics, norms_by_name, staleness_figures
 from accel_opt.experiment.run_folder import Record, RunFolder
@@ -95,6 +96,7 @@ class Run:
         # A standalone worker needs its seeds before the server can number it.
         number = secrets.randbits(40) if self._standalone else self.world.rank
         self.team = Team(None if self._asynchronous else self.world, number)
+        use_compile_cache()
         self.world.use_device(config.device)
         self.team.require_enough(config.env.count, "env.count")
         self._envs, self._metrics = self.team.share(config.env.count), Metrics(self.team)

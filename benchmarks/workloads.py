@@ -1,0 +1,142 @@
+"""Whole training runs, with the same settings for accel-opt, Stable-Baselines3 and SBX.
+
+`python -m benchmarks.workloads CONTENDER WORKLOAD` trains one, and prints the steps, updates and seconds after the
+warm-up as JSON. The peers have an environment of their own, so nothing of ours is imported until it is needed.
+"""
+
+import dataclasses
+import importlib
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    agent: str
+    env: str
+    envs: int
+    #: Steps that are not timed, which include all compiling, and steps that are.
+    warm_up: int
+    timed: int
+    #: Under our names. A rollout is per environment; train_every is over all of them.
+    options: dict[str, int]
+    hidden: tuple[int, ...] = (64, 64)
+    cores: int = 1
+
+    @property
+    def pixels(self) -> bool:
+        return self.env == "Pong"
+
+    @property
+    def peers(self) -> list[str]:
+        return ["sb3"] if self.pixels or self.agent == "a2c" else ["sb3", "sbx"]  # SBX has no A2C.
+
+
+_DQN = {"learning_starts": 0, "target_period": 1000, "replay_size": 10_000, "updates": 1}
+WORKLOADS = {
+    "cartpole-ppo": Workload("ppo", "CartPole", 8, 2048, 8192, {"rollout_steps": 128, "epochs": 10, "minibatch_size": 64}),
+    "cartpole-a2c": Workload("a2c", "CartPole", 8, 400, 16_000, {"rollout_steps": 5}),
+    "cartpole-dqn": Workload(
+        "dqn", "CartPole", 4, 400, 2400, _DQN | {"batch_size": 64, "train_every": 4, "updates": 2}, (256, 256)
+    ),
+    "pong-ppo": Workload(
+        "ppo", "Pong", 8, 1024, 2048, {"rollout_steps": 128, "epochs": 4, "minibatch_size": 256}, (512,), cores=2
+    ),
+    "pong-dqn": Workload("dqn", "Pong", 4, 80, 480, _DQN | {"batch_size": 32, "train_every": 4}, (512,), cores=2),
+}
+RATES = {"ppo": 3e-4, "a2c": 7e-4, "dqn": 1e-4}
+EPSILON = 0.05
+
+#: (seconds, steps, updates) at the end of each round.
+Marks = list[tuple[float, int, int]]
+
+
+def ours(work: Workload) -> Marks:
+    from accel_opt.experiment.config import Config
+    from accel_opt.experiment.training import Run
+
+    is_dqn = work.agent == "dqn"
+    config = Config.model_validate(
+        {
+            "total_steps": work.warm_up + work.timed,
+            "env": {"id": "ALE/Pong-v5" if work.pixels else "CartPole-v1", "count": work.envs},
+            "network": {"hidden": work.hidden, "activation": "relu" if is_dqn or work.pixels else "tanh"}
+            | ({"conv": "nature", "shared": True} if work.pixels else {}),
+            "agent": {"name": work.agent, **work.options}
+            | ({"epsilon_start": EPSILON, "epsilon_end": EPSILON} if is_dqn else {}),
+            "optimizer": {
+                "learning_rate": RATES[work.agent],
+                "update_method": "rmsprop" if work.agent == "a2c" else "adam",
+                "grad_norm_clip": 10 if is_dqn else 0.5,
+            },
+            "log": {"every_steps": work.warm_up},
+            "eval": {"episodes": 0},
+        }
+    )
+    marks: Marks = []
+    with tempfile.TemporaryDirectory() as out:
+        run = Run(config, "benchmark", Path(out))
+        run.train(lambda row: marks.append((time.perf_counter(), row["steps"], row["updates"])))
+    return marks
+
+
+def peer(package: str, work: Workload) -> Marks:
+    import torch
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    torch.set_num_threads(work.cores)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    if work.pixels:
+        importlib.import_module("ale_py")
+        env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", work.envs, seed=0), 4)
+    else:
+        env = make_vec_env("CartPole-v1", work.envs, seed=0)
+    options, policy = _peer_options(work), {} if work.pixels else {"net_arch": list(work.hidden)}
+    if package == "stable_baselines3" and work.agent != "a2c":
+        policy["optimizer_kwargs"] = {"fused": True}
+    kind = getattr(importlib.import_module(package), work.agent.upper())
+    name = "CnnPolicy" if work.pixels else "MlpPolicy"
+    model = kind(name, env, learning_rate=RATES[work.agent], policy_kwargs=policy, seed=0, device="cpu", **options)
+    # For PPO they count epochs.
+    each = work.envs * options["n_steps"] // options["batch_size"] if work.agent == "ppo" else 1
+    marks = []
+    for steps in (work.warm_up, work.timed):
+        model.learn(steps, reset_num_timesteps=False, log_interval=None)
+        marks.append((time.perf_counter(), model.num_timesteps, model._n_updates * each))
+    return marks
+
+
+def _peer_options(work: Workload) -> dict[str, Any]:
+    ours = work.options
+    if work.agent == "a2c":
+        return {"n_steps": ours["rollout_steps"]}
+    if work.agent == "ppo":
+        return {"n_steps": ours["rollout_steps"], "n_epochs": ours["epochs"], "batch_size": ours["minibatch_size"]}
+    return {
+        "learning_starts": ours["learning_starts"],
+        "buffer_size": ours["replay_size"],
+        "batch_size": ours["batch_size"],
+        "train_freq": ours["train_every"] // work.envs,
+        "gradient_steps": ours["updates"],
+        "target_update_interval": ours["target_period"],
+        "exploration_initial_eps": EPSILON,
+        "exploration_final_eps": EPSILON,
+    }
+
+
+def main(contender: str, name: str) -> None:
+    work = WORKLOADS[name]
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-work.cores :])
+    marks = ours(work) if contender == "ours" else peer({"sb3": "stable_baselines3"}.get(contender, contender), work)
+    seconds, steps, updates = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    print(json.dumps({"seconds": seconds, "steps": steps, "updates": updates}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
