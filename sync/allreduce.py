@@ -111,7 +111,6 @@ class AllReduce:
         return self._run(self._transport.total, note)
 
     def close(self) -> None:
-        """Waits for nobody, but the ranks must agree on what is closed by the time they make another."""
         if not self._closed:
             self._closed = True
             self._transport.close()

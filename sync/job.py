@@ -34,6 +34,8 @@ class World:
         self.local_rank, self.local_size = 0, 1
         #: The ranks on each node.
         self._nodes = [[0]]
+        #: This node's shared-memory windows, each with a weak reference to its bytes.
+        self._windows: list[Any] = []
         #: Why the ranks do not form an XLA mesh, or None if they do. A lone process is one by itself.
         self._no_mesh: str | None = None
         if mpi:
@@ -52,8 +54,7 @@ class World:
         self._leaders = self._comm.Split(self._mpi.UNDEFINED if node.rank else 0, self.rank)
         leaders = self.gather(node.group.Translate_ranks([0], self._comm.group)[0], name="the placement of ranks")
         self._nodes = [[rank for rank, its in enumerate(leaders) if its == one] for one in sorted(set(leaders))]
-        #: Closed windows of this node. They are used again, as freeing one would turn a view of it into a crash.
-        self._spare_windows: list[Any] = []
+        self._windows = []
 
     def _place(self) -> None:
         cards = placement.identify(placement.visible_cards(), placement.usable_cards())

@@ -67,6 +67,5 @@ class Hierarchy(Transport):
             self._network.commit()
 
     def close(self) -> None:
-        self._window.close()
         if self._network:
             self._network.close()

@@ -79,5 +79,5 @@ class Transport(abc.ABC):
     def commit(self) -> None:
         """The latest sum was used, so its rounding errors become the residual."""
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free what garbage collection cannot."""

@@ -1,6 +1,6 @@
 """Sums within a node, in an MPI shared-memory window that every rank there reads and writes directly."""
 
-import dataclasses
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,25 +22,29 @@ from sync.transports.transport import (
 _FLAG_STRIDE = 16
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Memory:
-    window: Any
-    data: np.ndarray
+def _free_unused(world: World, name: str) -> None:
+    """Free the node's windows that no rank has an array over any more. Freeing one sooner would invite a crash."""
+    unused = world.gather([bytes_of() is None for _, bytes_of in world._windows], name=name)
+    node = next(node for node in world._nodes if world.rank in node)
+    for position in reversed(range(len(world._windows))):
+        if all(unused[rank][position] for rank in node):
+            window, _ = world._windows.pop(position)
+            window.Unlock_all()
+            window.Free()
 
 
-def _allocate(world: World, size: int) -> _Memory:
-    """The ranks of a node close their windows in the same order, so they all pick the same spare one."""
+def _allocate(world: World, size: int, name: str) -> tuple[Any, np.ndarray]:
+    """A window and its bytes. MPI's calls for that block, so they come after a wait that cannot."""
+    _free_unused(world, name)
     if world.local_size == 1:
-        return _Memory(None, aligned_zeros(size, np.uint8))
-    if fitting := [memory for memory in world._spare_windows if len(memory.data) >= size]:
-        world._spare_windows.remove(memory := min(fitting, key=lambda memory: len(memory.data)))
-        return memory
+        return None, aligned_zeros(size, np.uint8)
     mpi = world._mpi
     window = mpi.Win.Allocate_shared(0 if world.local_rank else size + ALIGNMENT, 1, comm=world._node)
     window.Lock_all(mpi.MODE_NOCHECK)  # Sync, the memory fence, is allowed only within an epoch.
     raw = np.frombuffer(window.Shared_query(0)[0], np.uint8)
+    world._windows.append((window, weakref.ref(raw)))  # Every view keeps it alive.
     start = -raw.ctypes.data % ALIGNMENT
-    return _Memory(window, raw[start : start + size])
+    return window, raw[start : start + size]
 
 
 def _outline(ranks: int, length: int, dtype: np.dtype, note_length: int) -> list[tuple[int, int, np.dtype]]:
@@ -69,18 +73,17 @@ class Window(Transport):
     """Each rank copies out the spans of the others, and sums its own span of them all.
 
     Ranks meet by counting up a flag of their own and watching the others', with no call that could block.
-    Every rank must have arrived before one is made, as MPI's allocation does block.
     """
 
     def __init__(self, world: World, length: int, dtype: Any, note_length: int, name: str) -> None:
         self._world, self._name, self._rank, self._size = world, name, world.local_rank, world.local_size
         self.spans = chunks(length, self._size)
         self._own = self.spans[self._rank]
-        self._memory = _allocate(world, window_bytes(self._size, length, dtype, note_length))
+        self._window, data = _allocate(world, window_bytes(self._size, length, dtype, note_length), name)
         tables, start = [], 0
         for rows, columns, kind in _outline(self._size, length, np.dtype(dtype), note_length):
             end = start + rows * _pitch(columns, kind)
-            tables.append(self._memory.data[start:end].view(kind).reshape(rows, -1)[:, :columns])
+            tables.append(data[start:end].view(kind).reshape(rows, -1)[:, :columns])
             start = end
         flags, notes, slots, [self.result] = tables
         # For so few numbers, a memoryview is several times faster than numpy.
@@ -95,13 +98,13 @@ class Window(Transport):
         #: What others may still be reading, until the next meeting.
         self._in_use: object = None
         self._flags[self._rank] = 0
-        if self._memory.window:
-            self._memory.window.Sync()
+        if self._window:
+            self._window.Sync()
         world.barrier(name=name)
 
     def meet(self, note: Sequence[float] = (), activity: str = "communication") -> list[float]:
         """Wait for the node's ranks. Whatever they wrote before this can be read after it."""
-        if not (window := self._memory.window):
+        if not (window := self._window):
             return list(note)
         self._meetings = count = self._meetings + 1
         notes, flags = self._notes[count % 2], self._flags
@@ -169,7 +172,3 @@ class Window(Transport):
     def all_gather(self, chunk: np.ndarray) -> np.ndarray:
         self.share(chunk, self._own)
         return self.result
-
-    def close(self) -> None:
-        if self._memory.window:
-            self._world._spare_windows.append(self._memory)

@@ -42,6 +42,10 @@ def test_a_late_rank_is_booked_as_waiting(job):
             assert seconds["waiting"] > seconds["communication"] > 0, name
 
 
+def test_a_window_is_freed_once_no_rank_views_it(job):
+    assert all(rank["windows"] <= 3 and rank["kept"] for rank in job["dropped"])
+
+
 def test_a_running_job_has_no_file_in_dev_shm(job):
     assert not any(job["files"])
 

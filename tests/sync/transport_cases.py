@@ -58,7 +58,7 @@ def case_sums(world):
     found = {}
     for transport in HOST_TRANSPORTS:
         with nodes_for(world, transport):
-            for length in LENGTHS[::-1]:  # So that windows are used again.
+            for length in LENGTHS:
                 ranks = AllReduce(world, length, "float32", "a sum", transport=transport, note_length=2)
                 found[f"{transport} {length}"] = exercise(world, ranks, length)
                 ranks.close()
@@ -104,6 +104,16 @@ def case_booking(world):
             ranks(np.ones(100_003))
             found[transport] = {name: timing.spent[name] - before[name] for name in ("waiting", "communication")}
     return found
+
+
+def case_dropped(world):
+    """Ten sums that nobody closes. Rank 0 alone keeps a result of the first."""
+    before = len(world._windows)
+    for turn in range(10):
+        total = AllReduce(world, 100_003, "float32", "a sum")(np.full(100_003, turn + 1))
+        if turn == 0:
+            kept = total if world.rank == 0 else total.copy()
+    return {"windows": len(world._windows) - before, "kept": set(kept.tolist()) == {world.size}}
 
 
 def case_files(world):

@@ -17,7 +17,7 @@ TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
 # Sharding pays once the update that it spares a rank costs more than two further rounds of waiting. On CPU,
 # benchmarks/allreduce.py shows where that is. On GPU it follows from the model in docs/clusters.md.
 _SPARED_ON_CPU = 200_000
-_SPARED_ON_GPU = 2_000_000
+_SPARED_ON_GPU = 4_000_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
