@@ -33,8 +33,7 @@ def couple(b, out):
     return b * jnp.exp(2 * jnp.tanh(out[: len(b)] / 2)) + out[len(b) :]
 
 
-@pytest.mark.parametrize("save_memory", [True, False])
-def test_gradients_with_dropout_and_context(save_memory, rng):
+def test_gradients_with_dropout_and_context(rng):
     x, context, drop = T.fmatrix("x"), T.fmatrix("context"), Dropout()
     u, v = weights(rng, 1, 6), weights(rng, 6, 4)
     layers = [
@@ -42,7 +41,7 @@ def test_gradients_with_dropout_and_context(save_memory, rng):
         AffineCoupling(3, net=lambda a, context: drop(T.tanh(a @ u)) @ v, params=[u, v]),
         Flow([InvertibleLinear(3, rng=rng), AffineCoupling(3, flip=True, rng=rng, hidden=[4], context_size=2)]),
     ]
-    flow = Flow(layers, sigma=1.5, save_memory=save_memory)
+    flow = Flow(layers, sigma=1.5)
     unsettle(flow, rng)
     loss, params = flow.loss(x, context), flow.get_params()
     arrays = normal(rng, 8, 3), normal(rng, 8, 2)
@@ -110,6 +109,24 @@ def test_an_optimizer_fits_a_gaussian_and_samples_follow_it(rng):
     samples = ao.compile_function([], flow.sample((40_000, 2), stream=RandomStream(0)))()
     np.testing.assert_allclose(samples.mean(0), best.mean, atol=0.05)  # 5 standard errors
     np.testing.assert_allclose(np.cov(samples.T), best.cov, rtol=0.05)
+
+
+def test_the_switch_to_ordinary_autodiff_keeps_the_draws_and_needs_no_inverse(rng):
+    class Noisy(FlowLayer):
+        def forward(self, x):
+            return T.sinh(x) + stream.normal(size=(2, 2), dtype="float32"), T.log(T.cosh(x)).sum(axis=1)
+
+        def inverse(self, y):
+            assert save_memory
+            return T.arcsinh(y - stream.normal(size=(2, 2), dtype="float32"))
+
+    x, outputs = T.fmatrix("x"), []
+    for save_memory in (True, False):
+        stream = RandomStream(0)
+        loss = Flow([Noisy(), Noisy()], save_memory=save_memory).loss(x)
+        outputs += [loss, lib.grad(loss, x)]
+    results = ao.compile_function([x], outputs)(normal(rng, 2, 2, scale=0.3))
+    assert_close(results[:2], results[2:])
 
 
 def test_initialize_standardizes_at_every_act_norm_and_spares_a_constant_feature(rng):

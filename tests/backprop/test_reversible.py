@@ -12,13 +12,12 @@ from tests.backprop.checks import Dropout, assert_close, normal, value_and_gradi
 pytestmark = pytest.mark.device
 
 
-@pytest.mark.parametrize("save_memory", [True, False])
-def test_dropout_extra_inputs_unequal_halves_and_a_repeated_block(save_memory, rng):
+def test_dropout_extra_inputs_unequal_halves_and_a_repeated_block(rng):
     x1, x2, side = inputs = [T.fmatrix(name) for name in ("x1", "x2", "side")]
     u, v = params = [weights(rng, 5, 3), weights(rng, 3, 5)]
     drop = Dropout()
     block = (lambda b, side: drop(T.tanh(b @ u)) * side, lambda a, side: drop(T.tanh((a * side) @ v) * T.sin(x2)))
-    y1, y2 = reversible_stack([block] * 2, x1, x2, T.cos(side), save_memory=save_memory)
+    y1, y2 = reversible_stack([block] * 2, x1, x2, T.cos(side))
     loss = T.sin(y1).sum() + (y2**2).sum()
 
     def plain(a, b, side, u, v, masks):
