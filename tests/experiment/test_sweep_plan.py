@@ -80,7 +80,7 @@ def test_ids_are_a_stored_format(plan, tmp_path):
     """If they changed, a new release would train the finished trials of users' sweeps again."""
     (tmp_path / "base.yaml").write_text("{total_steps: 1000, env.id: CartPole-v1, agent.name: a2c}")
     text = "random: {samples: 2, keys: {optimizer.learning_rate: {log_uniform: [1e-4, 1e-2]}}}"
-    assert ids(plan(text, base="base: base.yaml\n")) == ["716fef048062", "34c9aa90cc34"]
+    assert ids(plan(text, base="base: base.yaml\n")) == ["b647dbb6630d", "302390ba7f6a"]
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,7 @@ def test_more_samples_keep_the_earlier_ones_and_another_seed_does_not(plan):
         ("random: {samples: 1, keys: {agent.clip: {log_uniform: [0, 1]}}}", "greater than 0"),
         ("random: {samples: 1, keys: {agent.clip: {loguniform: [1, 2]}}}", "Did you mean .*log_uniform"),
         ('slurm: {options: {comment: "a\\nb"}}', "one line"),
+        ("slurm: {options: {partition: }}", "slurm.options.partition is None: it must be text"),
         ("slurm: {options: {time: 5}}", "Use slurm.minutes"),
         ("slurm: {minutes: 2}", "no time is left to train"),
         ("format: 2", "format is 2"),

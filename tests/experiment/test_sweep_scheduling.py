@@ -250,11 +250,11 @@ def submit(monkeypatch):
 
 def test_slurm_gets_an_array_without_pickles_or_values_and_never_gets_a_trial_twice(monkeypatch):
     pytest.importorskip("submitit")
-    more = "ranks: 2\ncores_per_rank: 3\nset: {device: gpu}\nslurm: {minutes: 30, options: {partition: a b, mem: 4G}}"
+    more = "ranks: 2\ncores_per_rank: 3\nset: {device: gpu}\nslurm: {minutes: 30, options: {partition: a b, nice: 1}}"
     write("secret, other", more)
     assert submit(monkeypatch).exit_code == 130
     script = Path("scripts").read_text()
-    wanted = "array=0-1%2 cpus-per-task=6 gpus-per-node=2 time=30 mem=4G requeue signal=B:USR1@90 partition='a b'"
+    wanted = "array=0-1%2 cpus-per-task=6 gpus-per-node=2 time=30 nice=1 requeue signal=B:USR1@90 partition='a b'"
     assert {f"--{flag}" for flag in shlex.split(wanted)} <= set(shlex.split(script)) and "secret" not in script
     assert {path.suffix for path in Path("out/slurm").iterdir()} == {".json", ".sh"}
 

@@ -68,17 +68,20 @@ def _seeds(value: Any) -> Any:
     return list(range(count))
 
 
-def _one_line(value: Any) -> Any:
-    """Such a value becomes part of a comment in a batch script, and a line break would end the comment."""
-    text = str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
-    if isinstance(text, str) and not text.isprintable():
+def _option(value: Any) -> Any:
+    if value is True:
+        return value
+    if value is False or not isinstance(value, str | int | float):
+        raise ValueError("it must be text, a number, or true for an option without a value")
+    # It becomes part of a comment in the batch script, and a line break would end the comment.
+    if not str(value).isprintable():
         raise ValueError("it must be one line of printable text")
-    return text
+    return str(value)
 
 
 _Values = Annotated[list[Any], BeforeValidator(_values)]
 _Axes = Annotated[dict[str, _Values], BeforeValidator(_dotted)]
-_Line = Annotated[str, BeforeValidator(_one_line)]
+_Option = Annotated[Any, BeforeValidator(_option)]
 
 
 class _Section(Section):
@@ -116,7 +119,7 @@ class Distribution(_Section):
         low, high = self.uniform or self.log_uniform  # type: ignore[misc]
         value = low + quantile * (high - low) if self.uniform else low ** (1 - quantile) * high**quantile
         # Rounded, a value is easy to read, and its trial has the same id where `**` differs in the last bit.
-        digits = 4 + max(0, int(math.log10(max(abs(low), abs(high)) / (high - low))))
+        digits = 6 + max(0, int(math.log10(max(abs(low), abs(high)) / (high - low))))
         return min(max(float(f"{value:.{digits}g}"), low), high)
 
 
@@ -140,7 +143,7 @@ class SlurmSettings(_Section):
     """How many jobs of an array may run at a time."""
     gpus: Whole | None = None
     """For each trial. By default one for each rank with `device: gpu`, and otherwise none."""
-    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_-]*$")], Literal[True] | _Line] = {}
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_-]*$")], _Option] = {}
     """Long options of sbatch, without their dashes."""
 
     @pydantic.field_validator("options")
