@@ -39,7 +39,9 @@ class Workload:
 
 _DQN = {"learning_starts": 0, "target_period": 1000, "replay_size": 10_000, "updates": 1}
 WORKLOADS = {
-    "cartpole-ppo": Workload("ppo", "CartPole", 8, 2048, 8192, {"rollout_steps": 128, "epochs": 10, "minibatch_size": 64}),
+    "cartpole-ppo": Workload(
+        "ppo", "CartPole", 8, 2048, 8192, {"rollout_steps": 128, "epochs": 10, "minibatch_size": 64}
+    ),
     "cartpole-a2c": Workload("a2c", "CartPole", 8, 400, 16_000, {"rollout_steps": 5}),
     "cartpole-dqn": Workload(
         "dqn", "CartPole", 4, 400, 2400, _DQN | {"batch_size": 64, "train_every": 4, "updates": 2}, (256, 256)

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from sync.waiting import Watch
 
-# Those of MPICH and of Open MPI 4.
-_SEGMENTS = re.compile(r"/dev/shm/(?:mpich_|vader_segment\.)\S+$", re.MULTILINE)
+# Open MPI's launcher removes its own, and complains if they are gone.
+_SEGMENTS = re.compile(r"/dev/shm/mpich_\S+$", re.MULTILINE)
 
 _exit_codes: list[Any] = []
 
@@ -62,7 +62,7 @@ def install_hooks(mpi: Any, watch: Watch) -> None:
 
 
 def unlink_mpi_segments() -> None:
-    """Unlink MPI's files in /dev/shm, which a killed job would leave. All ranks must have mapped them."""
+    """Unlink MPICH's files in /dev/shm, which a killed job would leave. All ranks must have mapped them."""
     with contextlib.suppress(OSError):
         for name in set(_SEGMENTS.findall(Path("/proc/self/maps").read_text())):
             Path(name).unlink(missing_ok=True)

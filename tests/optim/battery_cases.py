@@ -22,7 +22,7 @@ CUTS = {2: [3], 3: [2, 7], 4: [1, 4, 4]}
 ADAM = {
     "update_method": "adam",
     "update_method_args": {"epsilon_after_correction": True, "weight_decay": 0.01},
-    "grad_norm_clip": 1,
+    "grad_norm_clip": 0.5,
     "statistics": True,
     "shared_variables": "device",
 }

@@ -55,7 +55,7 @@ def optax_epochs(size):
 def _optax_epochs(size):
     problem, (x, y) = Regression(), batches(1, rows=36)[0]
     rule = optax.chain(
-        optax.add_decayed_weights(0.01), optax.clip_by_global_norm(1), optax.adam(lambda t: 0.05 * SCHEDULE(int(t)))
+        optax.add_decayed_weights(0.01), optax.clip_by_global_norm(0.5), optax.adam(lambda t: 0.05 * SCHEDULE(int(t)))
     )
     params, weights = [value.astype("float64") for value in problem.initial], [1] * (size - 1) + [2]
     state, grad_norms, step_norms = rule.init(params), [], []
@@ -81,7 +81,7 @@ gradient = jax.jit(jax.grad(Regression.jax_loss))
 
 def test_clipped_adam_equals_optax(job):
     expected = optax_epochs(job[1])
-    assert expected["norms"].min() > 1  # Every step is clipped.
+    assert expected["norms"].min() > 0.5  # Every step is clipped.
     for name, found in each(job, "adam_epochs"):
         assert found["transport"].startswith(name.split()[0]) and name.split()[1] in found["transport"]
         for key, value in expected.items():

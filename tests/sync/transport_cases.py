@@ -117,5 +117,7 @@ def case_dropped(world):
 
 
 def case_files(world):
+    """Except for Open MPI's own. Its launcher removes those, as test_failures.py sees."""
     world.barrier()
-    return [name for name in re.findall(r"/dev/shm/\S+", Path("/proc/self/maps").read_text()) if Path(name).exists()]
+    names = re.findall(r"/dev/shm/(?!vader_segment|sm_segment)\S+", Path("/proc/self/maps").read_text())
+    return [name for name in names if Path(name).exists()]
