@@ -1,5 +1,6 @@
 """One step (squared TD error, gradient clipping, Adam) in each library: numpy arrays in, the loss out."""
 
+import functools
 import os
 import socket
 from collections.abc import Callable
@@ -25,7 +26,7 @@ def forward(
     return dense(x, *layers[-1])
 
 
-def ours(model: Model, mode: str) -> Step:
+def ours(model: Model, mode: str, strategy: str | None = None) -> Step:
     from accel_opt.graph import T, conv2d, lib
 
     params = [lib.shared(array) for array in model.weights()]
@@ -39,16 +40,18 @@ def ours(model: Model, mode: str) -> Step:
         lambda x, w, b: T.dot(x, w) + b,
         lambda x: T.switch(x > 0, x, 0),
     )
-    optimizer = ao.A2cOptimizer(
+    ppo = functools.partial(ao.PpoOptimizer, epochs=model.epochs, minibatch_size=model.minibatch, seed=0)
+    optimizer = (ppo if model.epochs else ao.A2cOptimizer)(
         LEARNING_RATE,
         update_method="adam",
         update_method_args={"epsilon_after_correction": True},
         grad_norm_clip=CLIP,
         shared_variables=mode,
+        strategy=strategy,
     )
     loss = T.mean((q[T.arange(actions.shape[0]), actions] - targets) ** 2)
     optimizer.initialize([observations, actions, targets], loss, None, params)
-    return lambda batch: float(optimizer.optimize(batch)[0])
+    return lambda batch: optimizer.optimize(batch)[0].item(-1)
 
 
 def with_optax(model: Model) -> Step:
@@ -115,7 +118,17 @@ def with_torch(model: Model, device: str) -> Step:
         optimizer.step()
         return loss.item()
 
-    return step
+    return _in_epochs(step, model) if model.epochs else step
+
+
+def _in_epochs(step: Step, model: Model) -> Step:
+    rng = np.random.default_rng(0)
+
+    def epochs(batch: list[np.ndarray]) -> float:
+        picks = np.reshape([rng.permutation(model.batch) for _ in range(model.epochs)], (-1, model.minibatch))
+        return [step([array[rows] for array in batch]) for rows in picks][-1]
+
+    return epochs
 
 
 def _join_process_group(distributed: Any) -> None:

@@ -15,6 +15,9 @@ class Model:
     widths: tuple[int, ...]
     #: Channels in, channels out, size and stride of each convolution.
     convs: tuple[tuple[int, int, int, int], ...] = ()
+    #: If not 0, a "step" is PPO's whole update phase: so many shuffled passes over the batch, in minibatches.
+    epochs: int = 0
+    minibatch: int = 64
 
     def weights(self) -> list[np.ndarray]:
         """A weight and a bias for each layer. Filters are (out, in, rows, columns), matrices (in, out)."""
@@ -49,3 +52,4 @@ MODELS = {
     "large": Model(32, (512, 1024, 1024, 18)),
     "cnn": Model(32, (3136, 512, 6), ((4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1))),
 }
+PPO_PHASE = {"ppo": Model(1024, (8, 64, 64, 4), epochs=10)}

@@ -3,18 +3,16 @@
 Arguments are overrides, such as env.overlap=true. Learning starts at once, and compilation is left out.
 """
 
-import json
-import os
-import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from accel_opt.experiment.loading import load_config, shipped
+from accel_opt.experiment.run_folder import RunFolder
+from benchmarks.launching import launch, output_of
 
 # Enough steps for a few seconds of each agent's rounds.
-STEPS = {"dqn": 400, "a2c": 2400, "ppo": 3072}
+STEPS = {"dqn": 240, "a2c": 1600, "acktr": 1920, "ppo": 2048}
 
 
 def steps_per_second(name: str, ranks: int, overrides: list[str]) -> float:
@@ -22,13 +20,9 @@ def steps_per_second(name: str, ranks: int, overrides: list[str]) -> float:
     settings = [f"total_steps={STEPS[agent]}", "log.every_steps=1", "eval.episodes=0"]
     if agent == "dqn":
         settings += ["agent.learning_starts=0", "agent.epsilon_steps=1"]
-    mpirun = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}") or "mpirun"
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
-    launcher = ["taskset", "-c", cores] + [mpirun, "-n", str(ranks)] * (ranks > 1)
     with tempfile.TemporaryDirectory() as out:
-        command = [*launcher, sys.executable, "-m", "accel_opt", "train", name, *settings, *overrides, "--out", out]
-        subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-        rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+        output_of(launch(ranks, "-m", "accel_opt", "train", name, *settings, *overrides, "--out", out))
+        rows = RunFolder(Path(out)).rows()
     first, last = rows[(len(rows) - 1) // 3], rows[-1]
     return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
 

@@ -14,7 +14,7 @@ import numpy as np
 
 import accel_opt as ao
 from benchmarks import contenders
-from benchmarks.models import MODELS, Model
+from benchmarks.models import MODELS, PPO_PHASE, Model
 
 ROUNDS = 15
 
@@ -26,13 +26,16 @@ def measure(model: Model, device: str, seconds: float) -> dict[str, list[float]]
     steps["torch" if world.size == 1 else "torch DDP"] = contenders.with_torch(
         model, "cuda" if device == "gpu" else "cpu"
     )
-    if world.size == 1:
+    if world.size == 1 and not model.epochs:
         steps["optax"] = contenders.with_optax(model)
 
     batches = model.batches(world.rank)
     losses = {name: [step(batch) for batch in batches[:4]] for name, step in steps.items()}
     for name, values in losses.items():  # The work is equal only if the results are.
         np.testing.assert_allclose(values, losses["device mode"], rtol=1e-2, err_msg=name)
+    if world.size > 1:  # The same work on one rank, while the others rest.
+        steps["one rank"] = (lambda batch: 0.0) if world.rank else contenders.ours(model, "device", "single")
+        steps["one rank"](batches[0])
 
     def burst(step: contenders.Step, count: int) -> float:
         world.barrier()
@@ -47,7 +50,7 @@ def measure(model: Model, device: str, seconds: float) -> dict[str, list[float]]
 
 
 def table(results: dict[str, dict[str, list[float]]]) -> str:
-    names = list(next(iter(results.values())))
+    names = [name for name in next(iter(results.values())) if all(name in times for times in results.values())]
     header = ["Model", *names, *(f"{peer} / device mode" for peer in names[2:])]
     lines = [header, ["---"] * len(header)]
     for model, times in results.items():
@@ -59,20 +62,23 @@ def table(results: dict[str, dict[str, list[float]]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *PPO_PHASE], default=list(MODELS))
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--seconds", type=float, default=1.5, help="per contender and model")
     parser.add_argument("--json", action="store_true", help="print the medians as JSON")
+    parser.add_argument("--rounds", action="store_true", help="print the time of every round as JSON")
     options = parser.parse_args()
 
     world = ao.world()
     if options.device == "cpu":
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     world.use_device(options.device)
-    results = {name: measure(MODELS[name], options.device, options.seconds) for name in options.models}
+    results = {name: measure((MODELS | PPO_PHASE)[name], options.device, options.seconds) for name in options.models}
     if world.rank:
         return
-    if options.json:
+    if options.rounds:
+        print(json.dumps(results))
+    elif options.json:
         print(
             json.dumps({m: {name: statistics.median(t) for name, t in times.items()} for m, times in results.items()})
         )
