@@ -15,6 +15,7 @@ _aesara_import.keep_mpi_unstarted()
 
 _HOMES = {
     "compile_function": "accel_opt.graph",
+    "recompute_grad": "accel_opt.backprop",
     "A2cOptimizer": "accel_opt.optim.optimizers",
     "DqnOptimizer": "accel_opt.optim.optimizers",
     "PpoOptimizer": "accel_opt.optim.optimizers",
@@ -33,13 +34,15 @@ _HOMES = {
     "RankError": "sync",
     "world": "sync",
 }
-_MODULES = {"graph": "accel_opt.graph", "nn": "accel_opt.nn", "schedules": "accel_opt.schedules"}
+_MODULES = {name: f"accel_opt.{name}" for name in ("backprop", "graph", "nn", "schedules")}
 __all__ = sorted([*_HOMES, *_MODULES])
 
 if _typing.TYPE_CHECKING:
+    from accel_opt import backprop as backprop
     from accel_opt import graph as graph
     from accel_opt import nn as nn
     from accel_opt import schedules as schedules
+    from accel_opt.backprop import recompute_grad as recompute_grad
     from accel_opt.channel import Channel as Channel
     from accel_opt.graph import compile_function as compile_function
     from accel_opt.optim.kfac import KfacLayer as KfacLayer

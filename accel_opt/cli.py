@@ -88,6 +88,8 @@ def train(
         return
     resuming = f", from step {run.steps:,}" if run.steps else ""
     click.echo(f"Training on {run.world.size} x {run.world.device.platform}, into {run.folder.path}{resuming}")
+    if run.world.size > 1:
+        click.echo(f"Transport: {run.agent.optimizer.transport}")
     with display.progress(settings.total_steps, progress) as show:
         summary = run.train(show)
     _report(summary)

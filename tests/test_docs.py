@@ -8,7 +8,7 @@ from tests.ranks import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["optimizers", "compiler", "agents"])
+@pytest.mark.parametrize("name", ["optimizers", "compiler", "agents", "backprop"])
 def test_the_code_runs(name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)
     assert blocks

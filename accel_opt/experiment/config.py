@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from accel_opt.optim.strategies import Async
+import pydantic
+
+from accel_opt.optim.strategies import Async, Sync
 from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Section, Whole
 
 # Where a run computes and what it records. A resumed run may change these.
-_CIRCUMSTANCES = ("checkpoint.", "log.", "eval.", "device", "asynchronous.store")
+CIRCUMSTANCES: tuple[str, ...] = ("checkpoint.", "log.", "eval.", "device", "asynchronous.store")
+CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every")
 
 
 class ConfigError(ValueError):
@@ -48,6 +51,19 @@ class EvalSettings(Section):
     """An episode is cut off here, and counts with its score so far."""
 
 
+class SyncSettings(Section):
+    transport: Annotated[Literal["auto", "xla", "host", "shared_memory", "hierarchical", "mpi"], AnyCase] = "auto"
+    """How gradients travel between the ranks."""
+    sharded: bool | None = None
+    """Whether each rank updates only its own chunk. null: where that is faster."""
+    wire_dtype: Annotated[Literal["bfloat16"] | None, AnyCase] = None
+    """`bfloat16` rounds the gradients that ranks send, with error feedback."""
+    accumulate: Count = 1
+    """Gradients that are averaged into one update."""
+    check_every: Count | None = 1000
+    """Updates between checks that the replicas agree. null: never."""
+
+
 class AsyncSettings(Section):
     n_update_chunks: Count = 3
     """The pieces of the central vector, each with its own lock."""
@@ -68,10 +84,22 @@ class Config(AgentSettings):
     """The version of this file format."""
     device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
     """auto is a GPU if JAX has one."""
+    sync: SyncSettings = SyncSettings()
     asynchronous: AsyncSettings = AsyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     eval: EvalSettings = EvalSettings()
+
+    @pydantic.model_validator(mode="after")
+    def _accumulates_under_sync(self) -> Self:
+        if self.sync.accumulate > 1 and self.strategy in ("single", "async"):
+            raise ValueError("sync.accumulate needs strategy sync or auto, which also run on one rank")
+        return self
+
+    def sync_strategy(self, ranks: int) -> Sync | None:
+        """None for a run that steps alone, in one fused function."""
+        wanted = self.strategy == "sync" or (self.strategy == "auto" and (ranks > 1 or self.sync.accumulate > 1))
+        return Sync(**self.sync.model_dump()) if wanted else None
 
     def async_strategy(self, connect: str | None = None, keys: Path | None = None) -> Async:
         """Its label holds what is global to the run, so that a server and its workers cannot differ in that."""
@@ -86,7 +114,7 @@ class Config(AgentSettings):
         return _flat(self.model_dump(mode="json", exclude_defaults=True))
 
     def _identity(self) -> dict[str, Any]:
-        kept = {key: value for key, value in self.essence().items() if not key.startswith(_CIRCUMSTANCES)}
+        kept = {key: value for key, value in self.essence().items() if not key.startswith(CIRCUMSTANCES)}
         # Single and sync take the same steps, and a run may resume on another number of ranks.
         return kept | {"strategy": "async" if self.strategy == "async" else None, "total_steps": None}
 

@@ -29,6 +29,8 @@ class ServedRun:
         with setting_up():
             if world().size > 1:
                 raise ConfigError("A server is one process. Start it without mpirun.")
+            if config.agent.name == "acktr":
+                raise ConfigError("acktr cannot run under the async strategy, so it has no server. Use train.")
             self.folder = RunFolder.claim(out, f"{name}-server", config)
             self.finished = self.folder.finished(config)
             try:

@@ -14,7 +14,8 @@ from accel_opt.experiment.metrics import Clock, Metrics, norms_by_name, stalenes
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
-from accel_opt.optim.strategies import Async
+from accel_opt.optim.strategies import Async, Single
+from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.agents import AGENTS
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.periods import periods_passed
@@ -58,7 +59,7 @@ class Run:
             self.folder.release()
             raise
 
-    def _strategy(self, connect: str | None, keys: Path | None) -> Async | str | None:
+    def _strategy(self, connect: str | None, keys: Path | None) -> Strategy:
         name, size = self.config.strategy, self.world.size
         if connect and size > 1:
             raise ConfigError("Start workers with --connect outside mpirun, which would end them all when one dies.")
@@ -68,7 +69,7 @@ class Run:
             return self.config.async_strategy(connect, keys)
         if name == "single" and size > 1:
             raise ConfigError(f"strategy is single, but there are {size} ranks. Use sync or async.")
-        return None if name == "auto" else name
+        return self.config.sync_strategy(size) or Single()
 
     def _on_rank_0(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Its result, or its error, on every rank."""
@@ -91,12 +92,13 @@ class Run:
         latest = None if finished else folder.checkpoints.latest()
         return [str(folder.path), finished, latest and [str(latest.path), latest.manifest]]
 
-    def _set_up(self, strategy: Any, checkpoint: Checkpoint | None) -> None:
+    def _set_up(self, strategy: Strategy, checkpoint: Checkpoint | None) -> None:
         config, self._asynchronous = self.config, isinstance(strategy, Async)
         # A standalone worker needs its seeds before the server can number it.
         number = secrets.randbits(40) if self._standalone else self.world.rank
         self.team = Team(None if self._asynchronous else self.world, number)
         use_compile_cache()
+        strategy._prepare(self.world)  # A mesh must form before JAX starts.
         self.world.use_device(config.device)
         self.team.require_enough(config.env.count, "env.count")
         self._envs, self._metrics = self.team.share(config.env.count), Metrics(self.team)

@@ -10,6 +10,7 @@ from accel_opt.graph import T, log_softmax
 from accel_opt.graph.library import Variable
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.normalization import ObservationNormalizer
+from accel_opt.rl.residual import ResidualTrunk
 from accel_opt.rl.settings import DqnSettings, NetworkSettings
 
 # Filters, size and stride of each layer.
@@ -59,7 +60,14 @@ class Encoder(nn.Layer):
             label = f"{name}.conv{number}"
             self.convs.append(nn.Conv(shape[0], filters, size, rng=rng, stride=stride, gain=gain, name=label))
             shape = (filters, *((length - size) // stride + 1 for length in shape[1:]))
-        self.size, self.channels = math.prod(shape), shape[0] if layers else 1
+        self._flat_size, self.channels = math.prod(shape), shape[0] if layers else 1
+        self.size, self.residual = self._flat_size, None
+        if settings.residual_blocks:
+            self.size, activation = settings.residual_width, _ACTIVATIONS[settings.activation]
+            options: dict[str, Any] = {"rng": rng, "activation": activation, "backprop": settings.backprop}
+            self.residual = ResidualTrunk(
+                self._flat_size, self.size, settings.residual_blocks, name=f"{name}.residual", **options
+            )
 
     def __call__(self, observations: Variable) -> Variable:
         x = observations.astype("float32")
@@ -70,7 +78,8 @@ class Encoder(nn.Layer):
             x = _relu(conv(x))
         if self.convs:
             x = x.dimshuffle(0, 2, 3, 1)  # The order in which XLA holds them, which saves two transposes.
-        return x.reshape((x.shape[0], self.size))
+        x = x.reshape((x.shape[0], self._flat_size))
+        return self.residual(x) if self.residual else x
 
 
 class _Tower(nn.Layer):
@@ -126,6 +135,11 @@ class ActorCritic(nn.Layer):
 
         A recurrent network reads the observations as sequences end to end, shaped like ``first``.
         """
+        features, last = self.features(observations, state, first)
+        return *self.heads(features), last
+
+    def features(self, observations: Variable, state: Variable = None, first: Variable = None) -> tuple[Any, Variable]:
+        """The output of each tower, and the last state."""
         width = self.towers[0].state_size
         features, states = zip(
             *(
@@ -134,9 +148,12 @@ class ActorCritic(nn.Layer):
             ),
             strict=True,
         )
+        return features, T.concatenate(states, axis=1) if width else None
+
+    def heads(self, features: Any) -> tuple[Any, Variable]:
         head = self.action_head(features[0])
         policy = nn.Categorical(head) if self.log_std is None else nn.DiagonalGaussian(head, self.log_std)
-        return policy, self.value_head(features[-1])[:, 0], T.concatenate(states, axis=1) if width else None
+        return policy, self.value_head(features[-1])[:, 0]
 
 
 class QNetwork(nn.Layer):

@@ -122,6 +122,12 @@ class NetworkSettings(Section):
     """A recurrent layer after the dense ones. Not for DQN."""
     recurrent_size: Count = 64
     """Its width."""
+    residual_blocks: Annotated[int, Field(ge=0, le=1024), _Integer] = 0
+    """Residual blocks of two dense layers each, between the convolutions and `hidden`."""
+    residual_width: Count = 64
+    """Their width."""
+    backprop: Annotated[Literal["plain", "recompute", "reversible"], AnyCase] = "plain"
+    """Whether the backward pass keeps their activations, recomputes them, or rebuilds them from the output."""
 
 
 class OptimizerSettings(Section):
@@ -135,6 +141,8 @@ class OptimizerSettings(Section):
     """Its arguments."""
     grad_norm_clip: Positive | None = None
     """The largest L2 norm of the gradient."""
+    compute_dtype: Annotated[Literal["bfloat16"] | None, AnyCase] = None
+    """`bfloat16` runs the step's products and convolutions in that. Parameters stay float32."""
     statistics: bool = False
     """Log the gradient and step norms of each parameter."""
 
@@ -153,7 +161,16 @@ class _PolicyGradientSettings(Section):
     """For continuous actions."""
 
 
-class A2cSettings(_PolicyGradientSettings):
+class _FirstOrderSettings(_PolicyGradientSettings):
+    grad_drop: bool = False
+    """GradDrop between the policy and value losses, at the output of the trunk. Needs `network.shared`."""
+    policy_leak: Fraction = 0.0
+    """The share of the policy's gradient, entropy included, that always passes GradDrop."""
+    value_leak: Fraction = 0.0
+    """And of the value's."""
+
+
+class A2cSettings(_FirstOrderSettings):
     name: Literal["a2c"]
     rollout_steps: Count = 5
     """Steps of each environment per update."""
@@ -199,7 +216,7 @@ class AcktrSettings(_PolicyGradientSettings):
     kfac: KfacSettings = KfacSettings()
 
 
-class PpoSettings(_PolicyGradientSettings):
+class PpoSettings(_FirstOrderSettings):
     name: Literal["ppo"]
     rollout_steps: Count = 128
     """Steps of each environment per batch."""
@@ -304,6 +321,8 @@ class AgentSettings(Section):
             raise ValueError(f"acktr steps by K-FAC: leave optimizer.{given[0]} out, and set agent.kfac")
         if self.strategy == "async":
             raise ValueError("acktr cannot run under the async strategy, as K-FAC's factors are shared. Use sync")
+        if network.residual_blocks and (network.backprop != "plain" or agent.kfac.channel_factorization):
+            raise ValueError("acktr with residual blocks needs network.backprop=plain, and no channel_factorization")
         if agent.kfac.spatial_average and network.conv == "none":
             raise ValueError("agent.kfac.spatial_average needs network.conv")
         if agent.kfac.channel_factorization and (network.conv == "none" or not network.hidden):
@@ -315,6 +334,13 @@ class AgentSettings(Section):
         agent, recurrent = self.agent, self.network.recurrent != "none"
         if isinstance(agent, DqnSettings) and (recurrent or self.env.normalize_rewards):
             raise ValueError("network.recurrent and env.normalize_rewards are for a2c, acktr and ppo, not dqn")
+        network = self.network
+        if network.backprop != "plain" and not network.residual_blocks:
+            raise ValueError("network.backprop is for the residual trunk: set network.residual_blocks")
+        if isinstance(agent, _FirstOrderSettings) and agent.grad_drop:
+            has_trunk = network.hidden or network.residual_blocks or recurrent or network.conv != "none"
+            if not (network.shared and has_trunk):
+                raise ValueError("agent.grad_drop acts on a trunk of both losses: set network.shared, with a layer")
         if isinstance(agent, PpoSettings):
             if agent.minibatch_size > self.env.count * agent.rollout_steps:
                 raise ValueError("agent.minibatch_size exceeds the batch, env.count times agent.rollout_steps")

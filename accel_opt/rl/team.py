@@ -19,6 +19,7 @@ class Stream(enum.IntEnum):
     LEARNING = 4
     NOISE = 5
     RESUMED = 6
+    GRAD_DROP = 7
 
 
 def derive_seed(seed: int, stream: Stream, *path: int) -> int:

@@ -44,8 +44,11 @@ def case_uneven_dqn(world):
         "agent.train_every=30",
         "agent.updates=1",
         "total_steps=1500",
+        "sync.transport=mpi",
+        "sync.sharded=true",
     )
-    return run.train() | {"updates": run.agent.optimizer.steps, "envs": run.sampler.count}
+    optimizer = run.agent.optimizer
+    return run.train() | {"updates": optimizer.steps, "envs": run.sampler.count, "transport": optimizer.transport}
 
 
 def train_until_signal(run, world):

@@ -28,6 +28,7 @@ def test_fewer_environments_than_ranks_is_refused_with_the_mend(job):
 def test_ranks_with_unequal_shares_warm_up_and_finish_together(job):
     first, second = job["uneven_dqn"]
     assert (first["envs"], second["envs"]) == (1, 2)
+    assert first["transport"].startswith("mpi") and "sharded 2 ways" in first["transport"]
     assert first["updates"] == second["updates"] == 17  # At steps 1020, 1050, ... 1500.
     assert first["params_sha256"] == second["params_sha256"]
     assert first["eval_returns"] == second["eval_returns"] and len(first["eval_returns"]) == 20

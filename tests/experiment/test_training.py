@@ -24,7 +24,7 @@ def test_the_main_job_learns_on_two_ranks_and_fills_its_folder(tmp_path):
     overrides = ["total_steps=30_000", "checkpoint.every_steps=5000", "checkpoint.keep=2"]
     config = ranks.ROOT / "configs/ppo_cartpole.yaml"
     status, output = ranks.run(2, "-m", "accel_opt", "train", config, *overrides, "--out", tmp_path)
-    assert status == 0, output
+    assert status == 0 and "Transport: shared_memory" in output, output
     summary, rows = read(tmp_path)
     assert (summary["status"], summary["steps"], summary["ranks"]) == ("done", 30_208, 2)
     assert summary["eval_return_mean"] > 200 and summary["steps_per_second"] > 0  # A random policy gets 22.
@@ -36,7 +36,7 @@ def test_the_main_job_learns_on_two_ranks_and_fills_its_folder(tmp_path):
     in_order = sorted(params, key=lambda key: int(key.split(":")[0]))
     assert params_sha256(params[key] for key in in_order) == summary["params_sha256"]
     time = summary["time"]
-    assert min(time["environment"], time["inference"], time["gradient"]) > 0
+    assert min(time.values()) > 0
     assert sum(time.values()) == pytest.approx(summary["seconds"])
 
 

@@ -77,7 +77,9 @@ def test_dqn_learns_from_pixels(options):
 @pytest.mark.parametrize("agent", [{"name": "a2c"}, {"name": "ppo", "rollout_steps": 25, "minibatch_size": 64}])
 def test_continuous_actions_are_learned(agent):
     # Always aiming at 0 earns 0.5.
-    assert train(*make("Aim", agent, steps=16_000, normalize_observations=True, normalize_rewards=True)) > 0.85
+    # PPO takes 16 steps on each batch, and at A2C's rate its policy turns deterministic before it is right.
+    options = {"rate": 0.002 if agent["name"] == "ppo" else 0.01, "normalize_observations": True}
+    assert train(*make("Aim", agent, steps=16_000, normalize_rewards=True, **options)) > 0.85
 
 
 @pytest.mark.parametrize(
@@ -102,3 +104,29 @@ def test_a_replay_beyond_memory_is_refused_with_the_estimate():
 def test_dqn_refuses_continuous_actions():
     with pytest.raises(ValueError, match="dqn needs discrete actions"):
         make("Aim", {"name": "dqn"})
+
+
+def test_grad_drop_changes_the_trunks_gradient_alone():
+    (plain, _), (dropping, sampler) = (
+        make("Recall", {"name": "a2c", "grad_drop": on}, {"shared": True}) for on in (False, True)
+    )
+    _, batch = dropping._batch(sampler)
+    pairs = zip(dropping.optimizer.gradients(batch), plain.optimizer.gradients(batch), strict=True)
+    assert [np.allclose(ours, theirs, 1e-5, 1e-7) for ours, theirs in pairs] == [False] * 2 + [True] * 4
+
+
+@pytest.mark.graphless
+def test_ppo_logs_the_mean_mask():
+    agent, sampler = make("Recall", {"name": "ppo", "rollout_steps": 8, "grad_drop": True}, {"shared": True})
+    assert 0.5 <= agent.run_round(sampler, 0)["grad_drop_mask"] < 1
+
+
+@pytest.mark.graphless
+def test_a_reversible_trunk_from_a_config_takes_the_plain_steps():
+    def losses(backprop):
+        network = {"residual_blocks": 2, "residual_width": 6, "backprop": backprop, "hidden": []}
+        agent, sampler = make("Recall", {"name": "dqn", "learning_starts": 0, "train_every": 8}, network)
+        assert len(agent.network.get_params()) == 12
+        return [agent.run_round(sampler, steps)["loss"] for steps in range(6)]
+
+    assert losses("reversible") == pytest.approx(losses("plain"), rel=1e-3)

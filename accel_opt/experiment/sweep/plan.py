@@ -14,12 +14,12 @@ import pydantic
 
 from accel_opt import _checks
 from accel_opt.experiment import loading, yaml_reader
-from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.experiment.config import CIRCUMSTANCES, Config, ConfigError
 from accel_opt.experiment.sweep import labels, preflight
 from accel_opt.experiment.sweep.schema import SweepFile
 
 # What a config's fingerprint leaves out, besides total_steps. Of the strategies, it tells only async apart.
-_CIRCUMSTANCES = ("checkpoint.", "log.", "eval.", "device", "asynchronous.store", "strategy")
+_INERT = (*CIRCUMSTANCES, "strategy")
 _MOST_MESSAGES = 10
 
 
@@ -140,7 +140,7 @@ def _identify(config: Config, ranks: int, swept: dict[str, Any]) -> str:
     inert = {
         key: value
         for key, value in config.essence().items()
-        if f"{key}.".startswith(prefixes) and key.startswith(_CIRCUMSTANCES) and value != "async"
+        if f"{key}.".startswith(prefixes) and key.startswith(_INERT) and value != "async"
     }
     content = json.dumps([config.fingerprint(), config.total_steps, ranks, inert], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:12]

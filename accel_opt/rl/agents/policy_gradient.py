@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from accel_opt import nn
+from accel_opt.backprop import grad_drop
 from accel_opt.graph import T, compile_function
 from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import A2cOptimizer, PpoOptimizer
@@ -31,6 +32,7 @@ class _PolicyGradient(Agent):
     """
 
     network: ActorCritic
+    optimizer: A2cOptimizer | PpoOptimizer
     options: Any
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, team: Team) -> None:
@@ -42,6 +44,7 @@ class _PolicyGradient(Agent):
         normalize = settings.env.normalize_rewards
         self._scale_rewards = RewardNormalizer(self.n_envs, options.gamma, team) if normalize else None
         self._rng = self.rng(Stream.ACTING)
+        self._mean_mask: Variable = None
         self._state = np.zeros((self.n_envs, self.network.state_size), np.float32)
 
     @functools.cached_property
@@ -74,28 +77,38 @@ class _PolicyGradient(Agent):
         observations, actions, old_log_probs, advantages, returns, valid = (
             x.reshape((-1, *(x.shape[axis] for axis in range(2, x.ndim)))) if self.recurrent else x for x in steps
         )
-        policy, values, _ = self.network(observations, *memory)
-        each = (
-            self._policy_loss(policy.log_prob(actions), old_log_probs, advantages)
-            + self.options.value_coef * (values - returns) ** 2
-            - self.options.entropy_coef * policy.entropy()
-        )
-        return [*steps, *memory], (valid * each).sum() / T.maximum(valid.sum(), 1)
+        features, options = self.network.features(observations, *memory)[0], self.options
+        policy, values = self.network.heads(features)
+        acting = self._policy_loss(policy.log_prob(actions), old_log_probs, advantages)
+        parts = acting - options.entropy_coef * policy.entropy(), options.value_coef * (values - returns) ** 2
+        means = [(valid * each).sum() / T.maximum(valid.sum(), 1) for each in parts]
+        if not getattr(options, "grad_drop", False):
+            return [*steps, *memory], means[0] + means[1]
+        leaks, stream = [options.policy_leak, options.value_leak], self.graph_stream(Stream.GRAD_DROP)
+        loss, self._mean_mask = grad_drop(features[0], means, leaks=leaks, stream=stream)
+        return [*steps, *memory], loss
 
     @abc.abstractmethod
     def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable: ...
 
     @abc.abstractmethod
-    def _learn(self, batch: list[np.ndarray], steps: int) -> tuple[Any, Any]:
-        """Step on the batch, and return the losses and gradient norms."""
+    def _learn(self, batch: list[np.ndarray], steps: int) -> dict[str, float]:
+        """Step on the batch, and return figures to log."""
+
+    def _optimize(self, arrays: list[Any], weights: Any = None) -> dict[str, float]:
+        figures = {}
+        if self._mean_mask is not None:
+            figures["grad_drop_mask"] = self.optimizer.evaluate_constraints(arrays)[0].item()
+        loss, grad_norm = self.optimizer.optimize(arrays, weights)
+        return figures | {"loss": loss.sum() / loss.size, "grad_norm": grad_norm.sum() / grad_norm.size}
 
     def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
         rollout, batch = self._batch(sampler)
         with timing.Activity("gradient"):
-            loss, grad_norm = self._learn(batch, steps)
+            figures = self._learn(batch, steps)
         if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
             self.normalizer.update(rollout.observations[:-1])
-        return {"loss": loss, "grad_norm": grad_norm}
+        return figures
 
     def _batch(self, sampler: Sampler) -> tuple[Rollout, list[np.ndarray]]:
         shape = (self.round_length, self.n_envs)
@@ -167,13 +180,13 @@ class A2c(_PolicyGradient):
 
     def start(self, strategy: Any) -> None:
         self.optimizer = A2cOptimizer(**self.optimizer_options(strategy))
-        self.optimizer.initialize(*self._loss(), None, self.network, lr_mult=self._lr_mult)
+        self.optimizer.initialize(*self._loss(), self._mean_mask, self.network, lr_mult=self._lr_mult)
 
     def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable:
         return losses.policy_gradient(log_probs, advantages)
 
-    def _learn(self, batch: list[np.ndarray], steps: int) -> tuple[Any, Any]:
-        return self.optimizer.optimize(batch)
+    def _learn(self, batch: list[np.ndarray], steps: int) -> dict[str, float]:
+        return self._optimize(batch)
 
 
 class Ppo(_PolicyGradient):
@@ -198,12 +211,12 @@ class Ppo(_PolicyGradient):
             **self.optimizer_options(strategy),
         )
         inputs, loss = self._loss()
-        self.optimizer.initialize([*inputs, self._clip], loss, None, self.network, lr_mult=self._lr_mult)
+        self.optimizer.initialize([*inputs, self._clip], loss, self._mean_mask, self.network, lr_mult=self._lr_mult)
 
     def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable:
         return losses.clipped_surrogate(log_probs, old_log_probs, advantages, self._clip)
 
-    def _learn(self, batch: list[np.ndarray], steps: int) -> tuple[Any, Any]:
+    def _learn(self, batch: list[np.ndarray], steps: int) -> dict[str, float]:
         moments = Moments((), self.team)
         moments.update(batch[_ADVANTAGES].ravel())
         batch[_ADVANTAGES] = (batch[_ADVANTAGES] - moments.mean) / moments.deviation
@@ -211,5 +224,4 @@ class Ppo(_PolicyGradient):
             batch = [np.pad(x, [(0, self._padding)] + [(0, 0)] * (x.ndim - 1), "wrap") for x in batch]
             batch[_VALID][-self._padding :] = 0
         weights = batch[_VALID].reshape(len(batch[_VALID]), -1).sum(axis=1)
-        loss, grad_norm = self.optimizer.optimize([*batch, self.options.clip * self._clip_schedule(steps)], weights)
-        return loss.mean(), grad_norm.mean()
+        return self._optimize([*batch, self.options.clip * self._clip_schedule(steps)], weights)
