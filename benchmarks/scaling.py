@@ -9,7 +9,7 @@ import time
 from benchmarks.launching import launch
 
 _DQN = ["dqn_cartpole", "agent.learning_starts=0", "agent.train_every=64", "agent.prioritized=true"]
-_SMALL = [*_DQN, "network.hidden=[64,64]", "agent.updates=2"]
+_SMALL = [*_DQN, "agent.updates=2"]
 # The arguments of a job, and what to add for it and for one that is ten times its size.
 GROWTH = {
     "parameters, 0.1 to 1 million": (

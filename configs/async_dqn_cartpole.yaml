@@ -7,10 +7,12 @@ env:
   id: CartPole-v1
   count: 4
 network:
-  hidden: [256, 256]
+  hidden: [64, 64]
   activation: relu
 agent:
   name: dqn
+  double: true
+  n_step: 5
   batch_size: 64
   replay_size: 100_000
   learning_starts: 1000

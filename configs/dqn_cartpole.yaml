@@ -1,4 +1,5 @@
-# Settings from RL Baselines3 Zoo, but for the falling rate, which steadies the final policy.
+# RL Baselines3 Zoo's settings end below 475 on many seeds. These add double Q-learning, 5-step returns and a falling
+# learning rate, on a smaller network.
 seed: 0
 total_steps: 50_000
 strategy: auto
@@ -7,10 +8,12 @@ env:
   id: CartPole-v1
   count: 4
 network:
-  hidden: [256, 256]
+  hidden: [64, 64]
   activation: relu
 agent:
   name: dqn
+  double: true
+  n_step: 5
   batch_size: 64
   replay_size: 100_000
   learning_starts: 1000

@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 import sys
+import warnings
 from typing import Any, TypeAlias
 
 import jax
@@ -59,6 +60,8 @@ Constant = module("graph.basic").Constant
 Op: Any = module("graph.op").Op
 SharedVariable = module("compile.sharedvalue").SharedVariable
 RandomStream = module("tensor.random.utils").RandomStream
+# It is the one way to draw on both libraries, and users can do nothing about our own use of it.
+warnings.filterwarnings("ignore", "RandomStream is deprecated", module=r"accel_opt\.")
 softmax = module("tensor.special").softmax
 log_softmax = module("tensor.special").log_softmax
 disconnected_grad = module("gradient").disconnected_grad
