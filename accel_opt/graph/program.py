@@ -63,15 +63,21 @@ class Program:
             self._plan()
         call = ([holder.take() for holder in self._writes], [read() for read in self._reads], arguments)
         # Python runs signal handlers as soon as a C call returns. If Ctrl-C raised there, the donated
-        # state would be gone and its successor dropped, so C code stores the result and `finally` keeps it.
+        # state would be gone and its successor dropped, so C code stores the result. Keeping it can be
+        # interrupted too, and is then done again.
         results: list[Any] = []
         try:
             with wide_types():
                 results.extend(itertools.starmap(self._compiled, [call]))
-        finally:
-            for holder, value in zip(self._writes, results[0][0] if results else (), strict=False):
-                holder.put(value)
+            self._keep(results)
+        except BaseException:
+            self._keep(results)
+            raise
         return results[0][1]
+
+    def _keep(self, results: list[Any]) -> None:
+        for holder, value in zip(self._writes, results[0][0] if results else (), strict=False):
+            holder.put(value)
 
     def _plan(self) -> None:
         """Decide which buffer each shared variable is passed in: its own, or its optimizer's block."""

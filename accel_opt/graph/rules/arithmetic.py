@@ -126,12 +126,21 @@ def _weight_gradient(a: Any, b: Any) -> Any:
     return jnp.dot(a, b)
 
 
+def _input_gradient(a: Any, b: Any) -> Any:
+    """a·b, where b is a transposed matrix. On CPU the right operand is repacked, so that should be the small one."""
+    if jax.default_backend() == "cpu" and b.size >= 1 << 16 and 4 * len(a) <= b.shape[1]:
+        return jax.lax.optimization_barrier(jnp.dot(b.T, jax.lax.optimization_barrier(a.T))).T
+    return jnp.dot(a, b)
+
+
 @lowers("Dot", "BatchedDot", "MatMul")
 def _product(node: Node, precision: Precision) -> Rule:
     dtype, (left, right) = precision(node.outputs[0].type.dtype), node.inputs
     product: Any = {"BatchedDot": jax.vmap(jnp.dot), "MatMul": jnp.matmul}.get(type(node.op).__name__, jnp.dot)
     if left.ndim == right.ndim == 2 and op_name(left) == "DimShuffle":
         product = _weight_gradient
+    elif left.ndim == right.ndim == 2 and op_name(right) == "DimShuffle":
+        product = _input_gradient
     return Rule(lambda a, b: product(a.astype(dtype), b.astype(dtype)))
 
 
