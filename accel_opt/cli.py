@@ -1,6 +1,8 @@
 """The command line. Heavy imports wait until a command needs them, so that --help is quick."""
 
+import atexit
 import contextlib
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ _INTERRUPTED = 130
 @click.version_option(accel_opt.__version__, prog_name="accel-opt")
 def main() -> None:
     """Train reinforcement-learning agents on one process or, under mpirun, on many."""
+    atexit.register(gc.freeze)  # Or Python spends half a second at exit collecting JAX's and the library's objects.
 
 
 @contextlib.contextmanager
@@ -29,6 +32,17 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
+        raise click.ClickException(str(error)) from error
+
+
+@contextlib.contextmanager
+def _plain_failures() -> Iterator[None]:
+    """Those of a run under way. For any other, as from a user's environment, the traceback helps."""
+    from accel_opt.experiment.checkpoints import SaveError
+
+    try:
+        yield
+    except (SaveError, accel_opt.NonFiniteError) as error:
         raise click.ClickException(str(error)) from error
 
 
@@ -81,7 +95,8 @@ def train(
 
         run = Run(settings, Path(config).stem, out, connect, keys)
     if run.world.rank:
-        run.train()
+        with _plain_failures():
+            run.train()
         return
     if run.finished:
         _report_finished(run.folder.path, run.train())
@@ -90,7 +105,7 @@ def train(
     click.echo(f"Training on {run.world.size} x {run.world.device.platform}, into {run.folder.path}{resuming}")
     if run.world.size > 1:
         click.echo(f"Transport: {run.agent.optimizer.transport}")
-    with display.progress(settings.total_steps, progress) as show:
+    with _plain_failures(), display.progress(settings.total_steps, progress) as show:
         summary = run.train(show)
     _report(summary)
 
@@ -114,7 +129,7 @@ def serve(
         return
     resuming = f", from step {run.steps:,}" if run.steps else ""
     click.echo(f"Serving at {run.address} into {run.folder.path}{resuming}")
-    with display.progress(settings.total_steps, progress) as show:
+    with _plain_failures(), display.progress(settings.total_steps, progress) as show:
         summary = run.serve(show)
     click.echo("Workers: {workers_joined} joined, {workers_finished} finished, {workers_lost} lost".format(**summary))
     _report(summary)

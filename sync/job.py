@@ -63,11 +63,13 @@ class World:
         neighbours = [rank for rank, (host, _, _) in enumerate(everyone) if host == mine[0]]
         position = neighbours.index(self.rank)
         self._card = None
-        if len(neighbours) > 1:
-            allowed = [everyone[rank][1] for rank in neighbours]
-            placement.pin(placement.cores_for(position, allowed, placement.core_locations()))
         if self.size > 1:
             self._card = placement.card_for(position, [everyone[rank][2] for rank in neighbours])
+            allowed = [everyone[rank][1] for rank in neighbours]
+            cores = placement.cores_for(position, allowed, placement.core_locations())
+            # On CPU, ranks with unequal numbers of threads could round differently, also on different nodes.
+            fewest = min(self.gather(len(cores), name="the placement of ranks"))
+            placement.pin(cores if self._card else cores[:fewest])
         placement.prepare_jax(self._card)
 
     def start_mesh(self) -> None:

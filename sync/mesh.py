@@ -77,6 +77,8 @@ def start(world: "World") -> None:
             offer = [interface, host, probe.getsockname()[1]]
     interface, host, port = world.gather(offer, name="start_mesh()")[0]
     _prepare_environment(host)
+    if len(set(hosts)) == 1:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # It would prefer any other interface.
     handler = signal.getsignal(signal.SIGTERM)
     jax.distributed.initialize(
         f"{host}:{port}",

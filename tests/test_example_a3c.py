@@ -7,7 +7,7 @@ from tests import ranks
 STEPS, STEPS_PER_UPDATE = 16_000, 40
 
 
-@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize("size", [None, pytest.param(2, marks=pytest.mark.graphless)])
 def test_the_example_learns_within_a_global_budget(size):
     status, output = ranks.run(size, ranks.ROOT / "examples" / "a3c.py", STEPS)
     assert status == 0, output

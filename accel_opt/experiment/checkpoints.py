@@ -31,6 +31,10 @@ class DamagedError(ConfigError):
     """A checkpoint is not as it was written."""
 
 
+class SaveError(OSError):
+    """A checkpoint could not be written."""
+
+
 def _signature(file: Path) -> dict[str, Any]:
     with file.open("rb") as stream:
         return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
@@ -106,7 +110,7 @@ class Checkpoints:
         return self.folder / f"step_{steps:014d}"
 
     def save(self, steps: int, parts: Iterable[tuple[str, State]], notes: State, team: Team, keep: int) -> None:
-        """Every member calls this with its own parts. If one cannot write, all raise OSError and nothing changes."""
+        """Every member calls this with its own parts. If one cannot write, all raise SaveError and nothing changes."""
         path, leads = self._path(steps), team.size == 1 or team.number == 0
         partial = path.with_name(f".{path.name}.partial")
         written = team.gather(_attempt(_write_parts, partial, parts), "the saving of a checkpoint")
@@ -118,7 +122,7 @@ class Checkpoints:
         if leads and failure:
             shutil.rmtree(partial, ignore_errors=True)
         if failure := team.gather(failure, "the naming of a checkpoint")[0]:
-            raise OSError(f"Cannot save {path} ({failure}). The earlier checkpoints are intact.")
+            raise SaveError(f"Cannot save {path} ({failure}). The earlier checkpoints are intact.")
 
     def _commit(self, partial: Path, path: Path, manifest: State, keep: int) -> None:
         if missing := [name for name in manifest["parts"] if not (partial / f"{name}.safetensors").exists()]:

@@ -115,6 +115,7 @@ class Config(AgentSettings):
 
     def _identity(self) -> dict[str, Any]:
         kept = {key: value for key, value in self.essence().items() if not key.startswith(CIRCUMSTANCES)}
+        kept["env.id"] = self.env.id if ":" in self.env.id else self.env.id.lower()
         # Single and sync take the same steps, and a run may resume on another number of ranks.
         return kept | {"strategy": "async" if self.strategy == "async" else None, "total_steps": None}
 

@@ -1,6 +1,7 @@
 """A run's folder: config.yaml, metrics.jsonl, checkpoints/ and summary.json."""
 
 import contextlib
+import glob
 import itertools
 import json
 import math
@@ -11,13 +12,11 @@ from typing import IO, Any, Self
 import numpy as np
 
 from accel_opt.experiment import yaml_reader
-from accel_opt.experiment.checkpoints import Checkpoints
+from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.experiment.files import flush_to_disk, is_locked, try_lock, write_atomically
 from accel_opt.experiment.loading import validate
 from accel_opt.experiment.tensorboard_log import TensorboardLog
-
-__all__ = ["RunFolder", "write_atomically"]
 
 #: The version of the summary and the metrics. The config and the checkpoints have their own.
 FORMAT = 1
@@ -42,13 +41,13 @@ class RunFolder:
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
         self._lock: IO[bytes] | None = None
         self._made: list[Path] = []
+        self._unwritten = bytearray()
         self._board: TensorboardLog | None = None
 
     @classmethod
-    def claim(cls, out: Path | None, name: str, config: Config) -> Self:
-        """Lock ``out``; or else the first folder for this config under runs/ that is not in use."""
-        stem = f"runs/{name}-{config.fingerprint()[:8]}"
-        for path in [out] if out else (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1)):
+    def claim(cls, out: Path | None, name: str, config: Config, *, fresh: bool = False) -> Self:
+        """Lock ``out``; or else a folder for this config under runs/ that is not in use, a new one if ``fresh``."""
+        for path in [out] if out else cls._candidates(name, config, fresh):
             folder = cls(path)
             try:
                 folder._made = [step for step in (path, *path.parents) if not step.exists()]
@@ -66,13 +65,24 @@ class RunFolder:
             folder.release()
         raise ConfigError(obstacle)
 
+    @classmethod
+    def _candidates(cls, name: str, config: Config, fresh: bool) -> Iterator[Path]:
+        stem = f"runs/{name}-{config.fingerprint()[:8]}"
+        paths = (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+        # This very run comes before a shorter one that could be extended.
+        for file in () if fresh else sorted(Path().glob(f"{glob.escape(stem)}*/config.yaml")):
+            if cls(file.parent).config().total_steps == config.total_steps:
+                yield file.parent
+        yield from (path for path in paths if not (fresh and path.exists()))
+
     def _obstacle(self, config: Config) -> str | None:
         if not self._lock:
             return f"{self.path} is in use by a run that is still going. Wait for it, or choose another --out."
         if not (self.path / "config.yaml").exists():
-            if strays := [name for name in ("metrics.jsonl", "summary.json") if (self.path / name).exists()]:
-                return f"{self.path} holds {strays[0]} but no config.yaml. Choose another --out."
-            return None
+            strays = self.rows() or self.summary() or self.checkpoints.paths()
+            return f"{self.path} holds a run's results, but no config.yaml. Choose another --out." if strays else None
+        if not (self.path / "metrics.jsonl").exists():
+            return f"{self.path} holds a config.yaml that is not a run's, and would lose it. Choose another --out."
         if changes := config.changes_from(self.config()):
             lines = "".join(f"\n  {key}: {old!r} there, {new!r} now" for key, (old, new) in changes.items())
             return f"{self.path} holds a run with another config:{lines}\nNothing was changed. Choose another --out."
@@ -108,26 +118,42 @@ class RunFolder:
         summary = self.summary()
         return summary if summary and summary["status"] == "done" and summary["steps"] >= config.total_steps else None
 
+    def latest_checkpoint(self, config: Config) -> Checkpoint | None:
+        """Where to go on from. None if the run may start at the beginning."""
+        checkpoint, summary = self.checkpoints.latest(), self.summary()
+        if checkpoint and checkpoint.manifest["fingerprint"] != config.fingerprint():
+            raise ConfigError(f"{self.path}/config.yaml has been edited. Undo that, or choose another --out.")
+        if not checkpoint and summary and summary["status"] != "failed" and summary["steps"]:
+            raise ConfigError(f"The run in {self.path} cannot go on: its checkpoints are gone. Choose another --out.")
+        return checkpoint
+
     def begin(self, config: Config, steps: int) -> None:
         """Make the folder that of a run at ``steps``. Later rows of the log go, as the run will write them again."""
         rows = [row for row in self.rows() if row["steps"] <= steps]
         if config.log.tensorboard:
             self._board = TensorboardLog(self.path / "tensorboard", rows)
         (self.path / "summary.json").unlink(missing_ok=True)
-        write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump(mode="json")).encode())
         write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+        write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump(mode="json")).encode())
         self.checkpoints.folder.mkdir(exist_ok=True)
         self.checkpoints.go_back_to(steps)
 
     def log(self, row: Record) -> None:
         row = _plain(row)
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        if self._board:
-            self._board.add(row)
+        self._unwritten += json.dumps(row).encode() + b"\n"
+        with contextlib.suppress(OSError):  # On a full disk the rows wait, and the next save reports it.
+            self._append()
+            if self._board:
+                self._board.add(row)
+
+    def _append(self) -> None:
+        with (self.path / "metrics.jsonl").open("ab", buffering=0) as file:
+            while self._unwritten:
+                del self._unwritten[: file.write(self._unwritten)]
 
     def flush_log(self) -> None:
         """Before a checkpoint, since the rows up to it will not be written again."""
+        self._append()
         flush_to_disk(self.path / "metrics.jsonl")
 
     def rows(self) -> list[Record]:

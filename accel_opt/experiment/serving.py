@@ -41,7 +41,7 @@ class ServedRun:
                 raise
 
     def _set_up(self, address: str, keys: Path | None) -> None:
-        config, checkpoint = self.config, self.folder.checkpoints.latest()
+        config, checkpoint = self.config, self.folder.latest_checkpoint(self.config)
         world().use_device("cpu")  # The GPUs are for the workers.
         self._agent = idle_agent(config)
         params = self._agent.network.get_params()
@@ -55,6 +55,7 @@ class ServedRun:
             keys=keys,
             until_tally=config.total_steps,
         )
+        self._saved = checkpoint and checkpoint.steps
         if checkpoint:
             self.steps, self._seconds = checkpoint.steps, sum(checkpoint.manifest["time"].values())
             self._server.load_state_dict(inside("optimizer", checkpoint.read("team")), tally=self.steps)
@@ -95,20 +96,23 @@ class ServedRun:
             vector, state = self._server.run(on_progress, every=0.1)
             advance(state)
             saved = self._save()
-        status = "done" if self.steps >= config.total_steps else "interrupted"
-        summary = summarize(status, self.steps, state.joined, self._seconds, params_sha256([vector]))
-        # Observation statistics are each worker's own, so without them only the workers can score the policy.
-        if status == "done" and not config.env.normalize_observations:
-            self._agent.load_policy(saved)
-            summary |= greedy_scores(self._agent, config, Team(None))
-        summary |= _figures(state)
-        self.folder.write_summary(summary)
+            done, scores = self.steps >= config.total_steps, Record()
+            # Observation statistics are each worker's own, so without them only the workers can score the policy.
+            if done and not config.env.normalize_observations:
+                self._agent.load_policy(saved)
+                done = bool(scores := greedy_scores(self._agent, config, Team(None), lambda: bool(stop)))
+            status = "done" if done else "interrupted"
+            summary = summarize(status, self.steps, state.joined, self._seconds, params_sha256([vector]))
+            self.folder.write_summary(summary := summary | scores | _figures(state))
         return summary
 
     def _save(self) -> State:
-        state, notes = nested("optimizer", self._server.state_dict()), {"ranks": 1, "time": {"other": self._seconds}}
-        self.folder.flush_log()
-        self.folder.checkpoints.save(self.steps, [("team", state)], notes, Team(None), self.config.checkpoint.keep)
+        state = nested("optimizer", self._server.state_dict())
+        if self._saved != self.steps:
+            notes = {"ranks": 1, "time": {"other": self._seconds}, "fingerprint": self.config.fingerprint()}
+            self.folder.flush_log()
+            self.folder.checkpoints.save(self.steps, [("team", state)], notes, Team(None), self.config.checkpoint.keep)
+            self._saved = self.steps
         return state
 
 

@@ -1,7 +1,7 @@
 """The contents of summary.json."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -28,6 +28,10 @@ def summarize(status: str, steps: int, ranks: int, seconds: float, digest: str |
     }
 
 
-def greedy_scores(agent: Agent, config: Config, team: Team) -> Record:
-    scores = evaluate(agent.greedy_policy, config.env, config.seed, config.eval.episodes, config.eval.max_steps, team)
+def greedy_scores(agent: Agent, config: Config, team: Team, stopped: Callable[[], bool] = bool) -> Record:
+    """Empty if any member was ``stopped`` on the way."""
+    options = config.eval
+    scores = evaluate(agent.greedy_policy, config.env, config.seed, options.episodes, options.max_steps, team, stopped)
+    if any(team.gather(stopped(), "the end of the evaluation")):
+        return {}
     return {"eval_return_mean": float(np.mean(scores)) if scores else None, "eval_returns": scores}

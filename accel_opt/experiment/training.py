@@ -85,11 +85,12 @@ class Run:
         return result
 
     def _claim(self, out: Path | None, name: str) -> list[Any]:
-        self.folder = folder = RunFolder.claim(out, name + "-worker" * self._standalone, self.config)
-        if self._standalone:  # Its server knows where the run stands.
+        worker = self._standalone
+        self.folder = folder = RunFolder.claim(out, name + "-worker" * worker, self.config, fresh=worker)
+        if worker:  # Its server knows where the run stands.
             return [str(folder.path), None, None]
         finished = folder.finished(self.config)
-        latest = None if finished else folder.checkpoints.latest()
+        latest = None if finished else folder.latest_checkpoint(self.config)
         return [str(folder.path), finished, latest and [str(latest.path), latest.manifest]]
 
     def _set_up(self, strategy: Strategy, checkpoint: Checkpoint | None) -> None:
@@ -114,6 +115,9 @@ class Run:
         self.agent.optimizer.tally(0 if self.world.rank else self.steps)
         if self._standalone:
             self.steps = self.agent.optimizer.tally(0)
+            if (own := self.folder.checkpoints.latest(["team"])) and own.steps > self.steps:
+                self.agent.optimizer.close()
+                raise ConfigError(f"{self.folder.path} holds a run ahead of the server's. Choose another --out.")
         self._on_rank_0(self.folder.begin, config, self.steps)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -149,7 +153,8 @@ class Run:
             return self.finished or self._train(on_row)
         except BaseException as error:
             # Any rank writes this, as the job ends before rank 0 could hear of it.
-            failed = summarize("failed", self.steps, self.world.size, self._clock.seconds)
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) and self._saved else "failed"
+            failed = summarize(status, self.steps, self.world.size, self._clock.seconds)
             with contextlib.suppress(OSError):
                 self.folder.write_summary(failed | {"error": f"{type(error).__name__}: {error}"})
             raise
@@ -164,10 +169,11 @@ class Run:
                 optimizer.close()
                 self.steps = optimizer.tally(0) % _STOP  # With the other workers' last rounds.
             self._save()
-        summary = self._conclude()
-        if self.world.rank == 0:
-            self.folder.write_summary(summary)
-        self.world.barrier(name="the end of the run")
+            optimizer.close()
+            summary = self._conclude(stop)
+            if self.world.rank == 0:
+                self.folder.write_summary(summary)
+            self.world.barrier(name="the end of the run")
         return summary
 
     def _loop(self, stop: list[int], on_row: Callable[[Record], None]) -> None:
@@ -212,7 +218,8 @@ class Run:
         """Asynchronous workers never stand still together, so rank 0 saves the central state alone."""
         if self._saved == self.steps or (self._asynchronous and self.world.rank):
             return
-        notes = {"ranks": self.world.size, "time": self._clock.mean_over(self.team)}
+        time = self._clock.mean_over(self.team)
+        notes = {"ranks": self.world.size, "time": time, "fingerprint": self.config.fingerprint()}
         parts = self._parts(self.agent.state_dict())
         self.folder.checkpoints.save(self.steps, parts, notes, self.team, self.config.checkpoint.keep)
         self._saved = self.steps
@@ -227,10 +234,12 @@ class Run:
                 game, learned = self.sampler.env_state(env), self.agent.env_state(env)
                 yield f"env_{index}", nested("game", game) | nested("agent", learned)
 
-    def _conclude(self) -> Record:
+    def _conclude(self, stop: list[int]) -> Record:
         digest = params_sha256(param.get_value() for param in self.agent.network.get_params())
         self.world.require_same(digest, name="the final parameters")
-        done, everyone = self.steps >= self.config.total_steps, Team(self.world, self.world.rank)
+        everyone, scores = Team(self.world, self.world.rank), None
+        if self.steps >= self.config.total_steps:
+            scores = greedy_scores(self.agent, self.config, everyone, lambda: bool(stop))
         time = self._clock.mean_over(everyone)
-        summary = summarize("done" if done else "interrupted", self.steps, everyone.size, sum(time.values()), digest)
-        return summary | {"time": time} | (greedy_scores(self.agent, self.config, everyone) if done else {})
+        summary = summarize("done" if scores else "interrupted", self.steps, everyone.size, sum(time.values()), digest)
+        return summary | {"time": time} | (scores or {})

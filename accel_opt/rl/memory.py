@@ -2,9 +2,12 @@
 
 import contextlib
 import math
+import os
 import re
 from pathlib import Path
 
+#: The bytes that a sweep allows a trial. Its neighbours fill their replays later, so free memory would mislead.
+SHARE = "ACCEL_OPT_MEMORY_SHARE"
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -23,8 +26,8 @@ def available_bytes() -> float:
 
 
 def require_memory(needed: int, what: str, mend: str) -> None:
-    available = available_bytes()
-    if needed > available:
-        raise MemoryError(
-            f"{what} needs {needed / 1e9:.1f} GB on this node, which has {available / 1e9:.1f} GB. {mend}"
-        )
+    available, share = available_bytes(), float(os.environ.get(SHARE, math.inf))
+    if needed > min(available, share):
+        sharing = f"where the sweep gives a trial {share / 1e9:.1f} GB. Raise cores_per_rank to run fewer at once"
+        has = f"which has {available / 1e9:.1f} GB" if needed > available else sharing
+        raise MemoryError(f"{what} needs {needed / 1e9:.1f} GB on this node, {has}. {mend}")

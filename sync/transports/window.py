@@ -43,6 +43,9 @@ def _allocate(world: World, size: int, name: str) -> tuple[Any, np.ndarray]:
     window.Lock_all(mpi.MODE_NOCHECK)  # Sync, the memory fence, is allowed only within an epoch.
     raw = np.frombuffer(window.Shared_query(0)[0], np.uint8)
     world._windows.append((window, weakref.ref(raw)))  # Every view keeps it alive.
+    # Until its pages are touched, they count as free when the room for another window is checked.
+    np.array_split(raw, world.local_size)[world.local_rank].fill(0)
+    window.Sync()
     start = -raw.ctypes.data % ALIGNMENT
     return window, raw[start : start + size]
 
@@ -97,9 +100,6 @@ class Window(Transport):
         self._meetings = 0
         #: What others may still be reading, until the next meeting.
         self._in_use: object = None
-        self._flags[self._rank] = 0
-        if self._window:
-            self._window.Sync()
         world.barrier(name=name)
 
     def meet(self, note: Sequence[float] = (), activity: str = "communication") -> list[float]:

@@ -7,6 +7,8 @@ import pytest
 
 from tests import ranks
 
+pytestmark = pytest.mark.graphless
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

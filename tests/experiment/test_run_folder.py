@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from accel_opt.cli import main
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.rl.sampler import Sampler
 
 pytestmark = pytest.mark.graphless
 
@@ -83,6 +85,39 @@ def test_with_every_checkpoint_damaged_the_run_is_left_alone(folder):
     assert (result.exit_code, contents(folder)) == (1, before) and "Every checkpoint" in result.output
 
 
+@pytest.mark.parametrize("harm", ["config.yaml has been edited", "its checkpoints are gone", "that is not a run's"])
+def test_a_folder_that_was_tampered_with_is_left_alone(folder, harm):
+    config = folder.path / "config.yaml"
+    if "edited" in harm:
+        config.write_text(config.read_text().replace("gamma: 0.99", "gamma: 0.5"))
+    elif "gone" in harm:
+        shutil.rmtree(folder.checkpoints.folder)
+    else:
+        (folder.path / "metrics.jsonl").unlink()
+    before, result = contents(folder), command("train", config, "total_steps=500", "--out", folder.path)
+    assert (result.exit_code, contents(folder)) == (1, before) and harm in result.output, result.output
+
+
+def test_rows_wait_while_the_disk_is_full(folder):
+    rows, log = folder.rows(), folder.path / "metrics.jsonl"
+    log.rename(folder.path / "kept")
+    log.symlink_to("/dev/full")
+    folder.log({"steps": 500})
+    with pytest.raises(OSError, match="No space"):
+        folder.flush_log()
+    (folder.path / "kept").replace(log)
+    folder.log({"steps": 600})
+    assert folder.rows() == [*rows, {"steps": 500}, {"steps": 600}]
+
+
+def test_a_doubled_sigint_during_the_evaluation_interrupts_in_order(folder, monkeypatch):
+    (folder.path / "summary.json").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "take_episodes", lambda _: [signal.raise_signal(signal.SIGINT) for _ in "ab"][:0])
+        assert (train(folder).exit_code, folder.summary()["status"]) == (130, "interrupted")
+    assert (train(folder).exit_code, folder.summary()["status"], folder.summary()["steps"]) == (0, "done", 400)
+
+
 def test_runs_at_the_same_time_get_a_folder_each_and_find_it_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config("ppo_cartpole")
@@ -93,7 +128,12 @@ def test_runs_at_the_same_time_get_a_folder_each_and_find_it_again(tmp_path, mon
     first.begin(config, 0)
     first.release()
     assert not first.is_running()
-    assert RunFolder.claim(None, "run", load_config("ppo_cartpole", ["total_steps=1e6"])).path == first.path
+    longer = load_config("ppo_cartpole", ["total_steps=1e6"])
+    second.begin(longer, 0)
+    second.release()
+    assert RunFolder.claim(None, "run", longer).path == second.path
+    extended = load_config("ppo_cartpole", ["total_steps=2e5", "env.id=cartpole-v1"])
+    assert RunFolder.claim(None, "run", extended).path == first.path
     assert RunFolder.claim(None, "run", load_config("ppo_cartpole", ["seed=1"])).path != first.path
 
 

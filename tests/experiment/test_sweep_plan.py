@@ -80,7 +80,7 @@ def test_ids_are_a_stored_format(plan, tmp_path):
     """If they changed, a new release would train the finished trials of users' sweeps again."""
     (tmp_path / "base.yaml").write_text("{total_steps: 1000, env.id: CartPole-v1, agent.name: a2c}")
     text = "random: {samples: 2, keys: {optimizer.learning_rate: {log_uniform: [1e-4, 1e-2]}}}"
-    assert ids(plan(text, base="base: base.yaml\n")) == ["b647dbb6630d", "302390ba7f6a"]
+    assert ids(plan(text, base="base: base.yaml\n")) == ["51229faa5b1c", "45f9d9825719"]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
 from accel_opt.experiment.sweep.packing import Machine
 from accel_opt.experiment.sweep.plan import load_plan
+from accel_opt.rl import memory
 from sync.placement import allowed_cores
 
 pytestmark = pytest.mark.graphless
@@ -296,3 +297,11 @@ def test_a_job_saves_on_notice_and_asks_to_be_queued_again(state, steps_before, 
     assert slurm_job.main(Path("out/slurm/batch.json")) == 1
     assert trial.status().state == outcome
     assert [path.read_text() for path in Path().glob("scontrol")] == ["requeue 77_1\n"] * requeued
+
+
+def test_trials_that_can_run_at_once_divide_the_memory(monkeypatch):
+    shares = [Machine(range(8), memory=24e9).lend(2, 0, trials).memory for trials in (1, 3, 50)]
+    assert shares == [24e9, 8e9, 6e9]
+    monkeypatch.setenv(memory.SHARE, "1e6")
+    with pytest.raises(MemoryError, match="Raise cores_per_rank"):
+        memory.require_memory(2_000_000, "The replay", "")

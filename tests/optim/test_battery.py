@@ -27,7 +27,9 @@ def reference_on_the_cpu():
         yield
 
 
-@pytest.fixture(scope="module", params=JOBS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(size, marks=[pytest.mark.graphless] * (size != "2")) for size in JOBS]
+)
 def job(request):
     """{configuration: {case: [each rank's result]}}, and the number of ranks."""
     size, transports = int(request.param), JOBS[request.param]

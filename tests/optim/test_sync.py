@@ -15,7 +15,7 @@ def alone():
     return trained | {"ppo": sync_cases.train_ppo()}
 
 
-@pytest.fixture(scope="module", params=[2, 3, 4])
+@pytest.fixture(scope="module", params=[2, *(pytest.param(size, marks=pytest.mark.graphless) for size in (3, 4))])
 def job(request):
     return ranks.results(request.param, "tests.optim.sync_cases")
 

@@ -106,10 +106,10 @@ def test_bad_options(make, message):
 
 @pytest.mark.graphless
 def test_the_choices():
-    assert uses_xla("auto", on_gpu=True, ranks=8, obstacle=None)
-    assert not uses_xla("auto", on_gpu=True, ranks=2, obstacle="ranks share a GPU")
-    assert not uses_xla("auto", on_gpu=False, ranks=2, obstacle=None)
-    assert not uses_xla("host", on_gpu=True, ranks=8, obstacle=None)
+    assert uses_xla("auto", on_gpu=True, obstacle=None)
+    assert not uses_xla("auto", on_gpu=True, obstacle="ranks share a GPU")
+    assert not uses_xla("auto", on_gpu=False, obstacle=None)
+    assert not uses_xla("host", on_gpu=True, obstacle=None)
     on_cpu = [sharding_pays(size, ranks, on_gpu=False, on_mesh=False) for size, ranks in [(5_000, 8), (10**6, 1)]]
     assert on_cpu == [False, False] and sharding_pays(10**6, 2, on_gpu=False, on_mesh=False)
     assert [sharding_pays(10**8, 8, on_gpu=True, on_mesh=mesh) for mesh in (False, True)] == [False, True]

@@ -95,4 +95,6 @@ def test_evaluation_plays_each_episode_once_and_cuts_off_endless_ones():
 
 
 def test_runs_and_environments_share_no_seeds():
-    assert len({derive_seed(run, stream, env) for run in range(10) for stream in Stream for env in range(10)}) == 600
+    assert len(
+        {derive_seed(run, stream, env) for run in range(10) for stream in Stream for env in range(10)}
+    ) == 100 * len(Stream)

@@ -76,7 +76,7 @@ def test_a_lost_episode_is_in_the_replay_as_if_its_time_had_run_out(age):
     ("options", "network"),
     [
         ({"name": "dqn", "noisy": True, "learning_starts": 16, "train_every": 8}, {}),
-        ({"name": "a2c", "rollout_steps": 3}, {"recurrent": "gru", "recurrent_size": 4}),
+        pytest.param({"name": "a2c", "rollout_steps": 3}, {"recurrent": "gru"}, marks=pytest.mark.graphless),
     ],
 )
 def test_noise_and_memory_come_back(options, network):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from accel_opt.rl.memory import available_bytes
 from sync import placement
 
 
@@ -17,26 +18,33 @@ class Lease:
     cards: tuple[str, ...] = ()
     #: The part of a card that each rank may fill, where other trials use the same card.
     card_share: float | None = None
+    #: Its part of the machine's memory, in bytes.
+    memory: float = math.inf
 
 
 class Machine:
-    def __init__(self, cores: Sequence[int], cards: Sequence[str] = (), trials_per_gpu: int = 1) -> None:
+    def __init__(
+        self, cores: Sequence[int], cards: Sequence[str] = (), trials_per_gpu: int = 1, memory: float = math.inf
+    ) -> None:
         self.cores, self.cards = list(cores), list(cards)
-        self._trials_per_gpu = trials_per_gpu
+        self._trials_per_gpu, self._memory = trials_per_gpu, memory
         self._leases: list[Lease] = []
 
     @classmethod
     def here(cls, trials_per_gpu: int) -> Self:
         # Without JAX's plugin for them, cards would only limit how many trials run on the CPU.
         cards = placement.visible_cards() if importlib.util.find_spec("jax_plugins") else []
-        return cls(_idlest_first(placement.allowed_cores()), cards, trials_per_gpu)
+        return cls(_idlest_first(placement.allowed_cores()), cards, trials_per_gpu, available_bytes())
 
     @property
     def full(self) -> bool:
         return sum(len(lease.cores) for lease in self._leases) == len(self.cores)
 
-    def lend(self, cores: int, cards: int) -> Lease | None:
-        """None if too little is free. Whoever asks for more than there is gets all of it, for the ranks to share."""
+    def lend(self, cores: int, cards: int, trials: int = 1) -> Lease | None:
+        """For one of ``trials`` that have yet to finish. None if too little is free.
+
+        Whoever asks for more than there is gets all of it, for the ranks to share.
+        """
         n_cores, n_cards = min(cores, len(self.cores)), min(cards, len(self.cards))
         taken = {core for lease in self._leases for core in lease.cores}
         users = {card: sum(card in lease.cards for lease in self._leases) for card in self.cards}
@@ -46,7 +54,11 @@ class Machine:
             return None
         shared = n_cards and self._trials_per_gpu > 1
         share = 1 / (self._trials_per_gpu * math.ceil(cards / n_cards)) if shared else None
-        self._leases.append(Lease(tuple(sorted(free_cores[:n_cores])), tuple(free_cards[:n_cards]), share))
+        at_once = min(trials, len(self.cores) // n_cores)
+        if n_cards:
+            at_once = min(at_once, len(self.cards) * self._trials_per_gpu // n_cards)
+        memory = self._memory / at_once
+        self._leases.append(Lease(tuple(sorted(free_cores[:n_cores])), tuple(free_cards[:n_cards]), share, memory))
         return self._leases[-1]
 
     def take_back(self, lease: Lease) -> None:

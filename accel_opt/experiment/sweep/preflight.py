@@ -7,6 +7,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
 from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.rl.envs.making import as_registered
 
 # Namespaces whose ids are registered only when a run imports their package.
 _PACKAGES = {"ALE": ("ale_py", "Install the extra `atari`"), "MinAtar": ("minatar", "Run `pip install minatar`")}
@@ -38,9 +39,9 @@ def _fault_in_id(env_id: str) -> str | None:
         found = package and importlib.util.find_spec(package)
         return None if found else f"env.id is {env_id!r}, but no module {package!r} is installed or in this folder."
     try:
-        namespace, name, version = parse_env_id(env_id)
-        if namespace in _PACKAGES:
-            package, mend = _PACKAGES[namespace]
+        namespace, name, version = parse_env_id(env_id := as_registered(env_id))
+        if needs := {known.lower(): needs for known, needs in _PACKAGES.items()}.get(str(namespace).lower()):
+            package, mend = needs
             return None if importlib.util.find_spec(package) else f"env.id {env_id!r} needs {package}. {mend}."
         if version is not None or find_highest_version(namespace, name) is None:
             gym.spec(env_id)

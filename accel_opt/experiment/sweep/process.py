@@ -13,6 +13,7 @@ from pathlib import Path
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.sweep.folder import Status, TrialFolder
 from accel_opt.experiment.sweep.packing import Lease
+from accel_opt.rl import memory
 from sync import launcher
 
 # Launchers pass this one on to their ranks and wait, whereas Open MPI follows SIGTERM with SIGKILL in a second.
@@ -41,6 +42,7 @@ def find_mpirun() -> str:
 def environment(lease: Lease, ranks: int) -> dict[str, str]:
     variables = launcher.outside_the_job() if launcher.announced_size() else dict(os.environ)
     variables["PYTHONUNBUFFERED"] = "1"
+    variables[memory.SHARE] = str(lease.memory)
     if lease.cards:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(lease.cards)
     if lease.card_share and "XLA_CLIENT_MEM_FRACTION" not in variables:

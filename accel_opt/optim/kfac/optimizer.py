@@ -125,6 +125,10 @@ class KfacOptimizer(A2cOptimizer):
                 results = super().optimize(arrays, weight)
             finally:
                 self._curvature.settle(keep=self.steps > before)  # A step that is dropped changes nothing.
+        if isinstance(self._strategy, Sync) and self._world.size > 1 and self._world.device.platform != "cpu":
+            # Each GPU picks its kernels for the products by its own timings, and they round differently.
+            vector = self._engine().parts.vector
+            vector.assign(self._world.broadcast(vector.peek(), name="K-FAC's step"))
         self._curvature.complain()
         return results
 

@@ -74,8 +74,12 @@ class Sync(Strategy):
         if self.transport == "xla" and calls_python:
             raise ValueError("A channel's ops cannot run within a step under transport='xla'. Use 'host'.")
 
-        obstacle = "the step uses a channel" if calls_python else world._no_mesh
-        on_mesh = uses_xla(self.transport, on_gpu=on_gpu, ranks=world.size, obstacle=obstacle)
+        crowded = on_gpu and any(world.gather(bool(world._card and world._card.sharers > 1), name="the cards"))
+        if self.transport == "xla" and crowded:
+            raise ValueError("NCCL needs a GPU for each rank, and some ranks share one. Use transport='host'.")
+
+        obstacle = "the step uses a channel" if calls_python else "ranks share a GPU" if crowded else world._no_mesh
+        on_mesh = uses_xla(self.transport, on_gpu=on_gpu, obstacle=obstacle)
         sharded = self.sharded
         if sharded is None:
             stateful = isinstance(rule, Rule) and rule.name != "sgd"
@@ -93,9 +97,9 @@ class Sync(Strategy):
         return engine
 
 
-def uses_xla(transport: str, *, on_gpu: bool, ranks: int, obstacle: str | None) -> bool:
+def uses_xla(transport: str, *, on_gpu: bool, obstacle: str | None) -> bool:
     """On CPU, XLA's collectives are several times slower than the others, and so are never chosen."""
-    return transport == "xla" or (transport == "auto" and on_gpu and (ranks == 1 or obstacle is None))
+    return transport == "xla" or (transport == "auto" and on_gpu and obstacle is None)
 
 
 def sharding_pays(size: int, ranks: int, *, on_gpu: bool, on_mesh: bool) -> bool:

@@ -23,7 +23,7 @@ class _ForgetStickyAction(gym.Wrapper):
         return super().reset(**options)
 
 
-def _as_registered(name: str) -> str:
+def as_registered(name: str) -> str:
     alike = [known for known in gym.registry if known.lower() == name.lower()]
     return alike[0] if len(alike) == 1 else name
 
@@ -33,8 +33,8 @@ def make_env(settings: EnvSettings) -> gym.Env:
     try:
         if is_minatar and not any(spec.namespace == "MinAtar" for spec in gym.registry.values()):
             importlib.import_module("minatar.gym").register_envs()
-        env = gym.make(_as_registered(settings.id), **settings.kwargs)  # type: ignore[arg-type]
-    except (gym.error.Error, ImportError, TypeError) as error:
+        env = gym.make(as_registered(settings.id), **settings.kwargs)  # type: ignore[arg-type]
+    except (gym.error.Error, ImportError, TypeError, KeyError, AssertionError) as error:
         raise ValueError(f"Cannot make the environment {settings.id!r} (env.id, env.kwargs): {error}") from error
     env = _ForgetStickyAction(env) if is_minatar else env
     for wrapper in settings.wrappers:
@@ -51,7 +51,7 @@ def _wrap(env: gym.Env, wrapper: WrapperSettings) -> gym.Env:
     module, _, name = wrapper.name.rpartition(":")
     try:
         return getattr(importlib.import_module(module or "gymnasium.wrappers"), name)(env, **wrapper.kwargs)
-    except (ImportError, AttributeError, TypeError) as error:
+    except (ImportError, AttributeError, TypeError, KeyError, AssertionError) as error:
         raise ValueError(f"Cannot apply the wrapper {wrapper.name!r} (env.wrappers): {error}") from error
 
 
