@@ -60,10 +60,9 @@ def check_inputs(inputs: Iterable[Variable]) -> list[Variable]:
     return checked
 
 
-def _calls_python(outputs: Sequence[Variable]) -> bool:
+def _holds(outputs: Sequence[Variable], ops: Sequence[str]) -> bool:
     return any(
-        op_name(node.outputs[0]) in ("Emit", "Fetch")
-        or (hasattr(node.op, "fgraph") and _calls_python(inner_graph(node.op)[1]))
+        op_name(node.outputs[0]) in ops or (hasattr(node.op, "fgraph") and _holds(inner_graph(node.op)[1], ops))
         for node in nodes_in_order(outputs)
     )
 
@@ -133,7 +132,12 @@ class Computation:
     @property
     def calls_python(self) -> bool:
         """Whether the graph holds a channel's op, which JAX cannot run in a function that spans devices."""
-        return _calls_python(self._lowered.outputs)
+        return _holds(self._lowered.outputs, ("Emit", "Fetch"))
+
+    @property
+    def trains_filters(self) -> bool:
+        """Whether the graph holds the gradient of a convolution's filters."""
+        return _holds(self._lowered.outputs, ("Conv2dFilterGrad", "AbstractConv2d_gradWeights"))
 
     def _check_static_inputs(self) -> set[int]:
         for position, user in self._lowered.static_inputs.items():

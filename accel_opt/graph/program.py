@@ -13,6 +13,7 @@ import numpy as np
 from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.lowering import Static
 from accel_opt.graph.residency import Block, Cell, wide_types
+from accel_opt.graph.rules.correlation import without_ynnpack
 
 logger = logging.getLogger("accel_opt")
 _MANY_COMPILATIONS = 20
@@ -55,6 +56,7 @@ class Program:
         cells = dict.fromkeys(cell for c in computations for cell in (*c.reads, *c.writes))
         self._streams = [cell for cell in cells if cell in streams]
         self._tensors = [cell for cell in cells if cell not in streams]
+        self._trains_filters = any(c.trains_filters for c in computations)
         self._epoch, self._compilations = -1, 0
         self._places: list[Any] | None = None
 
@@ -109,7 +111,9 @@ class Program:
             return [*state, *(buffers[place] for place in written)], outputs
 
         traced.__name__ = self._name
-        self._compiled = self._jit(traced, donate_argnums=0, keep_unused=True)  # Unused buffers can be reused.
+        options = without_ynnpack() if self._trains_filters else None
+        # Unused buffers are kept, since they can be reused.
+        self._compiled = self._jit(traced, donate_argnums=0, keep_unused=True, compiler_options=options)
 
     def _note_compilation(self) -> None:
         self._compilations += 1

@@ -43,13 +43,15 @@ class Progress:
         self._multiplier = _reader(lr_mult, "lr_mult")
         self.scheduled |= callable(lr_mult) and not is_variable(lr_mult)
 
+    def rate(self, ahead: int = 0) -> float:
+        """The learning rate of the next step that is applied, or of one so many later."""
+        step = self.steps + ahead
+        if not math.isfinite(rate := float(self._rate(step)) * float(self._multiplier(step))):
+            raise ValueError(f"learning_rate times lr_mult is not finite at step {step}: {rate}.")
+        return rate
+
     def rates(self, count: int, dtype: np.dtype) -> np.ndarray:
-        """The learning rates of the next ``count`` steps that are applied."""
-        steps = range(self.steps, self.steps + count)
-        rates = [float(self._rate(step)) * float(self._multiplier(step)) for step in steps]
-        if not math.isfinite(sum(rates)):
-            raise ValueError(f"learning_rate times lr_mult is not finite at step {self.steps}: {rates[:3]}.")
-        return np.array(rates, dtype)
+        return np.array(list(map(self.rate, range(count))) if self.scheduled else [self.rate()] * count, dtype)
 
     def record(self, norms: Iterable[float]) -> None:
         longest = 0

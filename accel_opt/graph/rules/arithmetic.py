@@ -12,6 +12,8 @@ from accel_opt.graph.library import IS_AESARA, Node, module, op_name
 from accel_opt.graph.lowering import Lowered, Precision, Rule, library_rule, lowers
 from accel_opt.graph.walk import inner_graph
 
+_LARGE_MATRIX = 1 << 16
+
 
 def _chain(binary: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: functools.reduce(binary, operands)
@@ -123,12 +125,14 @@ def _weight_gradient(a: Any, b: Any) -> Any:
     """a·b for a transposed a. On CPU a tall, narrow result, as for an output layer, is 5 times faster lying flat."""
     if jax.default_backend() == "cpu" and b.shape[1] <= 32 and a.shape[0] >= 128:
         return jax.lax.optimization_barrier(jnp.dot(b.T, a.T)).T  # XLA would fold the transposes away again.
+    if jax.default_backend() == "cpu" and a.shape[0] * b.shape[1] >= _LARGE_MATRIX:
+        a = jax.lax.optimization_barrier(a)  # The kernels for a transposed operand lose more than this copy costs.
     return jnp.dot(a, b)
 
 
 def _input_gradient(a: Any, b: Any) -> Any:
     """a·b, where b is a transposed matrix. On CPU the right operand is repacked, so that should be the small one."""
-    if jax.default_backend() == "cpu" and b.size >= 1 << 16 and 4 * len(a) <= b.shape[1]:
+    if jax.default_backend() == "cpu" and b.size >= _LARGE_MATRIX and 2 * len(a) <= b.shape[1]:
         return jax.lax.optimization_barrier(jnp.dot(b.T, jax.lax.optimization_barrier(a.T))).T
     return jnp.dot(a, b)
 

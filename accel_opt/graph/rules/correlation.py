@@ -5,6 +5,7 @@ all gradients, only outside loops; inside a run of steps they fall to a scalar l
 gradients are written in that arrangement from the start.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,17 @@ import jax.numpy as jnp
 
 # Up to this many elements the matrix of patches stays in cache, and one product beats the convolution kernel.
 _SMALL_PATCH_MATRIX = 250_000
+
+
+@functools.cache
+def without_ynnpack() -> dict[str, str] | None:
+    """Compiler options. Newer XLA hands convolutions on CPU to YNNPACK, which takes twice as long for a gradient."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)  # type: ignore[arg-type]
+    except RuntimeError:  # This XLA has no such option.
+        return None
+    return options if jax.default_backend() == "cpu" else None
 
 
 def correlate(

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
+from accel_opt.graph.residency import Passage
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, require_data
+from sync.transports.transport import aligned_zeros
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class SingleEngine(Engine):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._computations = [parts.objective.computation, *parts.update.computations]
+        self._rate, self._pass_rate = aligned_zeros(1, self.dtype), Passage()
         holders = [parts.vector, self.rule_state]
         self._step = parts.program("grad_and_update", self._trace_step, self._computations, writes=holders)
         self._steps = parts.program("grad_and_update_many", self._trace_steps, self._computations, writes=holders)
@@ -46,8 +49,9 @@ class SingleEngine(Engine):
 
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
         require_data(weight)
-        results = list(map(np.array, self._step(arrays, self.parts.progress.rates(1, self.dtype), pick)))
-        self.parts.progress.record([results[-1][0]])
+        self._rate[0] = self.parts.progress.rate()
+        results = list(map(np.array, self._step(arrays, self._pass_rate(self._rate), pick)))
+        self.parts.progress.record([results[-1].item(0)])
         return results
 
     def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
