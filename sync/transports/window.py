@@ -122,7 +122,8 @@ class Window(Transport):
     def total(self, note: Sequence[float]) -> list[float]:
         return self.meet(note)
 
-    def _sum_own_span(self, out: np.ndarray, vector: np.ndarray, scale: float, note: Sequence[float]) -> list[float]:
+    def reduce_scatter(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> tuple[np.ndarray, list[float]]:
+        out = self._chunk
         if self._in_use is self._slots:
             self.meet()
         own, slots = self._own, self._slots[(self._meetings + 1) % 2]
@@ -134,11 +135,27 @@ class Window(Transport):
             scale_into(mine := out, vector[own], scale)
         add_into(out, [mine, *(slot[own] for rank, slot in enumerate(slots) if rank != self._rank)])
         self._in_use = self._slots
-        return totals
+        return out, totals
 
     def share_sum(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> list[float]:
-        """Leave the sum in ``result``."""
-        totals = self._sum_own_span(self.result[self._own], vector, scale, note)
+        """Leave the sum in ``result``, which ``vector`` must not be.
+
+        Of each span, one rank's part goes straight there and the rest is added in place. That keeps less in cache.
+        """
+        if self._in_use is not None:
+            self.meet(activity="waiting")
+        slots, own, follower = self._slots[(self._meetings + 1) % 2], self._own, (self._rank + 1) % self._size
+        for owner, span in enumerate(self.spans):
+            if (owner + 1) % self._size == self._rank:
+                scale_into(self.result[span], vector[span], scale)
+            elif owner != self._rank:
+                scale_into(slots[self._rank][span], vector[span], scale)
+        totals = self.meet(note, "waiting")
+        if self._size > 1:
+            mine, out = vector[own], self.result[own]
+            if scale != 1:
+                scale_into(mine := self._chunk, vector[own], scale)
+            add_into(out, [out, mine, *(slot[own] for n, slot in enumerate(slots) if n not in (self._rank, follower))])
         self.meet()
         self._in_use = self.result
         return totals
@@ -165,9 +182,6 @@ class Window(Transport):
         totals = self.meet(note, "waiting")
         add_into(self._private, slots)
         return self._private, totals
-
-    def reduce_scatter(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> tuple[np.ndarray, list[float]]:
-        return self._chunk, self._sum_own_span(self._chunk, vector, scale, note)
 
     def all_gather(self, chunk: np.ndarray) -> np.ndarray:
         self.share(chunk, self._own)
