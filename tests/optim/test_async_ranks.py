@@ -5,6 +5,8 @@ import pytest
 
 from tests import ranks
 
+pytestmark = pytest.mark.graphless
+
 
 @pytest.fixture(scope="module")
 def job():
