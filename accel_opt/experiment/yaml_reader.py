@@ -20,7 +20,7 @@ _TAG = "tag:yaml.org,2002:"
 _HINTS = {
     "'\\t'": "YAML takes spaces, not tabs.",
     "'`'": "Remove the lines of a Markdown fence.",
-    "\xa0": "The line holds a non-breaking space, as text from a web page often does.",
+    "\xa0": "It holds a non-breaking space, as text from a web page often does.",
 }
 
 
@@ -107,7 +107,7 @@ def parse(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        suspect = f"{error.problem} {error.problem_mark and error.problem_mark.get_snippet()}"
+        suspect = f"{error.problem} {text.decode(errors='replace') if isinstance(text, bytes) else text}"
         hint = next((f" {hint}" for sign, hint in _HINTS.items() if sign in suspect), "")
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise ValueError(f"{source}{line}: {cause}.{hint}") from None

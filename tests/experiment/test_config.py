@@ -69,6 +69,7 @@ def test_mistakes_are_named(override, message):
         (b"seed: 1\nSeed: 2", "'Seed' is repeated in another spelling"),
         (b"env: {id: a}\nenv.id: b", "'env.id' is repeated"),
         (b"env:\n\tid: a", "line 2.*spaces, not tabs"),
+        ("a:\xa01\nb: 2".encode(), "non-breaking space"),
         (b"extends: mine.yaml", "extends itself"),
         (b"extends: ppo_cartpol", "Did you mean 'ppo_cartpole'"),
         (b"extends: [" + b"ppo_cartpole, " * 16 + b"]", "limit of 16 files"),
