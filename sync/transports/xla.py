@@ -18,6 +18,8 @@ from sync.waiting import RankError
 
 _AXIS = "ranks"
 _WATCHDOG_PERIOD = 0.2
+#: JAX 0.12 pairs collectives on CPU by a hash of the program, and hangs if the ranks' programs differ in any way.
+WORKS_ON_CPU = jax.__version_info__ < (0, 11)
 
 
 class DeviceMesh:

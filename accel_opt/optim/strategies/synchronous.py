@@ -11,6 +11,7 @@ from accel_opt.optim.strategies.sync_host import ReplicatedEngine, ShardedEngine
 from accel_opt.optim.strategies.sync_mesh import MeshEngine
 from sync import World
 from sync.allreduce import HOST_TRANSPORTS
+from sync.transports import xla
 
 TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
 
@@ -74,6 +75,8 @@ class Sync(Strategy):
         if self.transport == "xla" and calls_python:
             raise ValueError("A channel's ops cannot run within a step under transport='xla'. Use 'host'.")
 
+        if self.transport == "xla" and world.size > 1 and not (on_gpu or xla.WORKS_ON_CPU):
+            raise ValueError("On CPU, transport='xla' needs JAX 0.10 or older: it can hang on newer ones. Use 'host'.")
         crowded = on_gpu and any(world.gather(bool(world._card and world._card.sharers > 1), name="the cards"))
         if self.transport == "xla" and crowded:
             raise ValueError("NCCL needs a GPU for each rank, and some ranks share one. Use transport='host'.")
