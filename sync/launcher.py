@@ -1,7 +1,10 @@
 """What the environment says of the launcher that started this process."""
 
 import os
+import shutil
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 # mpirun's own variables come first: it may have used srun to reach its nodes. SLURM_NTASKS is not here,
 # since it describes the allocation and is set for a lone process inside one too.
@@ -26,3 +29,9 @@ def outside_the_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     # Open MPI also takes the user's settings from such variables. Within a job they are mixed with its own.
     kept = () if "OMPI_COMM_WORLD_SIZE" in environ else ("OMPI_MCA_", "OMPI_ALLOW_")
     return {name: value for name, value in environ.items() if name.startswith(kept) or not name.startswith(_PREFIXES)}
+
+
+def which_mpirun() -> str | None:
+    """The one beside this Python comes first: it belongs to the MPI library that mpi4py will load."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    return shutil.which("mpirun", path=path)

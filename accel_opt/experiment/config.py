@@ -111,7 +111,7 @@ class Config(AgentSettings):
 
     def essence(self) -> dict[str, Any]:
         """The values that are not defaults, by dotted key. Keys that a later release adds do not change it."""
-        return _flat(self.model_dump(mode="json", exclude_defaults=True))
+        return by_dotted_key(self.model_dump(mode="json", exclude_defaults=True))
 
     def _identity(self) -> dict[str, Any]:
         kept = {key: value for key, value in self.essence().items() if not key.startswith(CIRCUMSTANCES)}
@@ -128,12 +128,12 @@ class Config(AgentSettings):
         before, after = earlier._identity(), self._identity()
         keys = [key for key in before | after if (key in before, before.get(key)) != (key in after, after.get(key))]
         keys += ["total_steps"] * (self.total_steps < earlier.total_steps)
-        old, new = (_flat(config.model_dump(mode="json")) for config in (earlier, self))
+        old, new = (by_dotted_key(config.model_dump(mode="json")) for config in (earlier, self))
         return {key: (old.get(key), new.get(key)) for key in keys}
 
 
-def _flat(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def by_dotted_key(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in data.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= by_dotted_key(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

@@ -1,14 +1,12 @@
 """Checks an installation. Each check runs in a process of its own, since what is broken may crash or hang."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from sync.launcher import needs_mpi, outside_the_job
+from sync.launcher import needs_mpi, outside_the_job, which_mpirun
 
 _PATIENCE = 120
 _FOUND = "found: "
@@ -112,7 +110,7 @@ def examine(say: Callable[[str], None]) -> bool:
     ]
     if needs_mpi():
         return report("all-reduce", (True, found), "") and all(results)
-    mpirun = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
+    mpirun = which_mpirun()
     results.append(report("MPI", _apart(check_mpi), mpi))
     results.append(report("launcher", (bool(mpirun), mpirun or "there is no mpirun on PATH"), mpi))
     if mpirun and results[-2]:

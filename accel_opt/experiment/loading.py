@@ -22,13 +22,14 @@ _VERBATIM = "kwargs"
 Origins = dict[str, str]
 
 
-def shipped() -> dict[str, Any]:
+def shipped(*subfolders: str) -> dict[str, Any]:
     """The configs that come with the package, by name."""
     try:
         folder: Any = importlib.resources.files("accel_opt.configs")
     except ModuleNotFoundError:  # A checkout that is on the path without being installed.
         folder = Path(__file__).parents[2] / "configs"
-    return {file.name.removesuffix(".yaml"): file for file in folder.iterdir() if file.name.endswith(".yaml")}
+    files = folder.joinpath(*subfolders).iterdir()
+    return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
 
 
 def find(source: str | Path, beside: Path | None = None) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from accel_opt.experiment.config import by_dotted_key
 from accel_opt.experiment.report.curves import Curve, learning_curve
 from accel_opt.experiment.report.runs import ACTIVITIES, Run
 from accel_opt.experiment.report.statistics import estimate
@@ -78,13 +79,6 @@ def rank_runs(runs: Sequence[Run]) -> dict[str, list[Group]]:
     return dict(sorted(by_env.items()))
 
 
-def _flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in data.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
 def _text(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
@@ -94,7 +88,7 @@ def _gather(runs: Sequence[Run], swept: Sequence[str]) -> list[Group]:
     known_ranks: dict[str, int | None] = {}
     # A run that has not ended does not yet say how many ranks it has. It joins the first group that it may belong to.
     for run in sorted(runs, key=lambda run: run.ranks is None):
-        settings = {key: value for key, value in _flatten(run.config).items() if not key.startswith(_INERT)}
+        settings = {key: value for key, value in by_dotted_key(run.config).items() if not key.startswith(_INERT)}
         settings |= {key: labels.look_up(run.config, key) for key in swept if key not in ("base", "ranks")}
         settings.pop("seed", None)
         content = _text(settings)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import hashlib
-import importlib.resources
 import itertools
 import json
 from collections.abc import Iterator
@@ -51,12 +50,7 @@ class Plan:
 
 def shipped() -> dict[str, Any]:
     """The sweeps that come with the package, by name."""
-    try:
-        configs: Any = importlib.resources.files("accel_opt.configs")
-    except ModuleNotFoundError:  # A checkout that is on the path without being installed.
-        configs = Path(__file__).parents[3] / "configs"
-    files = (configs / "sweeps").iterdir()
-    return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
+    return loading.shipped("sweeps")
 
 
 def load_plan(source: str | Path) -> Plan:

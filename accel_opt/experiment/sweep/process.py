@@ -3,12 +3,10 @@
 import ctypes
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.sweep.folder import Status, TrialFolder
@@ -32,9 +30,7 @@ _LAUNCHER_DEFAULTS = {
 
 
 def find_mpirun() -> str:
-    """The one beside this Python comes first: it belongs to the MPI library that mpi4py will load."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    if found := shutil.which("mpirun", path=path):
+    if found := launcher.which_mpirun():
         return found
     raise ConfigError("Trials of several ranks need mpirun. Load your cluster's MPI, or install the extra `mpich`.")
 

@@ -115,6 +115,11 @@ class Strategy(abc.ABC):
     def _start(self, parts: Parts) -> Engine: ...
 
 
+def trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:
+    """The body of ``copy_params``."""
+    return {}, [jnp.copy(theta)], ()
+
+
 def require_data(weight: float) -> None:
     if not weight:
         raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")

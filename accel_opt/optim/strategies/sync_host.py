@@ -11,7 +11,7 @@ import numpy as np
 
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.residency import Passage, Slot, to_device
-from accel_opt.optim.strategies.engine import Parts
+from accel_opt.optim.strategies.engine import Parts, trace_copy
 from accel_opt.optim.strategies.sync_engine import SyncEngine, accumulated, is_empty, require_weight
 from accel_opt.optim.vector import DeviceVector
 from sync.allreduce import AllReduce
@@ -144,7 +144,7 @@ class ShardedEngine(HostEngine):
         self._measure = parts.program("chunk_norm", self._trace_measure, reads=[parts.vector])
         holders = [self._chunk, self.rule_state]
         self._apply = parts.program("update_chunk", self._trace_apply, writes=holders, reads=[parts.vector])
-        self._copy_params = parts.program("copy_params", _trace_copy, writes=[parts.vector])
+        self._copy_params = parts.program("copy_params", trace_copy, writes=[parts.vector])
         self._pass_theta = Passage()
 
     def _trace_measure(self, scope: Scope, held: Any, total: Any, note: Any) -> tuple[Scope, Any, Any]:
@@ -172,7 +172,3 @@ class ShardedEngine(HostEngine):
         else:
             target.put(theta)
         return np.append(report, self._norms(step_squares)) if self.parts.update.statistics else report
-
-
-def _trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:
-    return {}, [jnp.copy(theta)], ()

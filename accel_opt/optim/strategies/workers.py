@@ -14,7 +14,7 @@ from accel_opt.graph.residency import Cell, Slot, to_device, wide_types
 from accel_opt.optim import state_dict
 from accel_opt.optim.central_rule import CentralRule
 from accel_opt.optim.rules import Adam, State
-from accel_opt.optim.strategies.engine import Engine, Parts, require_data, start_from_rank_0
+from accel_opt.optim.strategies.engine import Engine, Parts, require_data, start_from_rank_0, trace_copy
 from accel_opt.optim.update import keep_if
 from accel_opt.optim.vector import DeviceVector
 from sync.stores import Counts, Push, Reply
@@ -40,7 +40,7 @@ class Worker(Engine):
         self._pending = 0
         self._closed = False
         self._final: Reply | None = None
-        self._copy_params = parts.program("copy_params", _trace_copy, writes=[parts.vector])
+        self._copy_params = parts.program("copy_params", trace_copy, writes=[parts.vector])
         cells = list(map(Cell.of, parts.objective.parameters))
         if parts.world.size > 1 or options.connect:
             _require_one_centre(cells)
@@ -142,10 +142,6 @@ def _require_one_centre(cells: Sequence[Cell]) -> None:
                 f"The parameter {cell.name or '(unnamed)'} belongs to another async optimizer. Two central copies "
                 "would overwrite each other's steps, so give one optimizer both losses."
             )
-
-
-def _trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:
-    return {}, [jnp.copy(theta)], ()
 
 
 class GradientWorker(Worker):
