@@ -6,12 +6,13 @@ Names load on first use: importing this package starts neither MPI nor a JAX bac
 import importlib as _importlib
 import typing as _typing
 
-from accel_opt import _aesara_import
+from accel_opt import _aesara_import, _sync_import
 
 __version__ = "0.1.0"
 
 _aesara_import.skip_blas_probe()
 _aesara_import.keep_mpi_unstarted()
+_SYNC = _sync_import.make_room()
 
 _HOMES = {
     "compile_function": "accel_opt.graph",
@@ -27,12 +28,12 @@ _HOMES = {
     "NonFiniteError": "accel_opt.optim.progress",
     "Channel": "accel_opt.channel",
     "ParameterServer": "accel_opt.optim.serving",
-    "create_keys": "sync.stores.access",
+    "create_keys": f"{_SYNC}.stores.access",
     "Async": "accel_opt.optim.strategies",
     "Single": "accel_opt.optim.strategies",
     "Sync": "accel_opt.optim.strategies",
-    "RankError": "sync",
-    "world": "sync",
+    "RankError": _SYNC,
+    "world": _SYNC,
 }
 _MODULES = {name: f"accel_opt.{name}" for name in ("backprop", "graph", "nn", "schedules")}
 __all__ = sorted([*_HOMES, *_MODULES])

@@ -50,3 +50,11 @@ def test_with_both_imported_the_user_must_choose():
     code = "import accel_opt as ao, aesara, pytensor; print('using', ao.graph.lib.__name__)"
     assert "Set ACCEL_OPT_GRAPH" in ranks.run_code(None, code, ACCEL_OPT_GRAPH="")[1]
     assert "using aesara" in ranks.run_code(None, code, ACCEL_OPT_GRAPH="aesara")[1]
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize("imports", ["sync, accel_opt as ao", "accel_opt as ao, sync"])
+def test_a_users_own_sync_stays_theirs(imports, tmp_path):
+    (tmp_path / "sync.py").write_text("OWNER = 'the user'")
+    code = f"import {imports}; print(ao.world().size, ao.RankError.__name__, sync.OWNER, hasattr(sync, 'job'))"
+    assert ranks.run_code(None, code, cwd=tmp_path) == (0, "1 RankError the user False\n")
