@@ -12,8 +12,9 @@ import numpy as np
 from accel_opt.experiment import loading, yaml_reader
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.sweep.folder import SweepFolder, TrialFolder
+from sync import timing
 
-ACTIVITIES = ("environment", "inference", "gradient", "communication", "waiting", "other")
+ACTIVITIES = tuple(timing.spent)
 
 
 @dataclasses.dataclass
