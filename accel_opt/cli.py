@@ -27,7 +27,7 @@ def main() -> None:
 def _plain_errors() -> Iterator[None]:
     from accel_opt.experiment.config import ConfigError
 
-    # As with `python -m`, so that env.id can name a module in the working folder.
+    # A config may name modules in the working folder. It comes last, so that no file there hides one that we need.
     sys.path.append(str(Path.cwd()))
     try:
         yield

@@ -157,7 +157,8 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
         lines = (f"{origin(_locate(item, Config)[0])}: {describe(item, Config)}" for item in error.errors())
         raise ConfigError("\n".join(lines)) from None
     try:
-        make_rule(config.optimizer.update_method, config.optimizer.update_method_args)
+        if not config.optimizer.has_own_rule:
+            make_rule(config.optimizer.update_method, config.optimizer.update_method_args)
     except ValueError as error:
         raise ConfigError(f"{origin('optimizer.update_method')}: optimizer.update_method: {error}") from None
     return config

@@ -31,6 +31,8 @@ class ServedRun:
                 raise ConfigError("A server is one process. Start it without mpirun.")
             if config.agent.name == "acktr":
                 raise ConfigError("acktr cannot run under the async strategy, so it has no server. Use train.")
+            if config.optimizer.has_own_rule:
+                raise ConfigError("A server cannot run a rule of your own (optimizer.update_method). Use train.")
             self.folder = RunFolder.claim(out, f"{name}-server", config)
             self.finished = self.folder.finished(config)
             try:

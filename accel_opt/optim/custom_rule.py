@@ -1,5 +1,6 @@
 """Update rules that users write as Lasagne does: a function that builds an update graph."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class CustomRule:
         self._layout = objective.layout
         grads = [parameter.type() for parameter in parameters]
         rate = T.scalar("learning_rate", dtype=self._layout.dtype.name)
+        self._check_call(method, arguments)
         result = method(list(grads), list(parameters), rate, **arguments)
         updates = as_mapping(self._updates_in(result), f"the updates from {self.name}")
         following = [updates.pop(parameter, parameter) for parameter in parameters]
@@ -32,6 +34,20 @@ class CustomRule:
             [rate], following, updates=updates, bound=[*grads, *parameters], precision=objective.precision
         )
         self.variables = [variable for variable in updates if not is_stream(variable)]
+
+    def _check_call(self, method: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        try:
+            signature = inspect.signature(method)
+        except ValueError:  # Some built-in callables have none.
+            return
+        try:
+            signature.bind("grads", "params", "learning_rate", **arguments)
+        except TypeError as error:
+            raise ValueError(
+                f"The rule {self.name}{signature} cannot be called with grads, params, learning_rate and "
+                f"update_method_args {dict(arguments)}: {error}. Change the function, or set update_method_args "
+                "to what it takes ({} for nothing)."
+            ) from None
 
     def _updates_in(self, result: Any) -> Pairs:
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping | list):

@@ -2,12 +2,14 @@
 
 import re
 import typing
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
-from accel_opt import schedules
+from accel_opt import _user_code, schedules
+from accel_opt.rl.env_ids import as_registered
 
 MOST_STEPS = 1 << 43
 NUMBER = r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -51,6 +53,7 @@ Positive = Annotated[float, Field(gt=0), _Number]
 Weight = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
 AnyCase = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_MayNameCode = pydantic.AfterValidator(_user_code.check_form)
 Decay = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
 
 
@@ -73,14 +76,14 @@ class Section(pydantic.BaseModel):
 
 
 class WrapperSettings(Section):
-    name: str
+    name: Annotated[str, _MayNameCode]
     """`module:Class`, or the name of a class in `gymnasium.wrappers`."""
     kwargs: dict[str, pydantic.JsonValue] = {}
 
 
 class EnvSettings(Section):
-    id: str
-    """A Gymnasium id, `module:EnvId` to import a module first, or `ALE/<Game>-v5` for preprocessed Atari."""
+    id: Annotated[str, _MayNameCode, pydantic.AfterValidator(as_registered)]
+    """A Gymnasium id, `ALE/<Game>-v5` for preprocessed Atari, or your own as `module:Class` or `module:EnvId`."""
     count: Count = 4
     """Environments stepped side by side."""
     kwargs: dict[str, pydantic.JsonValue] = {}
@@ -98,7 +101,7 @@ class EnvSettings(Section):
 
     @property
     def is_atari(self) -> bool:
-        return self.id.upper().startswith("ALE/")
+        return self.id.startswith("ALE/")
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -130,14 +133,19 @@ class NetworkSettings(Section):
     """Whether the backward pass keeps their activations, recomputes them, or rebuilds them from the output."""
 
 
+_RULE_ARGUMENTS = pydantic.TypeAdapter(
+    dict[str, Annotated[bool | pydantic.FiniteFloat, pydantic.BeforeValidator(_switch_or_number)]]
+)
+
+
 class OptimizerSettings(Section):
     learning_rate: Positive
     """The rate at the start."""
     schedule: Decay = "constant"
     """How it falls to 0 over `total_steps`."""
-    update_method: Annotated[str, AnyCase] = "adam"
-    """The update rule. Not for ACKTR, which has `agent.kfac`."""
-    update_method_args: dict[str, Annotated[bool | float, pydantic.BeforeValidator(_switch_or_number)]] = {}
+    update_method: Annotated[str, _MayNameCode] = "adam"
+    """A built-in update rule, or your own as `module:function`. Not for ACKTR, which has `agent.kfac`."""
+    update_method_args: dict[str, pydantic.JsonValue] = {}
     """Its arguments."""
     grad_norm_clip: Positive | None = None
     """The largest L2 norm of the gradient."""
@@ -145,6 +153,29 @@ class OptimizerSettings(Section):
     """`bfloat16` runs the step's products and convolutions in that. Parameters stay float32."""
     statistics: bool = False
     """Log the gradient and step norms of each parameter."""
+
+    @property
+    def has_own_rule(self) -> bool:
+        return ":" in self.update_method
+
+    def rule(self) -> str | Callable[..., Any]:
+        """``update_method`` as an optimizer takes it. This imports the user's module; reading a config does not."""
+        try:
+            return _user_code.find(self.update_method) if self.has_own_rule else self.update_method
+        except ValueError as error:
+            raise ValueError(f"Cannot load {self.update_method!r} (optimizer.update_method): {error}") from error
+
+    @pydantic.field_validator("update_method")
+    @classmethod
+    def _built_in_in_any_case(cls, name: str) -> str:
+        return name if ":" in name else name.lower()
+
+    @pydantic.field_validator("update_method_args")
+    @classmethod
+    def _numbers_for_built_in(cls, arguments: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
+        """A user's own rule gets its arguments as they are written."""
+        own = ":" in info.data.get("update_method", ":")
+        return arguments if own else _RULE_ARGUMENTS.validate_python(arguments)
 
 
 _RULE_KEYS = {"update_method", "update_method_args"}
@@ -334,6 +365,8 @@ class AgentSettings(Section):
         agent, recurrent = self.agent, self.network.recurrent != "none"
         if isinstance(agent, DqnSettings) and (recurrent or self.env.normalize_rewards):
             raise ValueError("network.recurrent and env.normalize_rewards are for a2c, acktr and ppo, not dqn")
+        if self.optimizer.has_own_rule and self.strategy == "async":
+            raise ValueError("optimizer.update_method is a rule of your own, which async cannot run. Use sync")
         network = self.network
         if network.backprop != "plain" and not network.residual_blocks:
             raise ValueError("network.backprop is for the residual trunk: set network.residual_blocks")

@@ -6,15 +6,15 @@ import importlib.util
 import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
+from accel_opt import _user_code
 from accel_opt.experiment.config import Config, ConfigError
-from accel_opt.rl.envs.making import as_registered
 
 # Namespaces whose ids are registered only when a run imports their package.
 _PACKAGES = {"ALE": ("ale_py", "Install the extra `atari`"), "MinAtar": ("minatar", "Run `pip install minatar`")}
 
 
 def check(config: Config, ranks: int, source: str) -> None:
-    if fault := _fault_in_ranks(config, ranks) or _fault_in_id(config.env.id):
+    if fault := _fault_in_ranks(config, ranks) or _fault_in_modules(config) or _fault_in_id(config.env.id):
         raise ConfigError(f"{source}: {fault}")
 
 
@@ -30,17 +30,25 @@ def _fault_in_ranks(config: Config, ranks: int) -> str | None:
     return None
 
 
+def _fault_in_modules(config: Config) -> str | None:
+    """The user's own modules are found but not imported, since they may start anything."""
+    names = [("env.id", config.env.id), ("optimizer.update_method", config.optimizer.update_method)]
+    for key, name in names + [("env.wrappers", wrapper.name) for wrapper in config.env.wrappers]:
+        try:
+            if ":" in name:
+                _user_code.require_module(name.partition(":")[0])
+        except ValueError as error:
+            return f"{key} names {name!r}, but {error}"
+    return None
+
+
 @functools.cache
 def _fault_in_id(env_id: str) -> str | None:
-    """The user's own module is found but not imported, since it may start anything."""
-    module, colon, _ = env_id.partition(":")
-    if colon:
-        package = module.partition(".")[0]
-        found = package and importlib.util.find_spec(package)
-        return None if found else f"env.id is {env_id!r}, but no module {package!r} is installed or in this folder."
+    if ":" in env_id:
+        return None
     try:
-        namespace, name, version = parse_env_id(env_id := as_registered(env_id))
-        if needs := {known.lower(): needs for known, needs in _PACKAGES.items()}.get(str(namespace).lower()):
+        namespace, name, version = parse_env_id(env_id)
+        if needs := _PACKAGES.get(str(namespace)):
             package, mend = needs
             return None if importlib.util.find_spec(package) else f"env.id {env_id!r} needs {package}. {mend}."
         if version is not None or find_highest_version(namespace, name) is None:

@@ -48,7 +48,7 @@ def environment(lease: Lease, ranks: int) -> dict[str, str]:
 
 def train_command(folder: TrialFolder, ranks: int) -> list[str]:
     command = [find_mpirun(), "-n", str(ranks)] if ranks > 1 else []
-    command += [sys.executable, "-m", "accel_opt", "train", str(folder.config_file.absolute())]
+    command += [sys.executable, "-P", "-m", "accel_opt", "train", str(folder.config_file.absolute())]
     return [*command, "--out", str(folder.path.absolute())]
 
 

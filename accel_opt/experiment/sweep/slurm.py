@@ -129,7 +129,7 @@ class SlurmRunner:
         )
         executor.parameters["map_count"] = len(trials)
         # With exec, the signal for the batch shell reaches the process that knows what to do with it.
-        command = shlex.join(["exec", sys.executable, "-m", "accel_opt.experiment.sweep.slurm_job", str(batch)])
+        command = shlex.join(["exec", sys.executable, "-P", "-m", "accel_opt.experiment.sweep.slurm_job", str(batch)])
         try:
             array = executor._submit_command(command).job_id
         except (FailedJobError, FailedSubmissionError) as error:

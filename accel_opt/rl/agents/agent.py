@@ -53,7 +53,11 @@ class Agent(abc.ABC):
 
     def optimizer_options(self, strategy: Any) -> dict[str, Any]:
         options = self.settings.optimizer.model_dump(exclude={"schedule"})
-        return options | {"strategy": strategy, "shared_variables": "device"}
+        return options | {
+            "update_method": self.settings.optimizer.rule(),
+            "strategy": strategy,
+            "shared_variables": "device",
+        }
 
     @abc.abstractmethod
     def start(self, strategy: Any) -> None: ...

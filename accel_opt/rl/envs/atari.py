@@ -27,7 +27,7 @@ class AtariEnvs:
             from ale_py.vector_env import AtariVectorEnv
         except ImportError as error:
             raise ValueError(f"The environment {settings.id!r} needs ale-py: install the extra `atari`.") from error
-        named = re.fullmatch(r"ALE/(\w+)-v5", settings.id, re.IGNORECASE)
+        named = re.fullmatch(r"ALE/(\w+)-v5", settings.id)
         games = {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids()}
         if not named or named[1].lower() not in games:
             raise ValueError(f"Unknown Atari environment {settings.id!r} (env.id). They are named like ALE/Pong-v5.")

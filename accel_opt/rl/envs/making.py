@@ -1,14 +1,16 @@
 """Makes one Gymnasium environment from its settings, and adapts its spaces to arrays."""
 
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, find_highest_version
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
+from accel_opt import _user_code
+from accel_opt.rl.env_ids import register_minatar
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.settings import EnvSettings, WrapperSettings
 
@@ -23,19 +25,37 @@ class _ForgetStickyAction(gym.Wrapper):
         return super().reset(**options)
 
 
-def as_registered(name: str) -> str:
-    alike = [known for known in gym.registry if known.lower() == name.lower()]
-    return alike[0] if len(alike) == 1 else name
+def _find(env_id: str) -> str | EnvSpec:
+    """What ``gym.make`` takes. After a module comes an id that importing it registers, or else one of its classes."""
+    module, colon, name = env_id.partition(":")
+    if not colon:
+        return env_id
+    imported = _user_code.import_module(module)
+    if name in gym.registry:
+        return name
+    if callable(maker := getattr(imported, name, None)):
+        return EnvSpec(name, entry_point=maker)
+    if name.isidentifier() and find_highest_version(None, name) is None:
+        _user_code.find(env_id)  # Raises, with the classes that there are.
+    return name
+
+
+def _mend(env_id: str, error: Exception) -> str:
+    module, colon, _ = env_id.partition(":")
+    if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+        return _user_code.hiding(module) if colon else f" For one of your own, name its module: my_module:{env_id}."
+    return " Run `pip install minatar`." if getattr(error, "name", None) == "minatar" else ""
 
 
 def make_env(settings: EnvSettings) -> gym.Env:
-    is_minatar = settings.id.lower().startswith("minatar/")
+    is_minatar = settings.id.startswith("MinAtar/")
     try:
-        if is_minatar and not any(spec.namespace == "MinAtar" for spec in gym.registry.values()):
-            importlib.import_module("minatar.gym").register_envs()
-        env = gym.make(as_registered(settings.id), **settings.kwargs)  # type: ignore[arg-type]
-    except (gym.error.Error, ImportError, TypeError, KeyError, AssertionError) as error:
-        raise ValueError(f"Cannot make the environment {settings.id!r} (env.id, env.kwargs): {error}") from error
+        if is_minatar:
+            register_minatar()
+        env = gym.make(_find(settings.id), **settings.kwargs)  # type: ignore[arg-type]
+    except (gym.error.Error, ImportError, TypeError, KeyError, ValueError, AssertionError) as error:
+        cause = f"{error}{_mend(settings.id, error)}"
+        raise ValueError(f"Cannot make the environment {settings.id!r} (env.id, env.kwargs): {cause}") from error
     env = _ForgetStickyAction(env) if is_minatar else env
     for wrapper in settings.wrappers:
         env = _wrap(env, wrapper)
@@ -48,10 +68,10 @@ def make_env(settings: EnvSettings) -> gym.Env:
 
 
 def _wrap(env: gym.Env, wrapper: WrapperSettings) -> gym.Env:
-    module, _, name = wrapper.name.rpartition(":")
+    name = wrapper.name if ":" in wrapper.name else f"gymnasium.wrappers:{wrapper.name}"
     try:
-        return getattr(importlib.import_module(module or "gymnasium.wrappers"), name)(env, **wrapper.kwargs)
-    except (ImportError, AttributeError, TypeError, KeyError, AssertionError) as error:
+        return _user_code.find(name)(env, **wrapper.kwargs)
+    except (ImportError, AttributeError, TypeError, KeyError, ValueError, AssertionError) as error:
         raise ValueError(f"Cannot apply the wrapper {wrapper.name!r} (env.wrappers): {error}") from error
 
 

@@ -32,7 +32,7 @@ class _Worker:
         hidden = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"import {__name__} as remote; remote.serve({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", f"import {__name__} as remote; remote.serve({theirs.fileno()})"],
                 env=outside_the_job() | hidden,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
