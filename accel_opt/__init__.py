@@ -6,12 +6,13 @@ Names load on first use: importing this package starts neither MPI nor a JAX bac
 import importlib as _importlib
 import typing as _typing
 
-from accel_opt import _aesara_import, _sync_import
+from accel_opt import _aesara_import, _read_only_home, _sync_import
 
 __version__ = "0.1.0"
 
 _aesara_import.skip_blas_probe()
 _aesara_import.keep_mpi_unstarted()
+_read_only_home.move_compile_folders()
 _SYNC = _sync_import.make_room()
 
 _HOMES = {

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 import accel_opt
+from accel_opt import _read_only_home
 
 _INTERRUPTED = 130
 
@@ -21,6 +22,7 @@ _INTERRUPTED = 130
 def main() -> None:
     """Train reinforcement-learning agents on one process or, under mpirun, on many."""
     atexit.register(gc.freeze)  # Or Python spends half a second at exit collecting JAX's and the library's objects.
+    _read_only_home.move_matplotlibs_folder()
 
 
 @contextlib.contextmanager

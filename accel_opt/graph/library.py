@@ -42,8 +42,8 @@ def module(path: str) -> Any:
     return importlib.import_module(f"{NAME}.{path}")
 
 
-# Aesara warns of the empty BLAS flags that we gave it.
-logging.getLogger("aesara.tensor.blas").addFilter(lambda record: "NumPy C-API" not in record.getMessage())
+# The library warns that it will be slow without a C compiler, which nothing that we compile needs.
+logging.getLogger(f"{NAME}.configdefaults").addFilter(lambda record: "g++ not" not in record.getMessage())
 lib: Any = importlib.import_module(NAME)
 T: Any = module("tensor")
 
