@@ -52,7 +52,8 @@ class DeviceMesh:
         compiled = jax.jit(mapped, **options)
 
         def widen(value: Any) -> Any:
-            local = value if isinstance(value, jax.Array) else jax.device_put(value, self._device)
+            is_here = isinstance(value, jax.Array) and value.device == self._device
+            local = value if is_here else jax.device_put(value, self._device)
             return jax.make_array_from_single_device_arrays(local.shape, self._sharding, [local])
 
         def call(*arguments: Any) -> Any:
