@@ -16,7 +16,7 @@ from accel_opt.graph.library import (
     op_name,
     require_variable,
 )
-from accel_opt.graph.lowering import Lowered, LoweringError, Precision, Static
+from accel_opt.graph.lowering import CONVOLUTIONS, Lowered, LoweringError, Precision, Static
 from accel_opt.graph.residency import Cell, wide_types
 from accel_opt.graph.rules.indexing import index_limits
 from accel_opt.graph.rules.random import unrelated_key
@@ -135,9 +135,8 @@ class Computation:
         return _holds(self._lowered.outputs, ("Emit", "Fetch"))
 
     @property
-    def trains_filters(self) -> bool:
-        """Whether the graph holds the gradient of a convolution's filters."""
-        return _holds(self._lowered.outputs, ("Conv2dFilterGrad", "AbstractConv2d_gradWeights"))
+    def convolves(self) -> bool:
+        return _holds(self._lowered.outputs, CONVOLUTIONS)
 
     def _check_static_inputs(self) -> set[int]:
         for position, user in self._lowered.static_inputs.items():

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from accel_opt.graph.computation import Computation, Pairs, Scope, check_inputs
@@ -46,13 +45,9 @@ def compile_function(
     feed = computation.feed
 
     def function(*arrays: Any) -> Any:
-        results = program(*feed(arrays))
+        values = program.fetch(*feed(arrays))
         if single:
-            return np.array(results[0])
-        if not listed:
-            jax.block_until_ready(results)
-            return []
-        values = [np.array(result) for result in results]
-        return values if keys is None else dict(zip(keys, values, strict=True))
+            return values[0]
+        return values[: len(listed)] if keys is None else dict(zip(keys, values, strict=False))
 
     return function

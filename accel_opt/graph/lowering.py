@@ -18,11 +18,11 @@ from accel_opt.graph.rewrite import simplify
 from accel_opt.graph.walk import nodes_in_order
 
 _SHAPE_OPS = ("Shape", "Shape_i")
-_PRODUCTS = (
-    *("Dot", "BatchedDot", "MatMul"),
+CONVOLUTIONS = (
     *("Conv2d", "Conv2dImageGrad", "Conv2dFilterGrad"),
     *("AbstractConv2d", "AbstractConv2d_gradInputs", "AbstractConv2d_gradWeights"),
 )
+_PRODUCTS = ("Dot", "BatchedDot", "MatMul", *CONVOLUTIONS)
 
 
 class LoweringError(NotImplementedError):
@@ -125,7 +125,14 @@ def rule_for(node: Node, precision: Precision) -> Rule:
 def _in_bfloat16(node: Node) -> Rule:
     narrow = _Bfloat16()
     rule = rule_for(node, narrow)
-    return dataclasses.replace(rule, function=lambda *given: rule.function(*(x.astype(narrow(x.dtype)) for x in given)))
+
+    def rounded(x: Any) -> Any:
+        if narrow(x.dtype) == x.dtype:
+            return x
+        # On a GPU, XLA drops a mere cast wherever it finds the wider type as fast.
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7).astype(jnp.bfloat16)
+
+    return dataclasses.replace(rule, function=lambda *given: rule.function(*map(rounded, given)))
 
 
 def library_rule(op: Any, node: Node) -> Callable[..., Any]:

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import cpu, views
 from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.lowering import Static
+from accel_opt.graph.parcel import Parcel
 from accel_opt.graph.residency import Block, Cell, wide_types
-from accel_opt.graph.rules.correlation import without_ynnpack
+from accel_opt.graph.staging import stage_for
 
 logger = logging.getLogger("accel_opt")
 _MANY_COMPILATIONS = 20
@@ -56,9 +58,20 @@ class Program:
         cells = dict.fromkeys(cell for c in computations for cell in (*c.reads, *c.writes))
         self._streams = [cell for cell in cells if cell in streams]
         self._tensors = [cell for cell in cells if cell not in streams]
-        self._trains_filters = any(c.trains_filters for c in computations)
+        self._convolves = any(c.convolves for c in computations)
         self._epoch, self._compilations = -1, 0
         self._places: list[Any] | None = None
+        self._stages: dict[tuple[Any, ...], Any] = {}
+
+    def fetch(self, *arguments: Any) -> list[np.ndarray]:
+        """Call it, and copy its outputs, of which there must be some, to the host. An argument keeps its dtype."""
+        shapes = tuple([value.shape if type(value) is np.ndarray else None for value in arguments])
+        # It is taken out, so that a call from another thread makes its own. After an error it may still be read.
+        stage = self._stages.pop(shapes, None) or stage_for(arguments)
+        outputs = self(*stage.load(arguments))
+        arrays = outputs.to_host() if type(outputs) is Parcel else list(map(np.array, outputs))
+        self._stages[shapes] = stage
+        return arrays
 
     def __call__(self, *arguments: Any) -> Any:
         if self._epoch != Cell.epoch:
@@ -104,14 +117,17 @@ class Program:
             scope = {cell.number: _extract(cell, buffers) for cell in self._tensors}
             scope.update({cell.number: keys[row] for row, cell in enumerate(self._streams)})
             scope.update({cell.number: value for cell, value in zip(static, integers, strict=True)})
+            is_packed = len(arguments) == 1 and type(arguments[0]) is Parcel
+            arguments = arguments[0].unpack() if is_packed else arguments
             changes, state, outputs = self._body(scope, [*donated[:n_writes], *kept[:n_reads]], *arguments)
+            outputs = Parcel.pack(outputs) if is_packed else outputs
             for cell in self._tensors:
                 if cell.number in changes:
                     _insert(cell, changes[cell.number], buffers)
             return [*state, *(buffers[place] for place in written)], outputs
 
         traced.__name__ = self._name
-        options = without_ynnpack() if self._trains_filters else None
+        options = cpu.options_for_convolutions() if self._convolves else None
         # Unused buffers are kept, since they can be reused.
         self._compiled = self._jit(traced, donate_argnums=0, keep_unused=True, compiler_options=options)
 
@@ -136,7 +152,7 @@ class Program:
 
 
 def _extract(cell: Cell, buffers: dict[Cell | Block, Any]) -> Any:
-    return buffers[cell.block][cell.span].reshape(cell.shape) if cell.block else buffers[cell]
+    return views.part_of(buffers[cell.block], cell.span, cell.shape) if cell.block else buffers[cell]
 
 
 def _insert(cell: Cell, value: Any, buffers: dict[Cell | Block, Any]) -> None:

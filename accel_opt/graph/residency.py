@@ -36,28 +36,6 @@ def to_device(value: Any) -> Any:
         return jax.device_put(np.array(value))
 
 
-class Passage:
-    """Passes programs a host buffer whose contents change between calls, but never during one.
-
-    JAX wraps a numpy argument anew for each call, which a small step feels. On CPU one device array can lie over the
-    buffer for good. Where it turns out to be a copy, the buffer itself is passed.
-    """
-
-    def __init__(self) -> None:
-        self._buffer: Any = None
-        self._argument: Any = None
-
-    def __call__(self, buffer: np.ndarray) -> Any:
-        if buffer is not self._buffer:
-            self._buffer = self._argument = buffer
-            if jax.default_backend() == "cpu":
-                with wide_types():
-                    array = jax.device_put(buffer)
-                if array.unsafe_buffer_pointer() == buffer.ctypes.data:
-                    self._argument = array
-        return self._argument
-
-
 class Slot:
     """Holds device arrays between calls. A program that updates them is given them to overwrite."""
 

@@ -75,12 +75,17 @@ class Objective:
 
     def gradient(self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any = None) -> tuple[Any, Any, Scope]:
         """Trace the gradient, the outputs and the changes to the scope, on rows ``pick`` of the arrays."""
+        parts, outputs, changes = self.gradient_parts(scope, theta, arrays, pick)
+        return self.layout.join(parts), outputs, changes
+
+    def gradient_parts(self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any) -> tuple[Any, Any, Scope]:
+        """The same, with a gradient for each parameter."""
         if pick is not None:
             arrays = jax.tree.map(lambda array: array[pick] if array.ndim else array, list(arrays))
         results, changes = self.computation([*arrays, *self.layout.split(theta)], scope)
         outputs, parts = results[: len(self.outputs)], results[len(self.outputs) :]
         parts = [part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)]
-        return self.layout.join(parts), outputs, changes
+        return parts, outputs, changes
 
     def check(self, arrays: Sequence[Any], picks: np.ndarray | None = None) -> None:
         """Raise if the arrays do not fit the graph, before anything has changed.

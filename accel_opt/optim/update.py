@@ -1,5 +1,6 @@
 """What happens to a gradient: weight decay, its norm, clipping, the rule, and the guard."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Computation, Scope
+from accel_opt.optim import pieces
 from accel_opt.optim.custom_rule import CustomRule
 from accel_opt.optim.rules import Rule, State
 from accel_opt.optim.vector import Layout
@@ -84,6 +86,25 @@ class Update:
         report = jnp.sqrt(self.squares(g))
         following, state, changes = self.apply(scope, theta, state, g, rate, report[0])
         return following, state, changes, self.finish(report, following - theta)
+
+    def from_parts(
+        self, scope: Scope, theta: Any, state: State, parts: Sequence[Any], rate: Any
+    ) -> tuple[Any, State, Scope, Any]:
+        """The same, from each parameter's gradient. Where that pays, they are never copied into one vector."""
+        if self.statistics or not isinstance(self.rule, Rule) or not pieces.pay(parts):
+            return self(scope, theta, state, self._layout.join(parts), rate)
+        rule, cut = self.rule, pieces.of(parts, self._layout.dtype)
+        gradients = [self.decayed(piece.read(theta), piece.values) for piece in cut]
+        norm = jnp.sqrt(sum(map(_sum_of_squares, gradients)))
+        ok, counts = jnp.isfinite(norm), {slot: value for slot, value in state.items() if not value.ndim}
+        clipped = [(piece, self._clipped(g, norm)) for piece, g in zip(cut, gradients, strict=True)]
+        for piece, g in clipped:
+            before = piece.read(state | counts)
+            state = piece.write(state, keep_if(ok, rule.accumulate(before, g), before))
+        for piece, g in clipped:  # Only now: XLA would copy a state that is read between two writes.
+            own = piece.read(theta)
+            theta = piece.write(theta, keep_if(ok, own - rate * rule.direction(piece.read(state), g, own), own))
+        return theta, state, {}, norm[None]
 
 
 def _sum_of_squares(vector: Any) -> Any:

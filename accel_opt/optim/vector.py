@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import views
 from accel_opt.graph.library import Variable, is_shared, is_variable
 from accel_opt.graph.residency import Block, Cell, require_unowned, to_device
 from sync.transports.transport import aligned_zeros
@@ -50,7 +51,7 @@ class Layout:
         self.size = ends[-1]
 
     def split(self, vector: Any) -> list[Any]:
-        return [vector[span].reshape(shape) for span, shape in zip(self.spans, self.shapes, strict=True)]
+        return [views.part_of(vector, span, shape) for span, shape in zip(self.spans, self.shapes, strict=True)]
 
     def join(self, parts: Sequence[Any]) -> Any:
         """The parts as one vector, while tracing."""

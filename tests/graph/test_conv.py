@@ -81,3 +81,8 @@ def test_bad_arguments_are_named():
 def test_aesaras_pooling(options, rng):
     pool = importlib.import_module("aesara.tensor.signal.pool").pool_2d
     check(lambda x, w: pool(x, (2, 3), **options), rng)
+
+
+def test_a_large_sum_over_all_but_the_channels(rng):
+    x, images = T.dtensor4(), rng.normal(size=(9, 5, 30, 31))
+    np.testing.assert_allclose(ao.compile_function([x], x.sum(axis=(0, 2, 3)))(images), images.sum(axis=(0, 2, 3)))

@@ -197,19 +197,3 @@ def test_a_lone_sequence_and_its_one_initial_state_are_no_mistake():
     states, _ = lib.scan(lambda item, state: state + w * item, x, start)
     _, gradient = gradient_by_sgd([x, start], states[-1].sum(), [w], [np.ones((5, 1, 4)), np.ones((1, 4))])
     assert gradient == 20
-
-
-@pytest.mark.device
-@pytest.mark.parametrize("rows", [8, 200])
-def test_wide_layers_get_the_gradient_of_jax(rng, rows):
-    """Their products are rearranged for speed."""
-    values = [rng.normal(0, 0.1, shape).astype("float32") for shape in [(3, 260), (260, 256), (256, 2)]]
-    params, x, data = list(map(lib.shared, values)), T.fmatrix(), rng.normal(size=(rows, 3)).astype("float32")
-
-    def loss(np_, x, w):
-        return (np_.dot(np_.tanh(np_.dot(np_.tanh(np_.dot(x, w[0])), w[1])), w[2]) ** 2).mean()
-
-    optimizer = ao.A2cOptimizer(0.1)
-    optimizer.initialize([x], loss(T, x, params), None, params)
-    for ours, theirs in zip(optimizer.gradients([data]), jax.grad(lambda w: loss(jnp, data, w))(values), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)

@@ -1,5 +1,5 @@
 """Lowerings for the ops that the libraries' own JAX rules lack or get wrong."""
 
-from accel_opt.graph.rules import arithmetic, control, convolution, fences, indexing, random, shapes
+from accel_opt.graph.rules import arithmetic, control, convolution, fences, indexing, products, random, shapes
 
-__all__ = ["arithmetic", "control", "convolution", "fences", "indexing", "random", "shapes"]
+__all__ = ["arithmetic", "control", "convolution", "fences", "indexing", "products", "random", "shapes"]

@@ -1,4 +1,4 @@
-"""Elementwise ops, reductions, products and sorting."""
+"""Elementwise ops, reductions and sorting."""
 
 import functools
 from collections.abc import Callable
@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph.library import IS_AESARA, Node, module, op_name
+from accel_opt.graph import cpu
+from accel_opt.graph.library import IS_AESARA, Node, module
 from accel_opt.graph.lowering import Lowered, Precision, Rule, library_rule, lowers
 from accel_opt.graph.walk import inner_graph
 
-_LARGE_MATRIX = 1 << 16
+_LARGE_SUM = 1 << 15
 
 
 def _chain(binary: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -33,8 +34,17 @@ _SCALAR_OPS: dict[str, Callable[..., Any]] = {
     "XlogY0": jax.scipy.special.xlogy,
 }
 
+
+def _sum(x: Any, axis: Any) -> Any:
+    """The gradient of a convolution's bias is a product on CPU: XLA's sum would go over memory once per channel."""
+    if cpu.in_use() and x.ndim == 4 and axis == (0, 2, 3) and x.size >= _LARGE_SUM and x.dtype.kind == "f":
+        pixels = x.transpose(0, 2, 3, 1).reshape(-1, x.shape[1])
+        return jnp.ones(len(pixels), x.dtype) @ pixels
+    return jnp.sum(x, axis)
+
+
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "Add": jnp.sum,
+    "Add": _sum,
     "Mul": jnp.prod,
     "Maximum": jnp.max,
     "Minimum": jnp.min,
@@ -119,33 +129,6 @@ def _lower_argmax(node: Node, _: Precision) -> Rule:
 def _max_and_argmax(node: Node, _: Precision) -> Rule:
     axes = tuple(node.op.axis)
     return Rule(lambda x: [jnp.max(x, axis=axes), _argmax(x, axes)])
-
-
-def _weight_gradient(a: Any, b: Any) -> Any:
-    """a·b for a transposed a. On CPU a tall, narrow result, as for an output layer, is 5 times faster lying flat."""
-    if jax.default_backend() == "cpu" and b.shape[1] <= 32 and a.shape[0] >= 128:
-        return jax.lax.optimization_barrier(jnp.dot(b.T, a.T)).T  # XLA would fold the transposes away again.
-    if jax.default_backend() == "cpu" and a.shape[0] * b.shape[1] >= _LARGE_MATRIX:
-        a = jax.lax.optimization_barrier(a)  # The kernels for a transposed operand lose more than this copy costs.
-    return jnp.dot(a, b)
-
-
-def _input_gradient(a: Any, b: Any) -> Any:
-    """a·b, where b is a transposed matrix. On CPU the right operand is repacked, so that should be the small one."""
-    if jax.default_backend() == "cpu" and b.size >= _LARGE_MATRIX and 2 * len(a) <= b.shape[1]:
-        return jax.lax.optimization_barrier(jnp.dot(b.T, jax.lax.optimization_barrier(a.T))).T
-    return jnp.dot(a, b)
-
-
-@lowers("Dot", "BatchedDot", "MatMul")
-def _product(node: Node, precision: Precision) -> Rule:
-    dtype, (left, right) = precision(node.outputs[0].type.dtype), node.inputs
-    product: Any = {"BatchedDot": jax.vmap(jnp.dot), "MatMul": jnp.matmul}.get(type(node.op).__name__, jnp.dot)
-    if left.ndim == right.ndim == 2 and op_name(left) == "DimShuffle":
-        product = _weight_gradient
-    elif left.ndim == right.ndim == 2 and op_name(right) == "DimShuffle":
-        product = _input_gradient
-    return Rule(lambda a, b: product(a.astype(dtype), b.astype(dtype)))
 
 
 @lowers("SortOp", "ArgSortOp")

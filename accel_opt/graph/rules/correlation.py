@@ -5,27 +5,18 @@ all gradients, only outside loops; inside a run of steps they fall to a scalar l
 gradients are written in that arrangement from the start.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph import cpu
 
 # Up to this many elements the matrix of patches stays in cache, and one product beats the convolution kernel.
 _SMALL_PATCH_MATRIX = 250_000
-
-
-@functools.cache
-def without_ynnpack() -> dict[str, str] | None:
-    """Compiler options. Newer XLA hands convolutions on CPU to YNNPACK, which takes twice as long for a gradient."""
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    try:
-        jax.jit(lambda: 0).lower().compile(options)  # type: ignore[arg-type]
-    except RuntimeError:  # This XLA has no such option.
-        return None
-    return options if jax.default_backend() == "cpu" else None
 
 
 def correlate(
@@ -43,7 +34,7 @@ def correlate(
         raise ValueError(f"the images have {x.shape[3]} channels, and the filters expect {w.shape[2] * groups}")
     if any(x.shape[1 + a] + sum(padding[a]) <= (w.shape[a] - 1) * dilation[a] for a in range(2)):
         raise ValueError("the filters are larger than the padded images")
-    if jax.default_backend() != "cpu" or groups > 1 or max(dilation) > 1:
+    if not cpu.in_use() or groups > 1 or max(dilation) > 1:
         result = _kernel(x, w, stride, padding, rhs_dilation=dilation, feature_group_count=groups)
     else:
         x, w = _without_stride(jnp.pad(x, [(0, 0), *padding, (0, 0)]), w, stride)
@@ -70,12 +61,19 @@ def _without_stride(x: Any, w: Any, stride: Sequence[int]) -> tuple[Any, Any]:
     return fold(x, blocks), jnp.moveaxis(fold(jnp.moveaxis(w, 3, 0), taps), 0, 3)
 
 
+def _patches(x: Any, size: Sequence[int]) -> Any:
+    """A row for each position of a window. A gather copies runs of pixels whole, where slices go element by element."""
+    batch, height, width, channels = x.shape
+    corners = np.indices((batch, height - size[0] + 1, width - size[1] + 1), np.int32).reshape(3, -1).T
+    axes = jax.lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(0,), start_index_map=(0, 1, 2))
+    lines, window = x.reshape(batch, height, width * channels), (1, size[0], size[1] * channels)
+    patches = jax.lax.gather(lines, corners * np.int32([1, 1, channels]), axes, window, mode="promise_in_bounds")
+    return patches.reshape(len(corners), -1)
+
+
 def _by_patches(x: Any, w: Any) -> Any:
-    rows, columns = x.shape[1] - w.shape[0] + 1, x.shape[2] - w.shape[1] + 1
-    shifted = [x[:, i : i + rows, j : j + columns] for i in range(w.shape[0]) for j in range(w.shape[1])]
-    matrix = w.reshape(-1, w.shape[3])
-    product = jnp.concatenate(shifted, axis=3).reshape(-1, len(matrix)) @ matrix
-    return product.reshape(len(x), rows, columns, w.shape[3])
+    product = _patches(x, w.shape[:2]) @ w.reshape(-1, w.shape[3])
+    return product.reshape(len(x), x.shape[1] - w.shape[0] + 1, x.shape[2] - w.shape[1] + 1, w.shape[3])
 
 
 @jax.custom_vjp

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Passage
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, require_data
-from sync.transports.transport import aligned_zeros
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,21 +24,20 @@ class SingleEngine(Engine):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._computations = [parts.objective.computation, *parts.update.computations]
-        self._rate, self._pass_rate = aligned_zeros(1, self.dtype), Passage()
         holders = [parts.vector, self.rule_state]
         self._step = parts.program("grad_and_update", self._trace_step, self._computations, writes=holders)
         self._steps = parts.program("grad_and_update_many", self._trace_steps, self._computations, writes=holders)
 
-    def _trace_step(self, scope: Scope, held: Any, arrays: Any, rates: Any, pick: Any) -> tuple[Scope, Any, Any]:
+    def _trace_step(self, scope: Scope, held: Any, rate: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
         theta, state = held
-        g, outputs, side_effects = self.parts.objective.gradient(scope, theta, arrays, pick)
-        theta, state, changes, report = self.parts.update(scope, theta, state, g, rates[0])
+        g, outputs, side_effects = self.parts.objective.gradient_parts(scope, theta, arrays, pick)
+        theta, state, changes, report = self.parts.update.from_parts(scope, theta, state, g, rate)
         return changes | self.parts.side_effects(scope, side_effects, report), [theta, state], [*outputs, report]
 
-    def _trace_steps(self, scope: Scope, held: Any, arrays: Any, rates: Any, picks: Any) -> tuple[Scope, Any, Any]:
+    def _trace_steps(self, scope: Scope, held: Any, rates: Any, picks: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
         def one(carry: Any, pick: Any) -> Any:
             changes, held, applied = carry
-            changes, held, results = self._trace_step(scope | changes, held, arrays, rates[applied][None], pick)
+            changes, held, results = self._trace_step(scope | changes, held, rates[applied], pick, *arrays)
             return (changes, held, applied + jnp.isfinite(results[-1][0])), results
 
         written = {cell.number: scope[cell.number] for c in self._computations for cell in c.writes}
@@ -49,14 +46,13 @@ class SingleEngine(Engine):
 
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
         require_data(weight)
-        self._rate[0] = self.parts.progress.rate()
-        results = list(map(np.array, self._step(arrays, self._pass_rate(self._rate), pick)))
+        results = self._step.fetch(np.array(self.parts.progress.rate(), self.dtype), pick, *arrays)
         self.parts.progress.record([results[-1].item(0)])
         return results
 
     def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
         require_data(weights.min())
         rates = self.parts.progress.rates(len(picks), self.dtype)
-        results = list(map(np.array, self._steps(arrays, rates, picks)))
+        results = self._steps.fetch(rates, picks, *arrays)
         self.parts.progress.record(results[-1][:, 0].tolist())
         return results

@@ -83,6 +83,9 @@ class SyncEngine(Engine):
         self._calls, self._weight = (0, 0.0) if due else (self._calls + 1, earlier + weight)
         return earlier, due
 
+    def _rate(self) -> float:
+        return 0.0 if self.parts.world.rank else self.parts.progress.rate()
+
     def _rates(self, count: int) -> np.ndarray:
         return np.zeros(count, self.dtype) if self.parts.world.rank else self.parts.progress.rates(count, self.dtype)
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Passage, Slot, to_device
+from accel_opt.graph.residency import Slot, to_device
+from accel_opt.graph.staging import Passage
 from accel_opt.optim.strategies.engine import Parts, trace_copy
 from accel_opt.optim.strategies.sync_engine import SyncEngine, accumulated, is_empty, require_weight
 from accel_opt.optim.vector import DeviceVector
@@ -54,13 +55,14 @@ class HostEngine(SyncEngine):
         self._numbers = aligned_zeros(3, self.dtype)
         self._pass_numbers, self._pass_total = Passage(), Passage()
 
-    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, weights: Any, pick: Any) -> tuple[Scope, Any, Any]:
+    def _trace_gradient(self, scope: Scope, held: Any, weights: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
+        """Its outputs are the objective's, the side effects and, when accumulating, a report."""
         g, outputs, changes = self.parts.objective.gradient(scope, held[1], arrays, pick)
-        side_effects = [changes[cell.number] for cell in self._side_effects]
+        outputs = [*outputs, *(changes[cell.number] for cell in self._side_effects)]
         if weights is None:
-            return {}, [g], (outputs, side_effects, None)
+            return {}, [g], outputs
         report = self.parts.update.report_without_step(g)
-        return {}, [accumulated(held[0], weights[0], g, weights[1])], (outputs, side_effects, report)
+        return {}, [accumulated(held[0], weights[0], g, weights[1])], [*outputs, report]
 
     @abc.abstractmethod
     def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
@@ -74,31 +76,31 @@ class HostEngine(SyncEngine):
 
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
         self._replicas.check_if_due()
-        rate, weight, accumulates = self._rates(1).item(), float(weight), self._options.accumulate > 1
+        rate, weight, accumulates = self._rate(), float(weight), self._options.accumulate > 1
         if is_empty(arrays):
             outputs, side_effects, weight = self._outputs_of_nothing(), [], 0.0
         else:
             weights = np.array([self._weight, weight], self.dtype) if accumulates else None
-            outputs, side_effects, report = self._gradient(arrays, weights, pick)
+            outputs = self._gradient.fetch(weights, pick, *arrays)
+            report, count = outputs[-1], len(self.parts.objective.outputs)
+            outputs, side_effects = outputs[:count], outputs[count : count + len(self._side_effects)]
         earlier, due = self._count_call(weight)
         if due:
             # Without accumulation the transport applies the weight, as it has to copy the gradient anyway.
             scale = float(earlier + weight > 0) if accumulates else weight
             report = self._update(np.asarray(self._sum.value), scale, (earlier + weight, rate))
-        elif weight:
-            report = np.array(report)
-        else:
+        elif not weight:
             report = np.zeros(1 + 2 * self.parts.update.statistics * len(self.parts.objective.layout.spans), self.dtype)
         if math.isfinite(norm := report.item(0)):
             if due:
                 self._ranks.commit()
             if side_effects and weight:
                 for cell, value in zip(self._side_effects, side_effects, strict=True):
-                    cell.value = np.array(value)
+                    cell.value = value
         if due:
             self._replicas.updates += 1
             self.parts.progress.record([norm])
-        return [*map(np.array, outputs), report]
+        return [*outputs, report]
 
     def _read_residual(self) -> np.ndarray:
         residual = self._ranks.residual

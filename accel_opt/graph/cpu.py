@@ -1,0 +1,29 @@
+"""What the lowerings and programs need to know of XLA on CPU."""
+
+import functools
+import os
+
+import jax
+
+_FEW_CORES = 2
+
+
+def in_use() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def is_narrow() -> bool:
+    """Whether a loop over pieces that fit the cache beats one large op. With many cores, only that would use all."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return in_use() and cores <= _FEW_CORES
+
+
+@functools.cache
+def options_for_convolutions() -> dict[str, str] | None:
+    """Newer XLA hands convolutions to YNNPACK, which takes up to twice as long as Eigen. These options prevent it."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)  # type: ignore[arg-type]
+    except RuntimeError:  # This XLA has no such option.
+        return None
+    return options if in_use() else None

@@ -1,0 +1,79 @@
+"""Matrix products, in the forms that XLA runs quickly on CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from accel_opt.graph import cpu, views
+from accel_opt.graph.library import Node, op_name
+from accel_opt.graph.lowering import Precision, Rule, is_known, library_rule, lowers
+
+# A matrix of more elements than this does not stay in a core's own cache.
+_LARGE_MATRIX = 1 << 17
+# With up to so many rows on its left, a product spends as long on fetching a large matrix as on arithmetic.
+_FEW_ROWS = 64
+_BAND = 64
+
+_barrier = jax.lax.optimization_barrier  # Without one, XLA would fold our transposes away again.
+
+
+@lowers("Dot", "BatchedDot", "MatMul")
+def _product(node: Node, precision: Precision) -> Rule:
+    dtype, (left, right) = precision(node.outputs[0].type.dtype), node.inputs
+    product: Any = {"BatchedDot": jax.vmap(jnp.dot), "MatMul": jnp.matmul}.get(type(node.op).__name__, jnp.dot)
+    if left.ndim == right.ndim == 2:
+        product = _weight_gradient if op_name(left) == "DimShuffle" else _by_weights
+    return Rule(lambda *operands: product(*(x if x.dtype == dtype else x.astype(dtype) for x in operands)))
+
+
+@lowers("DimShuffle")
+def _shuffle(node: Node, _: Precision) -> Rule:
+    is_transpose = node.inputs[0].ndim == 2 and tuple(node.op.new_order) == (1, 0)
+    return Rule(views.transposed if is_transpose else library_rule(node.op, node))
+
+
+def _weight_gradient(a: Any, b: Any) -> Any:
+    """a·b for a transposed a. A tall, narrow result, as for an output layer, is 5 times faster lying flat."""
+    if cpu.in_use() and b.shape[1] <= 32 and a.shape[0] >= 128:
+        return _barrier(jnp.dot(b.T, a.T)).T
+    if cpu.in_use() and a.shape[0] * b.shape[1] > _LARGE_MATRIX:
+        a = _barrier(a)  # The kernels for a transposed operand lose more than this copy costs.
+    return jnp.dot(a, b)
+
+
+def _by_weights(a: Any, b: Any) -> Any:
+    """a·b. XLA repacks the right operand for each product, which for few rows takes as long as the product."""
+    if not cpu.in_use() or b.size <= _LARGE_MATRIX or is_known(b) or a.shape[1] != len(b):
+        return jnp.dot(a, b)
+    origin = views.origin_of(b)
+    if len(a) <= _FEW_ROWS and cpu.is_narrow() and b.shape[origin.transposed] >= 2 * _BAND:
+        return (_across_bands if origin.transposed else _along_bands)(jnp.asarray(a), origin, b.shape)
+    if origin.transposed and 2 * len(a) <= b.shape[1]:
+        return _barrier(jnp.dot(b.T, _barrier(a.T))).T
+    return jnp.dot(a, b)
+
+
+def _bands(origin: views.Origin, width: int) -> Callable[[Any, int], Any]:
+    """Reads so many rows of the stored matrix. A band stays in cache from its copying to its product."""
+    return lambda first, rows: jax.lax.dynamic_slice(
+        origin.vector, [origin.start + first * width], [rows * width], allow_negative_indices=False
+    ).reshape(rows, width)
+
+
+def _along_bands(a: Any, origin: views.Origin, shape: tuple[int, int]) -> Any:
+    """a·W, as a sum over the bands of W."""
+    band, (count, rest) = _bands(origin, shape[1]), divmod(shape[0], _BAND)
+    whole = count * _BAND
+    pieces = a[:, :whole].reshape(len(a), count, _BAND).swapaxes(0, 1)
+    start = a[:, whole:] @ band(whole, rest) if rest else jnp.zeros((len(a), shape[1]), a.dtype)
+    return jax.lax.fori_loop(0, count, lambda n, total: total + pieces[n] @ band(n * _BAND, _BAND), start)
+
+
+def _across_bands(a: Any, origin: views.Origin, shape: tuple[int, int]) -> Any:
+    """a·Wᵀ, as (W·aᵀ)ᵀ: each band of W gives some of its columns."""
+    band, (count, rest) = _bands(origin, shape[0]), divmod(shape[1], _BAND)
+    right = _barrier(a.T)
+    columns = jax.lax.map(lambda n: band(n * _BAND, _BAND) @ right, jnp.arange(count)).reshape(-1, len(a))
+    return (jnp.concatenate([columns, band(count * _BAND, rest) @ right]) if rest else columns).T
