@@ -14,16 +14,18 @@ class Journal:
         self._seedings, self._steps, self._scores = np.zeros(count, int), np.zeros(count, int), np.zeros(count)
         self._chunks: list[np.ndarray] = []
 
-    def add(self, actions: np.ndarray, scores: np.ndarray, reseeded: np.ndarray) -> None:
-        """Arrays of (time, environment)."""
-        self._chunks.append(actions)
-        self._steps += len(actions)
-        self._scores += scores.sum(axis=0)
-        for t, env in zip(*np.nonzero(reseeded), strict=True):
-            self._seedings[env] += 1
-            self._steps[env], self._scores[env] = len(actions) - t - 1, scores[t + 1 :, env].sum()
+    def add(self, actions: np.ndarray, scores: np.ndarray) -> None:
+        """Actions by time and environment, and what each environment scored with them."""
         if len(self._chunks) > _MOST_CHUNKS:
             self._compact()
+        self._chunks.append(actions)
+        self._steps += len(actions)
+        self._scores += scores
+
+    def reseeded(self, env: int, steps: int, score: float) -> None:
+        """The environment got a new seed so many steps ago, and has scored so much since."""
+        self._seedings[env] += 1
+        self._steps[env], self._scores[env] = steps, score
 
     def _compact(self) -> np.ndarray:
         actions = np.concatenate(self._chunks)

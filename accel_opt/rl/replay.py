@@ -14,6 +14,8 @@ from accel_opt import _checks
 from accel_opt.rl.state import State
 from accel_opt.rl.sum_tree import SumTree
 
+_STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "valid")
+
 
 class Batch(NamedTuple):
     observations: np.ndarray
@@ -96,40 +98,43 @@ class Replay:
         the step after an episode's end on the reset, and that step must be.
         """
         n_envs = len(self._bases)
-        valid = np.ones(n_envs, bool) if valid is None else np.asarray(valid, bool)
-        given = {
-            "actions": actions,
-            "rewards": rewards,
-            "terminated": terminated,
-            "truncated": truncated,
-            "valid": valid,
-        }
-        for name, value in {**given, "observations": observations, "next_observations": next_observations}.items():
-            if np.shape(value) != (wanted := (n_envs,) if name in given else (n_envs, *self._shape)):
-                raise ValueError(f"{name} must have shape {wanted}, not {np.shape(value)}.")
-        actions, rewards, terminated, truncated, _ = (np.asarray(value)[valid] for value in given.values())
-        stacks = (n_envs, self._depth, *self._frames.shape[1:])
-        if (starting := valid & (self._age == 0)).any():
-            for frames in np.reshape(observations, stacks)[starting].swapaxes(0, 1):
-                self._append(starting, frames)
-        slots, ended = (self._bases + (self._written - 1) % self._ring)[valid], np.logical_or(terminated, truncated)
+        given = (observations, actions, rewards, terminated, truncated, next_observations)
+        columns = list(map(np.asarray, given if valid is None else (*given, valid)))
+        for name, column in zip(_STEP, columns, strict=False):
+            if column.shape != (wanted := (n_envs, *self._shape) if name.endswith("observations") else (n_envs,)):
+                raise ValueError(f"{name} must have shape {wanted}, not {column.shape}.")
+        envs: Any = slice(None)
+        if valid is not None:
+            envs = columns.pop().astype(bool)
+            columns = [column[envs] for column in columns]
+        observations, actions, rewards, terminated, truncated, next_observations = columns
+        stacks, age = (len(actions), self._depth, *self._frames.shape[1:]), self._age[envs] + 1
+        if 1 in age.tolist():
+            starting = age == 1
+            for frames in observations.reshape(stacks)[starting].swapaxes(0, 1):
+                self._append(np.arange(n_envs)[envs][starting], frames)
+        slots, ended = self._bases[envs] + (self._written[envs] - 1) % self._ring, np.logical_or(terminated, truncated)
         self._actions[slots], self._rewards[slots] = actions, rewards
         self._terminated[slots], self._ended[slots] = terminated, ended
-        self._append(valid, np.reshape(next_observations, stacks)[valid, -1])
+        self._append(envs, next_observations.reshape(stacks)[:, -1])
 
-        age, back = self._age[valid] + 1, np.arange(self._n_step)
-        complete = (back < age[:, None]) & (ended[:, None] | (back == self._n_step - 1))
-        self._open(self._shifted(slots[:, None], -back)[complete])
-        self._age[valid] = np.where(ended, 0, age)
+        if self._n_step > 1:
+            back = np.arange(self._n_step)
+            complete = (back < age[:, None]) & (ended[:, None] | (back == self._n_step - 1))
+            slots = self._shifted(slots[:, None], -back)[complete]
+        self._open(slots)
+        age[ended] = 0
+        self._age[envs] = age
 
     def _append(self, envs: Any, frames: np.ndarray) -> None:
         bases, written = self._bases[envs], self._written[envs]
-        self._frames[bases + written % self._ring] = frames
+        slots = bases + written % self._ring
+        self._frames[slots] = frames
         # The step whose stack began with the frame just overwritten is lost; those before it already were.
-        lost = bases + (written + self._depth - 1) % self._ring
+        lost = self._shifted(slots, self._depth - 1) if self._depth > 1 else slots
         if len(lost := lost[self._ready[lost]]):
             self._shut(lost)
-        self._written[envs] += 1
+        self._written[envs] = written + 1
 
     def _open(self, slots: np.ndarray) -> None:
         self._ready[slots] = True
@@ -146,38 +151,39 @@ class Replay:
     def sample(self, size: int | tuple[int, ...]) -> Batch:
         """Transitions drawn with replacement. A size of (steps, rows) suits ``optimize_many``."""
         self._require_some()
-        slots, missing = np.empty(size, np.intp), np.ones(size, bool)
-        filled = min(self._ring, int(self._written.max()))
-        while count := np.count_nonzero(missing):  # Some slots hold frames only, and are drawn again.
-            envs, places = np.divmod(self._rng.integers(len(self._bases) * filled, size=count), filled)
-            slots[missing] = self._bases[envs] + places
-            missing = ~self._ready[slots]
-        return self._batch(slots, np.ones(size, np.float32))
+        weights, filled = np.ones(size, np.float32), min(self._ring, max(self._written.tolist()))
+        places, slots = len(self._bases) * filled, np.empty(0, np.intp)
+        while len(slots) < weights.size:  # Some slots hold frames only, so draw more than will be kept.
+            draws = self._rng.integers(
+                places, size=(weights.size * 9 // 8 + 8) * min(places, 8 * self._count) // self._count
+            )
+            if filled < self._ring:
+                draws += draws // filled * (self._ring - filled)
+            slots = np.concatenate([slots, draws[self._ready[draws]]])
+        return self._batch(slots[: weights.size].reshape(weights.shape), weights)
 
     def _require_some(self) -> None:
         if not self._count:
             raise ValueError("The replay holds no complete transition yet. Add n_step steps or more first.")
 
     def _batch(self, slots: np.ndarray, weights: np.ndarray) -> Batch:
+        steps, rewards, terminated = self._returns(slots)
+        discounts = np.where(terminated, np.float32(0), self._powers[steps].astype(np.float32))
+        before, after = self._observations(slots), self._observations(self._shifted(slots, steps))
+        return Batch(before, self._actions[slots], rewards, discounts, after, weights, slots)
+
+    def _returns(self, slots: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+        """For each transition: its number of steps, their discounted reward, and whether they end in termination."""
+        if self._n_step == 1:
+            return 1, self._rewards[slots], self._terminated[slots]
         window = self._shifted(slots[..., None], np.arange(self._n_step))
         ended = self._ended[window]
         counted = ended.cumsum(axis=-1) == ended  # Up to and including the first end.
-        steps = counted.sum(axis=-1)
         rewards = np.where(counted, self._rewards[window], 0) @ self._powers[:-1]
-        discounts = np.where((self._terminated[window] & counted).any(axis=-1), 0, self._powers[steps])
-        before, after = self._observations(slots), self._observations(self._shifted(slots, steps))
-        return Batch(
-            before,
-            self._actions[slots],
-            rewards.astype(np.float32),
-            discounts.astype(np.float32),
-            after,
-            weights,
-            slots,
-        )
+        return counted.sum(axis=-1), rewards.astype(np.float32), (self._terminated[window] & counted).any(axis=-1)
 
     def _observations(self, slots: np.ndarray) -> np.ndarray:
-        stacks = self._shifted(slots[..., None], np.arange(1 - self._depth, 1))
+        stacks = self._shifted(slots[..., None], np.arange(1 - self._depth, 1)) if self._depth > 1 else slots
         return self._frames.take(stacks, axis=0).reshape(*slots.shape, *self._shape)
 
     def _columns(self) -> dict[str, np.ndarray]:

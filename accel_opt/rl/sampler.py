@@ -26,8 +26,8 @@ class Rollout:
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    #: The true last observation of each episode that ended, by (time, environment).
-    finals: dict[tuple[int, int], np.ndarray]
+    #: The true last observation of each episode that ended, by time and then by environment.
+    finals: dict[int, dict[int, np.ndarray]]
 
     @property
     def ended(self) -> np.ndarray:
@@ -35,9 +35,11 @@ class Rollout:
 
     def reached(self, t: int) -> np.ndarray:
         """The observations that step ``t`` led to, before any reset."""
-        reached = self.observations[t + 1].copy()
-        for env in np.flatnonzero(self.ended[t]):
-            reached[env] = self.finals[t, int(env)]
+        reached = self.observations[t + 1]
+        if ended := self.finals.get(t):
+            reached = reached.copy()
+            for env, final in ended.items():
+                reached[env] = final
         return reached
 
 
@@ -69,8 +71,8 @@ class Sampler:
         observations[0], first[0] = self.observations, self._first
         actions = np.empty(shape, np.int32) if spaces.discrete else np.empty((*shape, spaces.action_size), np.float32)
         rewards, scores = np.empty(shape, np.float32), np.empty(shape)
-        terminated, truncated, over, reseeded = np.empty((4, *shape), bool)
-        finals = {}
+        terminated, truncated, over, reseeded = [np.empty(shape, bool) for _ in range(4)]
+        finals: dict[int, dict[int, np.ndarray]] = {}
         outer = timing.switch("environment")
         for t in range(steps + 1):
             for group, rows in self._groups:
@@ -80,25 +82,32 @@ class Sampler:
                     rewards[at], terminated[at], truncated[at] = step.rewards, step.terminated, step.truncated
                     scores[at], over[at], reseeded[at] = step.scores, step.game_over, step.reseeded
                     for env, final in step.finals.items():
-                        finals[t - 1, rows.start + env] = final
+                        finals.setdefault(t - 1, {})[rows.start + env] = final
                 if t < steps:
                     timing.switch("inference")
                     actions[t, rows] = policy(t, rows, observations[t, rows], first[t, rows])
                     timing.switch("environment")
                     group.send(actions[t, rows])
         self.observations, self._first = observations[-1], first[-1]
-        self._keep_score(scores, over)
-        self._journal.add(actions, scores, reseeded)
         timing.switch(outer)
-        return Rollout(observations, first, actions, rewards, terminated, truncated, finals)
+        rollout = Rollout(observations, first, actions, rewards, terminated, truncated, finals)
+        self._keep_score(rollout, scores, over, reseeded)
+        return rollout
 
-    def _keep_score(self, scores: np.ndarray, over: np.ndarray) -> None:
-        self.scores += scores.sum(axis=0)
-        self.lengths += len(scores)
-        for t, env in zip(*np.nonzero(over), strict=True):
-            later = scores[t + 1 :, env]
-            self._episodes.append(Episode(int(env), self.scores[env] - later.sum(), self.lengths[env] - len(later)))
-            self.scores[env], self.lengths[env] = later.sum(), len(later)
+    def _keep_score(self, rollout: Rollout, scores: np.ndarray, over: np.ndarray, reseeded: np.ndarray) -> None:
+        """A game is over, or seeded anew, only where an episode ended."""
+        sums, steps = scores.sum(axis=0), len(scores)
+        self.scores += sums
+        self.lengths += steps
+        self._journal.add(rollout.actions, sums)
+        for t, ended in rollout.finals.items():
+            for env in sorted(ended):
+                later, left = sum(scores[t + 1 :, env].tolist()), steps - t - 1
+                if over[t, env]:
+                    self._episodes.append(Episode(env, self.scores[env] - later, self.lengths[env] - left))
+                    self.scores[env], self.lengths[env] = later, left
+                if reseeded[t, env]:
+                    self._journal.reseeded(env, left, later)
 
     def take_episodes(self) -> list[Episode]:
         """The whole games that have ended since the last call."""

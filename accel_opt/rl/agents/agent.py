@@ -35,7 +35,7 @@ class Agent(abc.ABC):
         normalize = settings.env.normalize_observations
         self.normalizer = ObservationNormalizer(spaces.observation_shape, team) if normalize else None
         self.network_rng = np.random.default_rng(derive_seed(settings.seed, Stream.NETWORK))
-        self._lr_mult = lib.shared(1.0, "lr_mult")
+        self._lr_mult, self._multiplier = lib.shared(1.0, "lr_mult"), 1.0
         self._lr_schedule = decay(settings.optimizer.schedule, settings.total_steps)
         self._rngs: dict[Stream, np.random.Generator] = {}
         self._graph_streams: dict[Stream, Any] = {}
@@ -64,7 +64,9 @@ class Agent(abc.ABC):
 
     def run_round(self, sampler: Sampler, steps: int) -> dict[str, float]:
         """Act and learn, ``steps`` global steps into the run. Returns figures to log."""
-        self._lr_mult.set_value(self._lr_schedule(steps))
+        if (multiplier := self._lr_schedule(steps)) != self._multiplier:
+            self._multiplier = multiplier
+            self._lr_mult.set_value(multiplier)
         return self._round(sampler, steps)
 
     @abc.abstractmethod

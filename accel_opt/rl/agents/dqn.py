@@ -104,19 +104,22 @@ class Dqn(Agent):
         return compile_function([observations], T.argmax(self.network(observations, noise)[0], axis=1), log_name="act")
 
     def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
-        options, shape = self.options, (self.round_length, self.n_envs)
+        options, shape, n_actions = self.options, (self.round_length, self.n_envs), self.spaces.action_size
         epsilon = 1.0 if self._steps < options.learning_starts else 0.0 if options.noisy else self._epsilon(steps)
-        explore, random = self._rng.random(shape) < epsilon, self._rng.integers(self.spaces.action_size, size=shape)
+        # One draw serves twice: given that it is below epsilon, it is uniform below epsilon.
+        draws = self._rng.random(shape)
 
         def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
-            if explore[t, rows].all():
-                return random[t, rows]
-            return np.where(explore[t, rows], random[t, rows], self._act(observations))
+            own = draws[t, rows].tolist()
+            if min(own) >= epsilon:
+                return self._act(observations)
+            random = (draws[t, rows] / epsilon * n_actions).clip(max=n_actions - 1).astype(np.int32)
+            return random if max(own) < epsilon else np.where(draws[t, rows] < epsilon, random, self._act(observations))
 
         rollout = sampler.collect(policy, self.round_length)
         columns = rollout.observations, rollout.actions, rollout.rewards, rollout.terminated, rollout.truncated
-        for t, step in enumerate(zip(*columns, strict=False)):
-            self.replay.add(*step, rollout.reached(t))
+        for t in range(self.round_length):
+            self.replay.add(*[column[t] for column in columns], rollout.reached(t))  # type: ignore[call-arg]
         if self.normalizer:
             self.normalizer.update(rollout.observations[:-1])
 
@@ -132,12 +135,12 @@ class Dqn(Agent):
 
     def _learn(self, updates: int, steps: int) -> float:
         replay, size = self.replay, (updates, self._batch_size)
-        if not isinstance(replay, PrioritizedReplay):
-            return self.optimizer.optimize_many(replay.sample(size)[:-1])[1].mean()
-        batch = replay.sample(size, beta=self._beta(steps))
-        priorities, loss = self.optimizer.optimize_many(batch[:-1])
-        replay.update_priorities(batch.indices, priorities)
-        return loss.mean()
+        prioritized = isinstance(replay, PrioritizedReplay)
+        batch = replay.sample(size, **{"beta": self._beta(steps)} if prioritized else {})
+        priorities, losses = self.optimizer.optimize_many(batch[:-1])
+        if isinstance(replay, PrioritizedReplay):
+            replay.update_priorities(batch.indices, priorities)
+        return sum(losses.tolist()) / updates
 
     def greedy_policy(self, n_envs: int) -> Policy:
         act = self._compile_acting(None)

@@ -100,7 +100,9 @@ class _PolicyGradient(Agent):
         if self._mean_mask is not None:
             figures["grad_drop_mask"] = self.optimizer.evaluate_constraints(arrays)[0].item()
         loss, grad_norm = self.optimizer.optimize(arrays, weights)
-        return figures | {"loss": loss.sum() / loss.size, "grad_norm": grad_norm.sum() / grad_norm.size}
+        if loss.ndim:
+            loss, grad_norm = loss.mean(), grad_norm.mean()
+        return figures | {"loss": loss, "grad_norm": grad_norm}
 
     def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
         rollout, batch = self._batch(sampler)
@@ -125,8 +127,8 @@ class _PolicyGradient(Agent):
 
         rollout = sampler.collect(policy, self.round_length)
         self._state = states[-1]
-        next_values = np.roll(values, -1, axis=0)
-        for t in {self.round_length - 1, *np.flatnonzero(rollout.truncated.any(axis=1))}:
+        next_values = np.concatenate([values[1:], values[:1]])
+        for t in {self.round_length - 1, *(t for t in rollout.finals if True in rollout.truncated[t].tolist())}:
             next_values[t] = self._forward(rollout.reached(t), noise[t], states[t + 1], np.zeros(self.n_envs, bool))[0]
         rewards = self._scale_rewards(rollout.rewards, rollout.ended) if self._scale_rewards else rollout.rewards
         advantages = losses.advantages(
