@@ -154,9 +154,7 @@ class Replay:
         weights, filled = np.ones(size, np.float32), min(self._ring, max(self._written.tolist()))
         places, slots = len(self._bases) * filled, np.empty(0, np.intp)
         while len(slots) < weights.size:  # Some slots hold frames only, so draw more than will be kept.
-            draws = self._rng.integers(
-                places, size=(weights.size * 9 // 8 + 8) * min(places, 8 * self._count) // self._count
-            )
+            draws = self._rng.integers(places, size=int((1.1 * weights.size + 8) * min(places / self._count, 8)))
             if filled < self._ring:
                 draws += draws // filled * (self._ring - filled)
             slots = np.concatenate([slots, draws[self._ready[draws]]])

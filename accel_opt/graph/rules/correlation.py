@@ -65,9 +65,10 @@ def _patches(x: Any, size: Sequence[int]) -> Any:
     """A row for each position of a window. A gather copies runs of pixels whole, where slices go element by element."""
     batch, height, width, channels = x.shape
     corners = np.indices((batch, height - size[0] + 1, width - size[1] + 1), np.int32).reshape(3, -1).T
+    corners[:, 2] *= channels
     axes = jax.lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(0,), start_index_map=(0, 1, 2))
     lines, window = x.reshape(batch, height, width * channels), (1, size[0], size[1] * channels)
-    patches = jax.lax.gather(lines, corners * np.int32([1, 1, channels]), axes, window, mode="promise_in_bounds")
+    patches = jax.lax.gather(lines, corners, axes, window, mode="promise_in_bounds")
     return patches.reshape(len(corners), -1)
 
 

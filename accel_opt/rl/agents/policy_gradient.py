@@ -102,7 +102,7 @@ class _PolicyGradient(Agent):
         loss, grad_norm = self.optimizer.optimize(arrays, weights)
         if loss.ndim:
             loss, grad_norm = loss.mean(), grad_norm.mean()
-        return figures | {"loss": loss, "grad_norm": grad_norm}
+        return figures | {"loss": float(loss), "grad_norm": float(grad_norm)}
 
     def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
         rollout, batch = self._batch(sampler)
