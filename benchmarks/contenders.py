@@ -102,6 +102,8 @@ def with_torch(model: Model, device: str) -> Step:
             return forward(model, self.params, x, functional.conv2d, functional.linear, torch.relu)
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
+    if device != "cpu":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # As XLA does by default.
     network = Network().to(device)
     params = list(network.parameters())
     if ao.world().size > 1:

@@ -40,7 +40,7 @@ def test_an_optimizer_gets_the_same_gradient_each_way(backprop, rng):
 @pytest.mark.graphless
 def test_each_way_needs_less_memory_than_the_one_before(rng):
     built = [build(backprop, 9) for backprop in ("plain", "recompute", "reversible")]
-    batch = normal(rng, 2048, 3)
+    batch = normal(rng, 1 << 17, 3)  # So many that a GPU's 32 MiB of workspace for products do not hide them.
     plain, recompute, reversible = (compile_gradient(x, (loss, net.get_params()), batch)[0] for x, loss, net in built)
     assert plain > recompute > reversible
 

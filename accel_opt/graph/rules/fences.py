@@ -70,5 +70,8 @@ def _always(array: Any) -> Any:
 
 
 def _filler(outline: Any) -> Any:
-    """A result for the branch that is never taken."""
-    return jnp.zeros(outline.shape, outline.dtype)
+    """A result for the branch that is never taken.
+
+    On a GPU, XLA turns a conditional into a select if both branches hold only cheap ops. A barrier is not one.
+    """
+    return jnp.broadcast_to(jax.lax.optimization_barrier(jnp.zeros((), outline.dtype)), outline.shape)
