@@ -18,6 +18,14 @@ def is_narrow() -> bool:
     return in_use() and cores <= _FEW_CORES
 
 
+def compiler_options(*, convolves: bool) -> dict[str, str | bool] | None:
+    options: dict[str, str | bool] = dict(options_for_convolutions() or {}) if convolves else {}
+    if jax.__version_info__ < (0, 10) and in_use():
+        # With these, 0.7.1 silently gets a strided convolution's second derivative wrong. 0.10 gets it right.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options or None
+
+
 @functools.cache
 def options_for_convolutions() -> dict[str, str] | None:
     """Newer XLA hands convolutions to YNNPACK, which takes up to twice as long as Eigen. These options prevent it."""

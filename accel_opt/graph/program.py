@@ -127,7 +127,7 @@ class Program:
             return [*state, *(buffers[place] for place in written)], outputs
 
         traced.__name__ = self._name
-        options = cpu.options_for_convolutions() if self._convolves else None
+        options = cpu.compiler_options(convolves=self._convolves)
         # Unused buffers are kept, since they can be reused.
         self._compiled = self._jit(traced, donate_argnums=0, keep_unused=True, compiler_options=options)
 
