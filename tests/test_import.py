@@ -54,7 +54,9 @@ def test_with_both_imported_the_user_must_choose():
 
 
 @pytest.mark.graphless
-@pytest.mark.parametrize("imports", ["sync, accel_opt as ao", "accel_opt as ao, sync"])
+@pytest.mark.parametrize(
+    "imports", ["sync, accel_opt as ao", "accel_opt as ao, accel_opt.rl.envs.remote, sync"], ids=["before", "after"]
+)
 def test_a_users_own_sync_stays_theirs(imports, tmp_path):
     (tmp_path / "sync.py").write_text("OWNER = 'the user'")
     code = f"import {imports}; print(ao.world().size, ao.RankError.__name__, sync.OWNER, hasattr(sync, 'job'))"

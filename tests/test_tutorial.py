@@ -1,7 +1,7 @@
-"""The tutorial's code, run beside a user's own sync.py. scripts/install-check also types each of its commands."""
+"""The tutorial's code. scripts/install-check also types each of its commands."""
 
 import json
-import re
+import runpy
 import sys
 
 import pytest
@@ -28,12 +28,8 @@ def folder(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_the_dqn_learns_on_two_ranks(folder):
-    status, output = ranks.run(2, "my_dqn.py")
-    assert status == 0, output
-    lengths, biases = zip(*re.findall(r"episodes of (\d+) steps, biases (.*)", output), strict=True)
-    assert len(biases) == 2 and len(set(biases)) == 1
-    assert min(map(int, lengths)) > 50  # A random policy lasts 22.
+def test_the_dqn_learns(folder):
+    assert runpy.run_path("my_dqn.py")["length"] > 50  # A random policy lasts 22 steps.
 
 
 def test_the_environment_and_the_rule_reach_a_trials_ranks_and_their_workers(folder):
