@@ -27,12 +27,15 @@ def main() -> None:
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    from accel_opt.experiment.config import ConfigError
+    from accel_opt.experiment.config import ConfigError, InUseError
 
     # A config may name modules in the working folder. It comes last, so that no file there hides one that we need.
     sys.path.append(str(Path.cwd()))
     try:
         yield
+    except InUseError as error:
+        click.echo(f"Error: {error}", err=True)
+        raise SystemExit(error.STATUS) from error  # All ranks end so, and the launcher passes the status on.
     except ConfigError as error:
         raise click.ClickException(str(error)) from error
 
@@ -44,7 +47,7 @@ def _plain_failures() -> Iterator[None]:
 
     try:
         yield
-    except (SaveError, accel_opt.NonFiniteError) as error:
+    except (SaveError, accel_opt.NonFiniteError, accel_opt.RankError) as error:
         raise click.ClickException(str(error)) from error
 
 
@@ -96,6 +99,10 @@ def train(
         from accel_opt.experiment.training import Run
 
         run = Run(settings, Path(config).stem, out, connect, keys)
+    if run.world.size > 1:
+        from sync.ending import bound_the_exit
+
+        atexit.register(bound_the_exit)
     if run.world.rank:
         with _plain_failures():
             run.train()

@@ -2,17 +2,22 @@
 
 import atexit
 import contextlib
-import re
+import ctypes
+import os
+import signal
+import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sync.waiting import Watch
+from sync import sentry
+from sync.waiting import Watch, start_up_seconds
 
-# Open MPI's launcher removes its own, and complains if they are gone.
-_SEGMENTS = re.compile(r"/dev/shm/mpich_\S+$", re.MULTILINE)
+_PR_SET_PDEATHSIG = 1
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Only Linux has it.
 
 _exit_codes: list[Any] = []
 
@@ -27,12 +32,34 @@ class _Exit(SystemExit):
         return self.args[0]
 
 
-def abort(mpi: Any, reason: str, status: int) -> None:
-    sys.stdout.flush()
-    sys.stderr.write(f"accel-opt: rank {mpi.COMM_WORLD.rank} {reason}; ending the job.\n")
-    sys.stderr.flush()
+def say_last(message: str) -> None:
+    """Before an end that skips Python's own. Output that has nowhere to go must not stop that end."""
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"accel-opt: {message}\n")):
+        with contextlib.suppress(OSError, ValueError):
+            stream.write(text)
+            stream.flush()
     time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
+
+
+def abort(mpi: Any, reason: str, status: int) -> None:
+    say_last(f"rank {mpi.COMM_WORLD.rank} {reason}; ending the job.")
     mpi.COMM_WORLD.Abort(status)
+
+
+@contextlib.contextmanager
+def bounded_start() -> Iterator[None]:
+    """Around MPI's start, whose calls block until every rank has made them. The launcher ends the other ranks."""
+    command = [sys.executable, "-I", "-S", sentry.__file__, str(os.getpid()), str(start_up_seconds())]
+    # In a session of its own, it outlives the launcher's kill.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+        yield
+        process.communicate(b".")
+
+
+def bound_the_exit() -> None:
+    """For a program whose ranks all end now. At exit they wait for each other, in the end where no Python runs."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, min(start_up_seconds(), 1e8))
 
 
 def install_hooks(mpi: Any, watch: Watch) -> None:
@@ -61,8 +88,21 @@ def install_hooks(mpi: Any, watch: Watch) -> None:
     atexit.register(on_exit)
 
 
+def signal_when_orphaned(number: int, parent: int) -> None:
+    """Have this process get a signal when ``parent`` dies, however it does. If it has died already, end now."""
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+        if os.getppid() != parent and not _is_alive(parent):
+            os._exit(1)
+
+
+def _is_alive(pid: int) -> bool:
+    """A wrapper around the interpreter may stand between a process and the one that started it."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
 def unlink_mpi_segments() -> None:
     """Unlink MPICH's files in /dev/shm, which a killed job would leave. All ranks must have mapped them."""
-    with contextlib.suppress(OSError):
-        for name in set(_SEGMENTS.findall(Path("/proc/self/maps").read_text())):
-            Path(name).unlink(missing_ok=True)
+    sentry.unlink(sentry.mpi_segments(os.getpid()))

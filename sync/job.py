@@ -43,9 +43,9 @@ class World:
             ending.install_hooks(mpi, self._watch)
             self._comm = mpi.COMM_WORLD.Dup()
             self._divide(self._comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank))
+            ending.unlink_mpi_segments()
         self._place()
         if mpi:
-            ending.unlink_mpi_segments()
             self._no_mesh = mesh.start_if_suited(self)
 
     def _divide(self, node: Any) -> None:
@@ -158,6 +158,12 @@ def world() -> World:
     started = "mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_initialized()
     if not (started or launcher.needs_mpi()):
         return World()
+    with ending.bounded_start():
+        mpi = _start_mpi()
+        return World(mpi if mpi.COMM_WORLD.size > 1 else None)
+
+
+def _start_mpi() -> Any:
     variable, copies = launcher.announced_size() or ("PMIX_RANK", None)
     try:
         from mpi4py import MPI
@@ -174,4 +180,4 @@ def world() -> World:
             f"would train alone. Use the mpirun that belongs to {MPI.get_vendor()[0]}, the library that mpi4py "
             "loaded; with srun, pass the --mpi option for it (pmi2 or pmix)."
         )
-    return World(MPI if MPI.COMM_WORLD.size > 1 else None)
+    return MPI

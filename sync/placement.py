@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,8 +110,14 @@ def prepare_jax(card: Card | None) -> None:
         return
     if "JAX_CUDA_VISIBLE_DEVICES" not in os.environ:
         jax.config.update("jax_cuda_visible_devices", str(card.index))
-    if card.sharers > 1 and not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{_MEMORY_FRACTION / card.sharers:.3f}"
+    if card.sharers > 1:
+        share_card(1 / card.sharers, os.environ)
+
+
+def share_card(share: float, environ: MutableMapping[str, str]) -> None:
+    """Have JAX take that share of what it would take of a card by itself, unless the user has set a fraction."""
+    if "XLA_CLIENT_MEM_FRACTION" not in environ:
+        environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{_MEMORY_FRACTION * share:.3f}")
 
 
 def select_device(kind: str, card: Card | None) -> Any:

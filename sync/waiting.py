@@ -14,6 +14,10 @@ _DEFAULT_TIMEOUT = 600.0
 # A wait yields its core for this many seconds, for the sake of latency, and sleeps from then on.
 _SPIN = 0.02
 _NAP = 0.0005
+# Waits look at the clock at least twice in this many seconds, so a longer gap means that the process stood still.
+LONGEST_GAP = 1.0
+# What starting or ending a process may take beyond the time-out, which tests and impatient users set low.
+_START_UP = 30.0
 _GOODBYE = 0
 _SAME_CALLS = "Every rank must make the same calls in the same order."
 
@@ -33,14 +37,30 @@ def timeout_seconds() -> float:
     return seconds
 
 
+def start_up_seconds() -> float:
+    """The time-out for a wait that includes the start or the end of another process."""
+    return timeout_seconds() + _START_UP
+
+
+class Stopwatch:
+    """Seconds waited, without those in which this process was suspended, as by Ctrl-Z or Slurm, with its peers."""
+
+    def __init__(self) -> None:
+        self._seconds, self._last = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        before, self._last = self._last, time.monotonic()
+        self._seconds += min(self._last - before, LONGEST_GAP)
+        return self._seconds
+
+
 def poll(done: Callable[[], Any], timeout: float, check: Callable[[], None] = lambda: None) -> bool:
     """Call ``done`` until it is true, or return False after ``timeout`` seconds. ``check`` may raise."""
-    start = time.monotonic()
+    start, stopwatch = time.monotonic(), None
     while not done():
-        waited = time.monotonic() - start
-        if waited < _SPIN:
+        if time.monotonic() - start < _SPIN:
             os.sched_yield()
-        elif waited > timeout:
+        elif (stopwatch := stopwatch or Stopwatch()).read() > timeout:
             return False
         else:
             check()

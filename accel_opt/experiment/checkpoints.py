@@ -11,18 +11,22 @@ import logging
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+import pydantic
 import safetensors.numpy
 
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.files import flush_to_disk
 from accel_opt.rl.state import State
 from accel_opt.rl.team import Team
+from sync import timing
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
+# Any other OSError, such as a lack of permission, says nothing about the checkpoint.
+_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 logger = logging.getLogger("accel_opt")
 
@@ -33,6 +37,30 @@ class DamagedError(ConfigError):
 
 class SaveError(OSError):
     """A checkpoint could not be written."""
+
+
+class _Manifest(pydantic.BaseModel, strict=True):
+    """What a run relies on. The seal shows only that the file is as its writer left it."""
+
+    steps: Annotated[int, pydantic.Field(ge=0)]
+    ranks: Annotated[int, pydantic.Field(ge=1)]
+    time: dict[str, Annotated[float, pydantic.Field(ge=0, lt=1e12)]]
+    fingerprint: str
+    parts: dict[Annotated[str, pydantic.Field(pattern=r"^(team|(rank|env)_[0-9]{1,9})$")], Any]
+
+
+def _check_form(manifest: dict[str, Any], folder: Path) -> None:
+    try:
+        form = _Manifest.model_validate(manifest)
+    except pydantic.ValidationError as error:
+        raise ValueError(f"its manifest has no valid {(error.errors()[0]['loc'] or ['key'])[0]}") from None
+    if not form.time.keys() <= timing.spent.keys():
+        raise ValueError("its manifest has no valid time")
+    # Only synchronous runs have more than the team's part.
+    ranks, listed = sum(name.startswith("rank_") for name in form.parts), set(form.parts)
+    present = {file.stem for file in folder.glob("env_*.safetensors") if file.stem[4:].isdigit()}
+    if "team" not in listed or present - listed or ranks != form.ranks * (len(listed) > 1):
+        raise ValueError("its manifest does not list its parts")
 
 
 def _signature(file: Path) -> dict[str, Any]:
@@ -57,10 +85,12 @@ class Checkpoint:
             manifest = json.loads((path / _MANIFEST).read_bytes())
             if manifest["sha256"] != _seal(manifest):
                 raise ValueError("its manifest has changed")
-            for name in (parts or manifest["parts"]) if manifest["format"] == FORMAT else ():
-                if _signature(path / f"{name}.safetensors") != manifest["parts"][name]:
-                    raise ValueError(f"{name}.safetensors has been cut short or changed")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
+            if manifest["format"] == FORMAT:
+                _check_form(manifest, path)
+                for name in parts or manifest["parts"]:
+                    if _signature(path / f"{name}.safetensors") != manifest["parts"][name]:
+                        raise ValueError(f"{name}.safetensors has been cut short or changed")
+        except (*_MISSING, ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedError(f"The checkpoint {path} is damaged: {error}.") from None
         if manifest["format"] != FORMAT:
             raise ConfigError(f"{path} has format {manifest['format']}; this release reads {FORMAT}. Upgrade it.")
@@ -90,11 +120,16 @@ class Checkpoints:
         """The newest that is intact. None if there are none at all."""
         for path in reversed(paths := self.paths()):
             try:
-                return Checkpoint.open(path, parts)
+                checkpoint = Checkpoint.open(path, parts)
+                if path != self._path(checkpoint.steps):
+                    raise DamagedError(f"The checkpoint {path} has the wrong name: it is of step {checkpoint.steps}.")
+                return checkpoint
             except DamagedError as error:
                 logger.warning("%s", error)
         if paths:
-            raise ConfigError(f"Every checkpoint in {self.folder} is damaged. Move them away to start again.")
+            raise ConfigError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or remove the run's folder to start again."
+            )
         return None
 
     def go_back_to(self, steps: int) -> None:

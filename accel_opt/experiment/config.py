@@ -21,11 +21,20 @@ class ConfigError(ValueError):
     """The user has something to mend. The message says what, and needs no traceback."""
 
 
+class InUseError(ConfigError):
+    """Another process holds the run's folder."""
+
+    #: The exit status that says so: EX_TEMPFAIL.
+    STATUS = 75
+
+
 @contextlib.contextmanager
 def setting_up() -> Iterator[None]:
     """What goes wrong before a run starts comes from its config or its machine."""
     try:
         yield
+    except ConfigError:
+        raise
     except (ValueError, RuntimeError, MemoryError, OSError) as error:
         raise ConfigError(str(error)) from error
 
@@ -95,6 +104,20 @@ class Config(AgentSettings):
         if self.sync.accumulate > 1 and self.strategy in ("single", "async"):
             raise ValueError("sync.accumulate needs strategy sync or auto, which also run on one rank")
         return self
+
+    def fault_on(self, ranks: int) -> str | None:
+        """What keeps it from running on so many ranks."""
+        if self.strategy == "single" and ranks > 1:
+            return f"strategy is single, but there are {ranks} ranks. Use sync or async."
+        counts = {"env.count": self.env.count}
+        counts |= {f"agent.{key}": value for key, value in self.agent if key in ("batch_size", "minibatch_size")}
+        for key, count in counts.items():
+            if count < ranks and self.strategy != "async":
+                return (
+                    f"{key} is {count}, which cannot be divided among {ranks} ranks. "
+                    f"Set {key}={ranks} or more, or use fewer ranks."
+                )
+        return None
 
     def sync_strategy(self, ranks: int) -> Sync | None:
         """None for a run that steps alone, in one fused function."""

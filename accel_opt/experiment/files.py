@@ -1,11 +1,16 @@
-"""Writing that survives a kill, a full disk or a power cut, and a lock that ends with its process."""
+"""Writing that survives a kill, a full disk or a power cut, and a lock that ends with its process and has a pulse."""
 
 import contextlib
 import fcntl
 import os
+import threading
 import time
 from pathlib import Path
 from typing import IO
+
+from sync.waiting import Stopwatch, start_up_seconds
+
+_BEAT_SECONDS = 1.0
 
 
 def flush_to_disk(path: Path) -> None:
@@ -26,6 +31,12 @@ def write_atomically(path: Path, data: bytes) -> None:
         flush_to_disk(partial)
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def clear_partials(folder: Path) -> None:
+    """Those that a kill during ``write_atomically`` has left."""
+    for partial in folder.glob(".*.[0-9]*.partial"):
         partial.unlink(missing_ok=True)
 
 
@@ -52,3 +63,33 @@ def is_locked(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+class Heartbeat:
+    """Touches a file every second, unless this process is stopped or stuck in a call that holds the GIL."""
+
+    def __init__(self, path: Path) -> None:
+        self._stopped = threading.Event()
+        threading.Thread(target=self._beat, args=[path.absolute()], name="accel-opt heartbeat", daemon=True).start()
+
+    def _beat(self, path: Path) -> None:
+        while not self._stopped.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+
+class Pulse:
+    """Listens for another process's heartbeat. Ask it at least once a second."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._beat, self._silence = path, 0, Stopwatch()
+        self.limit = start_up_seconds()
+
+    def has_stopped(self) -> bool:
+        with contextlib.suppress(OSError):
+            if (beat := self._path.stat().st_mtime_ns) != self._beat:
+                self._beat, self._silence = beat, Stopwatch()
+        return self._silence.read() > self.limit

@@ -1,6 +1,8 @@
 """From a name or a path to a valid config: ``extends``, overrides, and errors that name the file and the key."""
 
 import importlib.resources
+import math
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,8 +36,11 @@ def shipped(*subfolders: str) -> dict[str, Any]:
 
 def find(source: str | Path, beside: Path | None = None) -> Any:
     """The file at a path, which is relative to the folder ``beside``; or else the shipped config of that name."""
-    path = (beside or Path()) / Path(source).expanduser()
-    file = path if path.is_file() else shipped().get(str(source).lower().removesuffix(".yaml"))
+    try:
+        path = (beside or Path()) / Path(source).expanduser()
+        file = path if path.is_file() else shipped().get(str(source).lower().removesuffix(".yaml"))
+    except (OSError, RuntimeError, ValueError) as error:  # Too long, forbidden, or in the home of an unknown user.
+        raise ConfigError(f"Cannot look for {str(source)!r:.200}: {getattr(error, 'strerror', error)}") from None
     if file is None:
         raise ConfigError(f"There is no file {path}. {_checks.unknown('config', str(source), shipped())}")
     return file
@@ -54,7 +59,13 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
             origins[assign(data, key, yaml_reader.parse(text, "its value"))] = label
         except ValueError as error:
             raise ConfigError(f"{label}: {error}") from None
-    return validate(data, str(source), origins)
+    config = validate(data, str(source), origins)
+    if len(yaml_reader.dump(config.model_dump(mode="json")).encode()) > yaml_reader.MOST_BYTES:
+        raise ConfigError(
+            f"{source}, written out, is larger than the limit of {yaml_reader.MOST_BYTES // 1024} KiB, so its run "
+            "could not read it back. Give the environment a file's name in place of the data."
+        )
+    return config
 
 
 def read_config(file: Any, origins: Origins | None = None) -> dict[str, Any]:
@@ -97,6 +108,8 @@ def _parts(key: Any) -> list[str]:
     parts = str(key).strip().split(".")
     if not all(parts):
         raise ValueError(f"{key!r} is not a key. Keys look like optimizer.learning_rate.")
+    if len(parts) > yaml_reader.DEEPEST:
+        raise ValueError(f"the key {key!r:.60}... has more than {yaml_reader.DEEPEST} parts.")
     lowered = [part.lower() for part in parts]
     end = lowered.index(_VERBATIM) + 1 if _VERBATIM in lowered else len(parts)
     return lowered[:end] + parts[end:]
@@ -151,6 +164,8 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
         overrides = [label for label in found if label.startswith("The override")]
         return (overrides or found or [source])[-1]
 
+    if fault := next(_unwritable(data), None):
+        raise ConfigError(f"{origin(fault[0])}: {ascii(fault[0])[1:-1]} {fault[1]}.")
     try:
         config = Config.model_validate(data)
     except pydantic.ValidationError as error:
@@ -162,6 +177,20 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
     except ValueError as error:
         raise ConfigError(f"{origin('optimizer.update_method')}: optimizer.update_method: {error}") from None
     return config
+
+
+def _unwritable(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """The keys whose values would not come back from a run's config.yaml, so that it could not resume, and why."""
+    key = ".".join(path)
+    if len(path) >= yaml_reader.DEEPEST:
+        yield key, f"is nested more than {yaml_reader.DEEPEST} deep"
+    elif isinstance(value, float) and not math.isfinite(value):
+        yield key, "must be a finite number"
+    elif any(isinstance(text, str) and re.search("[\ud800-\udfff]", text) for text in (key, value)):
+        yield key, "holds bytes that are not UTF-8 text"
+    elif isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unwritable(item, (*path, str(name)))
 
 
 def sections_in(annotation: Any) -> Iterator[type[Section]]:

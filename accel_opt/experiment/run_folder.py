@@ -13,8 +13,8 @@ import numpy as np
 
 from accel_opt.experiment import yaml_reader
 from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints
-from accel_opt.experiment.config import Config, ConfigError
-from accel_opt.experiment.files import flush_to_disk, is_locked, try_lock, write_atomically
+from accel_opt.experiment.config import Config, ConfigError, InUseError
+from accel_opt.experiment.files import Heartbeat, clear_partials, flush_to_disk, is_locked, try_lock, write_atomically
 from accel_opt.experiment.loading import validate
 from accel_opt.experiment.tensorboard_log import TensorboardLog
 
@@ -22,6 +22,8 @@ from accel_opt.experiment.tensorboard_log import TensorboardLog
 FORMAT = 1
 
 Record = dict[str, Any]
+
+_FIGURES = ("seconds", "eval_return_mean")
 
 
 def _plain(value: Any) -> Any:
@@ -34,12 +36,31 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_figure(value: Any) -> bool:
+    return value is None or type(value) is float or (type(value) is int and abs(value) < 2**63)
+
+
+def read_row(line: str | bytes) -> Record | None:
+    """None for a line of the log that is torn or otherwise damaged."""
+    with contextlib.suppress(ValueError, RecursionError):
+        row = json.loads(line)
+        if isinstance(row, dict) and _is_count(row.get("steps")) and _is_figure(row.get("return_mean")):
+            return row
+    return None
+
+
 class RunFolder:
     """Anyone may read one. Only the process that has claimed it writes the config and the log."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
+        self.lock_file = path / ".lock"
         self._lock: IO[bytes] | None = None
+        self._heartbeat: Heartbeat | None = None
         self._made: list[Path] = []
         self._unwritten = bytearray()
         self._board: TensorboardLog | None = None
@@ -52,7 +73,7 @@ class RunFolder:
             try:
                 folder._made = [step for step in (path, *path.parents) if not step.exists()]
                 path.mkdir(parents=True, exist_ok=True)
-                folder._lock = try_lock(path / ".lock")
+                folder._lock = try_lock(folder.lock_file)
             except OSError as error:
                 raise ConfigError(f"Cannot write the run to {path}: {error}. Choose another --out.") from None
             try:
@@ -61,9 +82,11 @@ class RunFolder:
                 folder.release()
                 raise
             if not obstacle:
+                folder._heartbeat = Heartbeat(folder.lock_file)
                 return folder
+            error_type = ConfigError if folder._lock else InUseError
             folder.release()
-        raise ConfigError(obstacle)
+        raise error_type(obstacle)
 
     @classmethod
     def _candidates(cls, name: str, config: Config, fresh: bool) -> Iterator[Path]:
@@ -91,20 +114,23 @@ class RunFolder:
     def release(self) -> None:
         """Unlock it. A folder that was made for a run that never began is removed."""
         if self._board:
-            self._board.close()
+            with contextlib.suppress(OSError):  # It is written anew from the log when the run goes on.
+                self._board.close()
             self._board = None
+        if self._heartbeat:
+            self._heartbeat.stop()
         if not self._lock:
             return
         with contextlib.suppress(OSError):
             if not (self.path / "config.yaml").exists():
-                (self.path / ".lock").unlink()
+                self.lock_file.unlink()
                 for folder in self._made:
                     folder.rmdir()
         self._lock.close()
         self._lock = None
 
     def is_running(self) -> bool:
-        return is_locked(self.path / ".lock")
+        return is_locked(self.lock_file)
 
     def config(self) -> Config:
         file = self.path / "config.yaml"
@@ -129,14 +155,15 @@ class RunFolder:
 
     def begin(self, config: Config, steps: int) -> None:
         """Make the folder that of a run at ``steps``. Later rows of the log go, as the run will write them again."""
+        clear_partials(self.path)  # First, as they may be what fills the disk.
+        self.checkpoints.go_back_to(steps)
         rows = [row for row in self.rows() if row["steps"] <= steps]
         if config.log.tensorboard:
             self._board = TensorboardLog(self.path / "tensorboard", rows)
-        (self.path / "summary.json").unlink(missing_ok=True)
         write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
         write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump(mode="json")).encode())
         self.checkpoints.folder.mkdir(exist_ok=True)
-        self.checkpoints.go_back_to(steps)
+        (self.path / "summary.json").unlink(missing_ok=True)
 
     def log(self, row: Record) -> None:
         row = _plain(row)
@@ -162,22 +189,22 @@ class RunFolder:
 
     def _rows(self) -> Iterator[Record]:
         with (self.path / "metrics.jsonl").open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    if isinstance(row := json.loads(line), dict) and "steps" in row:
-                        yield row
+            yield from filter(None, map(read_row, file))
 
     def summary(self) -> Record | None:
-        """None while the run is going, and after it was killed."""
+        """None while the run is going, after it was killed, and if the file is damaged."""
         try:
             summary = json.loads((self.path / "summary.json").read_bytes())
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, RecursionError):
             return None
         if not isinstance(summary, dict) or "status" not in summary:
             return None
         if summary.get("format", FORMAT) != FORMAT:
             raise ConfigError(f"{self.path} has format {summary['format']}; this release reads {FORMAT}. Upgrade it.")
-        return summary
+        summary = {"steps": 0, "seconds": 0.0, "eval_return_mean": None} | summary
+        figures = summary["seconds"] is not None and all(map(_is_figure, map(summary.get, _FIGURES)))
+        texts = all(isinstance(summary.get(key, ""), str) for key in ("status", "error"))
+        return summary if _is_count(summary["steps"]) and figures and texts else None
 
     def write_summary(self, summary: Record) -> None:
         text = json.dumps({"format": FORMAT} | _plain(summary), indent=2) + "\n"

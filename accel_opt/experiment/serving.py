@@ -1,12 +1,13 @@
 """A run as its standalone server sees it: workers come and go, and the folder is kept here."""
 
-import logging
+import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from accel_opt.experiment.config import Config, ConfigError, setting_up
 from accel_opt.experiment.metrics import staleness_figures
+from accel_opt.experiment.recording import Recorder, Snapshot
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
@@ -18,15 +19,13 @@ from accel_opt.rl.team import Team
 from sync import world
 from sync.stores.server import ServerSummary
 
-logger = logging.getLogger("accel_opt")
-
 
 class ServedRun:
     """Like a ``Run``, it goes on from the folder's latest checkpoint, and has no work if it is ``finished``."""
 
     def __init__(self, config: Config, name: str, out: Path | None, address: str, keys: Path | None) -> None:
         self.config, self.steps, self._seconds = config, 0, 0.0
-        with setting_up():
+        with setting_up(), contextlib.ExitStack() as self._cleanup:
             if world().size > 1:
                 raise ConfigError("A server is one process. Start it without mpirun.")
             if config.agent.name == "acktr":
@@ -34,13 +33,11 @@ class ServedRun:
             if config.optimizer.has_own_rule:
                 raise ConfigError("A server cannot run a rule of your own (optimizer.update_method). Use train.")
             self.folder = RunFolder.claim(out, f"{name}-server", config)
+            self._cleanup.callback(self.folder.release)
             self.finished = self.folder.finished(config)
-            try:
-                if not self.finished:
-                    self._set_up(address, keys)
-            except BaseException:
-                self.folder.release()
-                raise
+            if not self.finished:
+                self._set_up(address, keys)
+            self._cleanup = self._cleanup.pop_all()
 
     def _set_up(self, address: str, keys: Path | None) -> None:
         config, checkpoint = self.config, self.folder.latest_checkpoint(self.config)
@@ -57,7 +54,8 @@ class ServedRun:
             keys=keys,
             until_tally=config.total_steps,
         )
-        self._saved = checkpoint and checkpoint.steps
+        self._cleanup.callback(self._server.close)
+        self._recorder = Recorder(self.folder, config, Team(None), self._snapshot, checkpoint)
         if checkpoint:
             self.steps, self._seconds = checkpoint.steps, sum(checkpoint.manifest["time"].values())
             self._server.load_state_dict(inside("optimizer", checkpoint.read("team")), tally=self.steps)
@@ -66,10 +64,15 @@ class ServedRun:
 
     def serve(self, on_row: Callable[[Record], None] = lambda row: None) -> Record:
         """Serve until the workers have taken ``total_steps`` and left, and return the summary."""
-        try:
-            return self.finished or self._serve(on_row)
-        finally:
-            self.folder.release()
+        with self._cleanup:
+            if self.finished:
+                return self.finished
+            with self._recorder.noting_failure(self._unfinished):
+                return self._serve(on_row)
+
+    def _unfinished(self, status: str) -> Record:
+        state = self._server.summary()
+        return summarize(status, self.steps, state.joined, self._seconds) | _figures(state)
 
     def _serve(self, on_row: Callable[[Record], None]) -> Record:
         config, last = self.config, time.perf_counter()
@@ -86,36 +89,28 @@ class ServedRun:
             advance(state)
             if periods_passed(before, self.steps, config.log.every_steps):
                 row = {"steps": self.steps, "seconds": round(self._seconds, 3)} | _figures(state)
-                self.folder.log(row)
-                on_row(row)
-            if periods_passed(before, self.steps, config.checkpoint.every_steps):
-                try:
-                    self._save()
-                except OSError as error:
-                    logger.warning("%s The run goes on.", error)
+                self._recorder.log(row, on_row)
+            self._recorder.save_if_due(before, self.steps)
 
         with stop_requests() as stop:
             vector, state = self._server.run(on_progress, every=0.1)
             advance(state)
-            saved = self._save()
+            self._recorder.save(self.steps)
             done, scores = self.steps >= config.total_steps, Record()
             # Observation statistics are each worker's own, so without them only the workers can score the policy.
             if done and not config.env.normalize_observations:
-                self._agent.load_policy(saved)
+                self._agent.load_policy(self._state())
                 done = bool(scores := greedy_scores(self._agent, config, Team(None), lambda: bool(stop)))
             status = "done" if done else "interrupted"
             summary = summarize(status, self.steps, state.joined, self._seconds, params_sha256([vector]))
-            self.folder.write_summary(summary := summary | scores | _figures(state))
+            self._recorder.conclude(summary := summary | scores | _figures(state))
         return summary
 
-    def _save(self) -> State:
-        state = nested("optimizer", self._server.state_dict())
-        if self._saved != self.steps:
-            notes = {"ranks": 1, "time": {"other": self._seconds}, "fingerprint": self.config.fingerprint()}
-            self.folder.flush_log()
-            self.folder.checkpoints.save(self.steps, [("team", state)], notes, Team(None), self.config.checkpoint.keep)
-            self._saved = self.steps
-        return state
+    def _state(self) -> State:
+        return nested("optimizer", self._server.state_dict())
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(1, {"other": self._seconds}, [("team", self._state())])
 
 
 def _figures(state: ServerSummary) -> Record:

@@ -1,4 +1,4 @@
-"""Turns signals into requests to stop, which a run honours between two rounds."""
+"""Turns signals into requests to stop, which a run honours between two rounds and a sweep passes on to its trials."""
 
 import contextlib
 import math
@@ -7,25 +7,30 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-# A wrapper such as `timeout` passes on a signal that its child has had already, within so many seconds.
-_ECHO = 0.5
+#: A wrapper such as `timeout` passes on a signal that its child has had already, within so many seconds.
+ECHO_SECONDS = 0.5
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """A list that SIGINT, SIGTERM and SIGUSR1 are added to. A second SIGINT raises as usual."""
+def stop_requests(*, interruptible: bool = True) -> Iterator[list[int]]:
+    """A list that SIGINT, SIGTERM, SIGUSR1 and SIGHUP are added to. Under nohup, a closed terminal is still ignored.
+
+    If ``interruptible``, a second SIGINT raises as usual.
+    """
     received: list[int] = []
     first = math.inf
 
     def note(number: int, _: Any) -> None:
         nonlocal first
-        if number == signal.SIGINT:
+        if interruptible and number == signal.SIGINT:
             first = min(first, time.monotonic())
-            if time.monotonic() - first > _ECHO:
+            if time.monotonic() - first > ECHO_SECONDS:
                 raise KeyboardInterrupt
         received.append(number)
 
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:

@@ -9,8 +9,9 @@ from typing import Any
 
 from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.compile_cache import use_compile_cache
-from accel_opt.experiment.config import Config, ConfigError, setting_up
+from accel_opt.experiment.config import Config, ConfigError, InUseError, setting_up
 from accel_opt.experiment.metrics import Clock, Metrics, norms_by_name, staleness_figures
+from accel_opt.experiment.recording import Recorder, Snapshot
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
@@ -47,7 +48,8 @@ class Run:
         self.config, self.world, self.steps = config, world(), 0
         self._standalone, self._clock = connect is not None, Clock()
         self.folder = RunFolder(Path())
-        try:
+        with contextlib.ExitStack() as self._cleanup:
+            self._cleanup.callback(lambda: self.folder.release())
             with setting_up():
                 strategy = self._strategy(connect, keys)
                 path, self.finished, latest = self._on_rank_0(self._claim, out, name)
@@ -55,20 +57,18 @@ class Run:
                     self.folder = RunFolder(Path(path))
                 if not self.finished:
                     self._set_up(strategy, latest and Checkpoint(Path(latest[0]), latest[1]))
-        except BaseException:
-            self.folder.release()
-            raise
+            self._cleanup = self._cleanup.pop_all()
 
     def _strategy(self, connect: str | None, keys: Path | None) -> Strategy:
-        name, size = self.config.strategy, self.world.size
+        size = self.world.size
         if connect and size > 1:
             raise ConfigError("Start workers with --connect outside mpirun, which would end them all when one dies.")
         if keys and not connect:
             raise ConfigError("--keys goes with --connect. A job's own server makes its keys itself.")
-        if connect or name == "async":
+        if fault := self.config.fault_on(size):
+            raise ConfigError(fault)
+        if connect or self.config.strategy == "async":
             return self.config.async_strategy(connect, keys)
-        if name == "single" and size > 1:
-            raise ConfigError(f"strategy is single, but there are {size} ranks. Use sync or async.")
         return self.config.sync_strategy(size) or Single()
 
     def _on_rank_0(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -78,10 +78,10 @@ class Run:
             with setting_up():
                 result = None if self.world.rank else function(*arguments)
         except ConfigError as error:
-            problem = str(error)
+            problem = str(error), isinstance(error, InUseError)
         result, problem = self.world.gather([result, problem], name="the run's folder")[0]
         if problem:
-            raise ConfigError(problem)
+            raise (InUseError if problem[1] else ConfigError)(problem[0])
         return result
 
     def _claim(self, out: Path | None, name: str) -> list[Any]:
@@ -101,17 +101,19 @@ class Run:
         use_compile_cache()
         strategy._prepare(self.world)  # A mesh must form before JAX starts.
         self.world.use_device(config.device)
-        self.team.require_enough(config.env.count, "env.count")
         self._envs, self._metrics = self.team.share(config.env.count), Metrics(self.team)
         # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
         start = [checkpoint.steps] if checkpoint and not checkpoint.has("env_0") else []
         seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *start) for n in self._envs]
         self.sampler = Sampler(make_groups(config.env, seeds))
+        self._cleanup.callback(self.sampler.close)
         self.agent = AGENTS[config.agent.name](config, self.sampler.spaces, self.team)
         self.agent.start(strategy)
         if checkpoint:
             self._restore(checkpoint)
-        self._saved = checkpoint and checkpoint.steps
+        # Asynchronous workers never stand still together, so rank 0 saves the central state alone.
+        self._saves = not (self._asynchronous and self.world.rank)
+        self._recorder = Recorder(self.folder, config, self.team, self._snapshot, checkpoint)
         self.agent.optimizer.tally(0 if self.world.rank else self.steps)
         if self._standalone:
             self.steps = self.agent.optimizer.tally(0)
@@ -149,30 +151,28 @@ class Run:
 
     def train(self, on_row: Callable[[Record], None] = lambda row: None) -> Record:
         """Train, evaluate, and return the summary. On rank 0, ``on_row`` gets each row of the log."""
-        try:
-            return self.finished or self._train(on_row)
-        except BaseException as error:
-            # Any rank writes this, as the job ends before rank 0 could hear of it.
-            status = "interrupted" if isinstance(error, KeyboardInterrupt) and self._saved else "failed"
-            failed = summarize(status, self.steps, self.world.size, self._clock.seconds)
-            with contextlib.suppress(OSError):
-                self.folder.write_summary(failed | {"error": f"{type(error).__name__}: {error}"})
-            raise
-        finally:
-            self.folder.release()
+        with self._cleanup:
+            if self.finished:
+                return self.finished
+            with self._recorder.noting_failure(self._unfinished):
+                return self._train(on_row)
+
+    def _unfinished(self, status: str) -> Record:
+        return summarize(status, self.steps, self.world.size, self._clock.seconds)
 
     def _train(self, on_row: Callable[[Record], None]) -> Record:
         optimizer = self.agent.optimizer
-        with contextlib.closing(self.sampler), stop_requests() as stop, optimizer:
+        with stop_requests() as stop, optimizer:
             self._loop(stop, on_row)
             if self._asynchronous:
                 optimizer.close()
                 self.steps = optimizer.tally(0) % _STOP  # With the other workers' last rounds.
-            self._save()
+            if self._saves:
+                self._recorder.save(self.steps)
             optimizer.close()
             summary = self._conclude(stop)
             if self.world.rank == 0:
-                self.folder.write_summary(summary)
+                self._recorder.conclude(summary)
             self.world.barrier(name="the end of the run")
         return summary
 
@@ -194,14 +194,9 @@ class Run:
             if self.steps >= config.total_steps or periods_passed(before, self.steps, config.log.every_steps):
                 row = self._counts() | metrics.take_row()
                 if self.world.rank == 0:
-                    self.folder.log(row)
-                    on_row(row)
-            if not stopping and periods_passed(before, self.steps, config.checkpoint.every_steps):
-                try:
-                    self._save()
-                except OSError as error:  # Stopping would save nothing, and there may be room by the next time.
-                    if self.world.rank == 0:
-                        logger.warning("%s The run goes on.", error)
+                    self._recorder.log(row, on_row)
+            if self._saves and not stopping:
+                self._recorder.save_if_due(before, self.steps)
         self._clock.stop()
 
     def _counts(self) -> Record:
@@ -214,19 +209,11 @@ class Run:
         }
         return counts | staleness_figures(optimizer.staleness) if self._asynchronous else counts
 
-    def _save(self) -> None:
-        """Asynchronous workers never stand still together, so rank 0 saves the central state alone."""
-        if self._saved == self.steps or (self._asynchronous and self.world.rank):
-            return
-        time = self._clock.mean_over(self.team)
-        notes = {"ranks": self.world.size, "time": time, "fingerprint": self.config.fingerprint()}
-        parts = self._parts(self.agent.state_dict())
-        self.folder.checkpoints.save(self.steps, parts, notes, self.team, self.config.checkpoint.keep)
-        self._saved = self.steps
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.world.size, self._clock.mean_over(self.team), self._parts(self.agent.state_dict()))
 
     def _parts(self, common: State) -> Iterator[tuple[str, State]]:
         if self.world.rank == 0:
-            self.folder.flush_log()
             yield "team", common
         if not self._asynchronous:
             yield f"rank_{self.world.rank}", {"random": self.agent.random_state(), "metrics": self._metrics.sums}

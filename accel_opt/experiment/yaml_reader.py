@@ -39,6 +39,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        if (tag := getattr(self.peek_event(), "tag", None)) and tag != _TAG + "str":
+            raise _refuse(f"the tag {tag.replace(_TAG, '!!')} is not taken. Leave it out, or quote the text", mark)
         too_deep = _refuse(f"values are nested more than {DEEPEST} deep", mark)
         if self._depth >= DEEPEST:
             raise too_deep
@@ -75,6 +77,8 @@ class _Dumper(yaml.SafeDumper):
     """Quotes any text that this reader or PyYAML's own would take for something else."""
 
     def represent_data(self, data: Any) -> Any:
+        if isinstance(data, str) and not data.isprintable():  # Only double quotes keep every line break as it is.
+            return self.represent_scalar(_TAG + "str", data, style='"')
         return super().represent_data(float(data) if isinstance(data, float) else data)
 
 
@@ -113,7 +117,7 @@ def parse(text: str | bytes, source: str) -> Any:
         raise ValueError(f"{source}{line}: {cause}.{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{source} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}.") from None
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ValueError(f"{source}: {error}.") from None
 
 

@@ -46,10 +46,3 @@ class Team:
 
     def gather(self, value: Any, name: str) -> list[Any]:
         return self.world.gather(value, name=name) if self.world and self.size > 1 else [value]
-
-    def require_enough(self, count: int, key: str) -> None:
-        if count < self.size:
-            raise ValueError(
-                f"{key} is {count}, which cannot be divided among {self.size} ranks. "
-                f"Set {key}={self.size} or more, or start fewer ranks."
-            )

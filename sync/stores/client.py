@@ -3,7 +3,6 @@
 import contextlib
 import math
 import secrets
-import time
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from zmq.utils.monitor import recv_monitor_message
 from sync.stores import access, wire
 from sync.stores.store import Counts, Push, Reply, Schema, Store, StoreError
 from sync.stores.wire import Kind, MessageError, Request, Response, Status
-from sync.waiting import timeout_seconds
+from sync.waiting import LONGEST_GAP, Stopwatch, timeout_seconds
 
 # Seconds until a request is sent again. The wait doubles each time, up to the second figure.
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 16.0
@@ -79,11 +78,11 @@ class RemoteStore(Store):
             Request(kind, self._number, self._fingerprint, **fields).pack(),
             wire.encode(rows, self._schema),
         ]
-        deadline, pause = time.monotonic() + self._timeout, _FIRST_RETRY
-        while (now := time.monotonic()) < deadline:
+        stopwatch, pause = Stopwatch(), _FIRST_RETRY
+        while (now := stopwatch.read()) < self._timeout:
             with contextlib.suppress(zmq.Again):  # The queue is full of earlier tries.
                 self._socket.send_multipart(frames, zmq.NOBLOCK)  # It copies, so the caller may reuse the rows.
-            if answer := self._await(min(now + pause, deadline)):
+            if answer := self._await(stopwatch, min(now + pause, self._timeout)):
                 return answer
             pause = min(2 * pause, _LONGEST_RETRY)
         cause = "Check the address, and that it is running." if kind == Kind.HELLO else "It has probably died."
@@ -92,9 +91,9 @@ class RemoteStore(Store):
             "If it is only slow, raise ACCEL_OPT_TIMEOUT."
         )
 
-    def _await(self, deadline: float) -> tuple[Response, Any] | None:
-        while (left := deadline - time.monotonic()) > 0:
-            for socket, _ in self._poller.poll(math.ceil(1000 * left)):
+    def _await(self, stopwatch: Stopwatch, deadline: float) -> tuple[Response, Any] | None:
+        while (left := deadline - stopwatch.read()) > 0:
+            for socket, _ in self._poller.poll(math.ceil(1000 * min(left, LONGEST_GAP / 2))):
                 if socket is not self._socket:
                     raise self._turned_away(recv_monitor_message(socket)["event"])
                 header, *frames = socket.recv_multipart(copy=False)
@@ -120,7 +119,7 @@ class RemoteStore(Store):
         response, frame = self._exchange(kind, rows, **fields)
         applied = response.status == Status.APPLIED
         try:
-            taken = wire.decode(frame, count + (applied and fields["with_change"]), self._schema)
+            taken = wire.decode(frame, count + (applied and fields.get("with_change", False)), self._schema)
         except MessageError as error:
             raise self._unreadable(error) from error
         counts = Counts(response.pushes, response.steps, response.dropped, response.tally)

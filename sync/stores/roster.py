@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
-import time
 from typing import Any, Literal
 
 from sync.stores.wire import MessageError, Response
+from sync.waiting import Stopwatch
 
 # These bound the server's memory, however often workers come and go.
 _MOST_LIVE, _MOST_REMEMBERED = 1024, 4096
@@ -29,6 +29,8 @@ class Roster:
 
     def __init__(self) -> None:
         self.joined = 0
+        #: A server that stood still could not have heard anyone, so that time is no worker's silence.
+        self.clock = Stopwatch()
         self._workers: dict[bytes, Worker] = {}
         self._forgotten: collections.Counter[str] = collections.Counter()
 
@@ -46,7 +48,7 @@ class Roster:
         if len(self._workers) >= _MOST_REMEMBERED:
             oldest = next(name for name, worker in self._workers.items() if worker.state != "live")
             self._forgotten[self._workers.pop(oldest).state] += 1
-        self._workers[name] = Worker(self.joined, time.monotonic())
+        self._workers[name] = Worker(self.joined, self.clock.read())
         self.joined += 1
 
     def hear(self, name: bytes) -> Worker:
@@ -54,7 +56,7 @@ class Roster:
         worker = self._workers.get(name)
         if worker is None:
             raise MessageError("The server does not know this worker: it has probably restarted. Restart the worker.")
-        worker.heard, worker.cut_off = time.monotonic(), None
+        worker.heard, worker.cut_off = self.clock.read(), None
         if worker.state == "lost":
             worker.state = "live"
         return worker

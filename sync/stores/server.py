@@ -221,7 +221,7 @@ class Server:
 
     def _call_the_roll(self) -> None:
         """Find the lost workers. Only a send reveals a closed connection, so quiet ones are sent an empty frame."""
-        now = time.monotonic()
+        now = self._roster.clock.read()
         for name, worker in self._roster.live().items():
             if now - max(worker.heard, worker.probed) > _RECONNECT:
                 worker.probed = now

@@ -76,7 +76,10 @@ class Response(NamedTuple):
 
     @classmethod
     def unpack(cls, header: bytes) -> Self:
-        return cls(*_fields(_RESPONSE, header))
+        response = cls(*_fields(_RESPONSE, header))
+        if response.status not in list(Status) or min(response) < 0:
+            raise MessageError("A field of the header is out of range.")
+        return response
 
 
 def _fields(form: struct.Struct, header: bytes) -> tuple[Any, ...]:

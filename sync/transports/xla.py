@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sync import ending
 from sync.job import World
-from sync.waiting import RankError
+from sync.waiting import RankError, Stopwatch
 
 _AXIS = "ranks"
 _WATCHDOG_PERIOD = 0.2
@@ -34,7 +34,7 @@ class DeviceMesh:
         self._mesh = Mesh([by_id[number] for number in world.gather(self._device.id, name="the mesh")], (_AXIS,))
         self._sharding = NamedSharding(self._mesh, PartitionSpec())
         self._lock = threading.Lock()
-        self._current: tuple[str, float] | None = None
+        self._current: tuple[str, Stopwatch] | None = None
         if world.size > 1:
             threading.Thread(target=self._keep_watch, name="accel-opt watchdog", daemon=True).start()
         # The first collective connects the ranks, under a short time-out of XLA's own. They are all here now.
@@ -95,7 +95,7 @@ class DeviceMesh:
     @contextlib.contextmanager
     def watching(self, operation: str) -> Iterator[None]:
         """Around a call with collectives and the wait for its results. Nothing can interrupt those but an abort."""
-        self._current = operation, time.monotonic()
+        self._current = operation, Stopwatch()
         try:
             yield
         finally:
@@ -111,10 +111,10 @@ class DeviceMesh:
             with self._lock:  # So that this thread calls MPI only while the main one is in XLA.
                 if self._current is None:
                     continue
-                operation, since = self._current
+                operation, waited = self._current
                 try:
                     watch.require_everyone(operation)
-                    if time.monotonic() - since > watch.timeout:
+                    if waited.read() > watch.timeout:
                         raise watch.timed_out(operation)
                 except RankError as error:
                     ending.abort(self._world._mpi, f"gave up: {str(error).rstrip('.')}", 1)

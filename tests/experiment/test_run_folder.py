@@ -9,9 +9,12 @@ import pytest
 from click.testing import CliRunner
 
 from accel_opt.cli import main
+from accel_opt.experiment import display
 from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.files import try_lock
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.experiment.stopping import stop_requests
 from accel_opt.rl.sampler import Sampler
 
 pytestmark = pytest.mark.graphless
@@ -108,6 +111,32 @@ def test_rows_wait_while_the_disk_is_full(folder):
     (folder.path / "kept").replace(log)
     folder.log({"steps": 600})
     assert folder.rows() == [*rows, {"steps": 500}, {"steps": 600}]
+
+
+def test_a_folder_in_use_has_an_exit_status_of_its_own(folder):
+    with try_lock(folder.lock_file):
+        result = train(folder)
+    assert result.exit_code == 75 and "in use" in result.output
+
+
+def test_output_and_a_summary_that_cannot_be_written_lose_no_step(folder, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    (remains := folder.path / ".summary.json.77.partial").touch()
+    monkeypatch.setattr(display, "print", full, raising=False)
+    monkeypatch.setattr(RunFolder, "write_summary", full)
+    result = train(folder, "total_steps=560")
+    assert result.exit_code == 1 and "Error: Cannot write the summary" in result.output, result.output
+    assert folder.checkpoints.latest().steps == 560 and not remains.exists()
+
+
+@pytest.mark.parametrize(("handler", "heard"), [(signal.SIG_DFL, [signal.SIGHUP]), (signal.SIG_IGN, [])])
+def test_a_closed_terminal_asks_for_a_stop_except_under_nohup(handler, heard):
+    before = signal.signal(signal.SIGHUP, handler)
+    with stop_requests() as received:
+        signal.raise_signal(signal.SIGHUP)
+    assert (received, signal.signal(signal.SIGHUP, before)) == (heard, handler)
 
 
 def test_a_doubled_sigint_during_the_evaluation_interrupts_in_order(folder, monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from accel_opt.cli import main
+from accel_opt.experiment.checkpoints import SaveError
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.serving import ServedRun
@@ -81,3 +82,14 @@ def test_keys_admit_a_worker_which_fails_when_the_server_is_killed(start, tmp_pa
     output, _ = worker.communicate(timeout=60)
     assert worker.returncode != 0 and address_in(line) in output
     assert json.loads((tmp_path / "worker/summary.json").read_text())["status"] == "failed"
+
+
+def test_a_server_whose_last_rows_find_no_room_says_so_and_records_it(tmp_path):
+    run = ServedRun(load_config(SMALL[0], SMALL[1:]), "", tmp_path, "tcp://127.0.0.1:0", None)
+    (log := tmp_path / "metrics.jsonl").unlink()
+    log.symlink_to("/dev/full")
+    run.folder.log({"steps": 0})
+    run._server.stop()
+    with pytest.raises(SaveError, match="Cannot save.*No space"):
+        run.serve()
+    assert run.folder.summary()["status"] == "failed" and not run.folder.is_running()

@@ -141,7 +141,7 @@ def test_more_samples_keep_the_earlier_ones_and_another_seed_does_not(plan):
         ("seeds: []", "seeds is"),
         ("ranks: 0", "ranks"),
         ("ranks: [1, 9]", "1 of 2 .*env.count is 8, which cannot be divided among 9 ranks"),
-        ("ranks: 2\nset: {strategy: single}", "strategy is single, but ranks is 2"),
+        ("ranks: 2\nset: {strategy: single}", "strategy is single, but there are 2 ranks"),
         ("grid: {env.id: [CartPole-v1, CartPol-v1]}", "1 of 2 .*CartPol-v1"),
         ("set: {env.id: 'no_such_module:Env-v0'}", "no module 'no_such_module'"),
         ("random: {samples: 1, keys: {agent.clip: {uniform: [2, 1]}}}", "low below high"),

@@ -15,7 +15,10 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from accel_opt.cli import main
+from accel_opt.experiment import files
 from accel_opt.experiment.files import try_lock
+from accel_opt.experiment.loading import load_config
+from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.sweep import local, process, running, slurm, slurm_job
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
@@ -48,6 +51,14 @@ if act == "refuse":
     sys.exit("Error: no such simulator")
 if act == "die":
     os.kill(os.getpid(), signal.SIGKILL)
+if act == "stuck":
+    os.kill(os.getpid(), signal.SIGSTOP)
+if act == "late":  # Another process has taken the folder, and finishes the run.
+    import fcntl
+    fcntl.flock(lock := open(out / ".lock", "a"), fcntl.LOCK_EX)
+    if os.fork():
+        sys.exit(75)
+    time.sleep(0.5)
 if act.startswith("meet"):
     signal.alarm(100)
     while len(open("starts").readlines()) < 2:
@@ -179,6 +190,25 @@ def test_a_trial_that_another_process_holds_is_waited_for(monkeypatch):
 
     monkeypatch.setattr(local.LocalRunner, "_look", finish_it_after_the_other)
     assert sweep().exit_code == 0 and [start["act"] for start in starts()] == ["free"]
+
+
+def test_a_trial_that_another_process_takes_first_is_no_failure():
+    write("late")
+    assert sweep().exit_code == 0 and len(starts()) == 1
+
+
+def test_a_trial_without_a_pulse_fails_whoever_holds_it_and_one_with_a_pulse_is_waited_for(monkeypatch):
+    monkeypatch.setattr(files, "start_up_seconds", lambda: 0.5)
+    monkeypatch.setattr(files, "_BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(local, "_LOOK_SECONDS", 0.1)
+    _, held, alive = (SweepFolder(Path("out")).trial(trial.id) for trial in write("stuck, held, alive").trials)
+    held.path.mkdir(parents=True)
+    run = RunFolder.claim(alive.path, "", load_config("ppo_cartpole"))
+    threading.Timer(1.5, lambda: (run.write_summary({"status": "done", "steps": 9}), run.release())).start()
+    with try_lock(held.lock_file):
+        output = sweep().output
+    assert "1 done, 2 failed" in output and "without a sign of life" in output and "stuck process holds" in output
+    assert not any(Path(f"/proc/{start['pid']}").exists() for start in starts())
 
 
 def test_a_second_ctrl_c_kills_a_trial_that_does_not_stop():

@@ -44,7 +44,7 @@ def test_workers_have_neither_mpi_nor_a_gpu_and_spaces_are_adapted(monkeypatch):
 
 
 def test_a_worker_that_dies_is_reported():
-    with pytest.raises(RuntimeError, match="worker for .*Counter-v0 ended with status 1"):
+    with pytest.raises(RuntimeError, match="worker for .*Counter-v0 raised OSError: the simulator broke"):
         collect(5, id="tests.envs:Counter-v0", kwargs={"fail_at": 3}, workers=1)
 
 

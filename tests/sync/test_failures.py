@@ -8,7 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from sync import waiting
+from sync.waiting import poll
 from tests import ranks
+from tests.chaos import processes
+from tests.chaos.switchboard import HOME
 
 pytestmark = pytest.mark.graphless
 
@@ -119,3 +123,52 @@ def test_a_signal_handler_runs_during_a_wait():
     alarm = f"signal.signal(signal.SIGALRM, lambda *_: sys.exit(7)); signal.alarm(1); {WAIT}"
     status, output = ranks.run_code(2, SCRIPT.format(faulty=alarm, others="time.sleep(100)"))
     assert status != 0 and "rank 1 exited with status 7" in output
+
+
+LATE = """
+import os, time
+from sync import waiting, world
+
+waiting._START_UP = 0
+if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1":
+    time.sleep(100)
+world()
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_rank_that_never_starts_mpi_ends_the_job_and_no_segment_stays(killed, tmp_path):
+    seen, variables = set(), {HOME: tmp_path, "ACCEL_OPT_TIMEOUT": 60 if killed else 1}
+    with ranks.started(2, "-c", LATE, **variables) as job:
+        deadline = time.monotonic() + 60
+        while job.poll() is None:
+            assert time.monotonic() < deadline
+            found = {process: process.segments() for process in processes.of(tmp_path)}
+            seen.update(name for names in found.values() for name in names if "mpich" in name)
+            if killed and (seen or time.monotonic() > deadline - 55):  # Open MPI makes none this early.
+                time.sleep(0.5)
+                job.kill()
+            time.sleep(0.1)
+        output = job.communicate(timeout=60)[0]
+    assert job.returncode != 0 and (killed or "not every rank started within 1 s" in output), output
+    assert poll(lambda: not processes.of(tmp_path), 10) and not any(Path(name).exists() for name in seen)
+
+
+def test_a_command_does_not_wait_for_ever_for_a_rank_that_stops_on_its_way_out():
+    code = """
+    import os, signal
+    from sync import ending, waiting, world
+
+    rank, waiting._START_UP, os.environ["ACCEL_OPT_TIMEOUT"] = world().rank, 0, "0.3"
+    ending.bound_the_exit()
+    if rank:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    assert ranks.run_code(2, code, timeout=60)[0] != 0
+
+
+def test_time_for_which_a_process_stands_still_does_not_count(monkeypatch):
+    monkeypatch.setattr(waiting, "LONGEST_GAP", 0.01)
+    naps = [0.2, 0.2]
+    assert poll(lambda: not naps, 0.1, check=lambda: time.sleep(naps.pop()))
+    assert not poll(lambda: False, 0.1)

@@ -11,7 +11,7 @@ from typing import Any
 from accel_opt.experiment import yaml_reader
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.files import try_lock, write_atomically
-from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.experiment.run_folder import RunFolder, read_row
 from accel_opt.experiment.sweep.plan import Plan
 
 #: The version of sweep.json, and of the files that a sweep adds to its run folders.
@@ -44,8 +44,8 @@ class TrialFolder(RunFolder):
             return Status("done", summary.get("steps", 0), summary.get("eval_return_mean"))
         if self.is_running():
             return self.progress("running")
-        with contextlib.suppress(FileNotFoundError):
-            return self.progress("failed", json.loads(self._failure_file.read_bytes())["error"])
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError, RecursionError):
+            return self.progress("failed", str(json.loads(self._failure_file.read_bytes())["error"]))
         if summary.get("status") == "failed":
             return self.progress("failed", summary.get("error", ""))
         return self.progress("interrupted") if (self.path / "config.yaml").exists() else Status("pending")
@@ -53,12 +53,10 @@ class TrialFolder(RunFolder):
     def progress(self, state: str, note: str = "") -> Status:
         """From the end of metrics.jsonl alone, as this is asked of every running trial every second."""
         steps = None
-        for line in reversed(_tail(self.path / "metrics.jsonl")):
-            with contextlib.suppress(ValueError, TypeError, KeyError):  # The first and last lines may be cut off.
-                row = json.loads(line)
-                steps = int(row["steps"]) if steps is None else steps
-                if row["return_mean"] is not None:
-                    return Status(state, steps, row["return_mean"], note)
+        for row in filter(None, map(read_row, reversed(_tail(self.path / "metrics.jsonl")))):
+            steps = row["steps"] if steps is None else steps
+            if row.get("return_mean") is not None:
+                return Status(state, steps, row["return_mean"], note)
         return Status(state, steps or 0, None, note)
 
     def last_words(self) -> str:
@@ -103,7 +101,7 @@ class SweepFolder:
             manifest["trials"] = {name: dict(entry) for name, entry in manifest["trials"].items()}
         except ConfigError:
             raise
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ConfigError(f"{file} is damaged ({error!r}). Remove it, and the sweep writes it anew.") from None
         return manifest
 

@@ -4,6 +4,8 @@ import signal
 import time
 
 from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.files import Pulse
+from accel_opt.experiment.stopping import ECHO_SECONDS
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
 from accel_opt.experiment.sweep.packing import Machine
@@ -12,8 +14,6 @@ from accel_opt.experiment.sweep.process import Attempt, find_mpirun
 
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 1.0
-# `timeout`, and Ctrl-C under a wrapper script, deliver one signal twice.
-_ECHO_SECONDS = 0.5
 
 
 def check_machine(plan: Plan, machine: Machine) -> None:
@@ -35,6 +35,7 @@ class LocalRunner:
         self._attempts: dict[str, tuple[Trial, Attempt]] = {}
         # Trials that another process holds, such as those of a killed sweep that are still saving.
         self._elsewhere: list[Trial] = []
+        self._pulses: dict[str, Pulse] = {}
 
     def run(self, signals: list[int]) -> None:
         for trial in self._plan.trials:
@@ -93,9 +94,13 @@ class LocalRunner:
             self._board.update(trial, attempt.folder.progress("running"))
         elsewhere, self._elsewhere = self._elsewhere, []
         for trial in elsewhere:
-            status = self._folder.trial(trial.id).status()
+            folder = self._folder.trial(trial.id)
+            status, pulse = folder.status(), self._pulses.setdefault(trial.id, Pulse(folder.lock_file))
+            if status.state == "running" and pulse.has_stopped():
+                status = folder.progress("failed", f"A stopped or stuck process holds {folder.lock_file}. End it.")
+            else:
+                self._sort(trial, status)
             self._board.update(trial, status)
-            self._sort(trial, status)
         self._board.draw()
 
     def _wind_down(self, signals: list[int]) -> None:
@@ -104,7 +109,7 @@ class LocalRunner:
         for _, attempt in self._attempts.values():
             attempt.stop()
         self._board.say("Stopping: the running trials are saving. Ctrl-C again kills them.")
-        time.sleep(_ECHO_SECONDS)
+        time.sleep(ECHO_SECONDS)
         heard = len(signals)
         while self._attempts:
             if signal.SIGINT in signals[heard:]:

@@ -14,20 +14,8 @@ _PACKAGES = {"ALE": ("ale_py", "Install the extra `atari`"), "MinAtar": ("minata
 
 
 def check(config: Config, ranks: int, source: str) -> None:
-    if fault := _fault_in_ranks(config, ranks) or _fault_in_modules(config) or _fault_in_id(config.env.id):
+    if fault := config.fault_on(ranks) or _fault_in_modules(config) or _fault_in_id(config.env.id):
         raise ConfigError(f"{source}: {fault}")
-
-
-def _fault_in_ranks(config: Config, ranks: int) -> str | None:
-    if config.strategy == "single" and ranks > 1:
-        return f"strategy is single, but ranks is {ranks}. Use sync or async."
-    if config.strategy != "async":
-        counts = {"env.count": config.env.count}
-        counts |= {f"agent.{key}": value for key, value in config.agent if key in ("batch_size", "minibatch_size")}
-        for key, count in counts.items():
-            if count < ranks:
-                return f"{key} is {count}, which cannot be divided among {ranks} ranks. Raise it, or lower ranks."
-    return None
 
 
 def _fault_in_modules(config: Config) -> str | None:

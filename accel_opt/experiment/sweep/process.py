@@ -1,6 +1,5 @@
 """One attempt at a trial: `accel-opt train` as a child process. Its settings reach it in a file, past no shell."""
 
-import ctypes
 import os
 import shlex
 import signal
@@ -8,17 +7,16 @@ import subprocess
 import sys
 import time
 
-from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.config import ConfigError, InUseError
+from accel_opt.experiment.files import Pulse
 from accel_opt.experiment.sweep.folder import Status, TrialFolder
 from accel_opt.experiment.sweep.packing import Lease
 from accel_opt.rl import memory
-from sync import launcher
+from sync import launcher, placement
+from sync.ending import signal_when_orphaned
 
 # Launchers pass this one on to their ranks and wait, whereas Open MPI follows SIGTERM with SIGKILL in a second.
 _SAVE_AND_STOP = signal.SIGUSR1
-_PR_SET_PDEATHSIG = 1
-# What JAX would take of a card that it had to itself.
-_MEMORY_FRACTION = 0.75
 # The ranks stay on this node and on the trial's cores, even inside an allocation or with more ranks than cores.
 _LAUNCHER_DEFAULTS = {
     "HYDRA_LAUNCHER": "fork",
@@ -41,8 +39,8 @@ def environment(lease: Lease, ranks: int) -> dict[str, str]:
     variables[memory.SHARE] = str(lease.memory)
     if lease.cards:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(lease.cards)
-    if lease.card_share and "XLA_CLIENT_MEM_FRACTION" not in variables:
-        variables.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{_MEMORY_FRACTION * lease.card_share:.3f}")
+    if lease.card_share:
+        placement.share_card(lease.card_share, variables)
     return _LAUNCHER_DEFAULTS | variables if ranks > 1 else variables
 
 
@@ -55,18 +53,15 @@ def train_command(folder: TrialFolder, ranks: int) -> list[str]:
 class Attempt:
     def __init__(self, folder: TrialFolder, ranks: int, lease: Lease) -> None:
         self.folder, self.lease, self._stopped = folder, lease, False
-        self._earlier = folder.summary()
-        command = train_command(folder, ranks)
-        parent, prctl = os.getpid(), getattr(ctypes.CDLL(None), "prctl", None)
+        self._earlier, self._pulse, self._stuck = folder.summary(), Pulse(folder.lock_file), False
+        command, parent = train_command(folder, ranks), os.getpid()
 
         def prepare() -> None:
             signal.signal(_SAVE_AND_STOP, signal.SIG_DFL)
-            if prctl:  # Linux
+            if hasattr(os, "sched_setaffinity"):
                 os.sched_setaffinity(0, lease.cores)
-                # Even a sweep that is killed outright leaves no trial training, and loses none of their steps.
-                prctl(_PR_SET_PDEATHSIG, int(_SAVE_AND_STOP), 0, 0, 0)
-                if os.getppid() != parent:
-                    os._exit(1)
+            # Even a sweep that is killed outright leaves no trial training, and loses none of their steps.
+            signal_when_orphaned(_SAVE_AND_STOP, parent)
 
         folder.forget_failure()
         with folder.output_file.open("a", encoding="utf-8", errors="replace") as output:
@@ -98,15 +93,20 @@ class Attempt:
         """None while the process lives."""
         code = self._process.poll()
         if code is None:
+            if self._pulse.has_stopped():
+                self._stuck = True
+                self.kill()
             return None
         status, summary = self.folder.status(), self.folder.summary()
         if status.state == "done" or (summary and summary != self._earlier and status.state != "running"):
             return status
-        if self._stopped:
+        if self._stopped and not self._stuck:
             return self.folder.progress("interrupted")
-        if status.state == "running" and "is in use by a run" in self.folder.last_words():
+        if status.state == "running" and code == InUseError.STATUS:
             return status  # Another process got there first.
-        if code < 0:
+        if self._stuck:
+            error = f"Killed after {self._pulse.limit:g} s without a sign of life (ACCEL_OPT_TIMEOUT)"
+        elif code < 0:
             error = f"Ended by signal {-code} ({signal.strsignal(-code)})"
         else:
             error = self.folder.last_words() or f"Exit status {code}"

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.report import write_report
+from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import SweepFolder
 from accel_opt.experiment.sweep.local import LocalRunner, check_machine
 from accel_opt.experiment.sweep.packing import Machine
 from accel_opt.experiment.sweep.plan import Plan, load_plan
-from accel_opt.experiment.sweep.signals import noted_signals
 from accel_opt.experiment.sweep.slurm import SlurmRunner, check_cluster
 from sync import launcher
 
@@ -40,7 +40,7 @@ def run_sweep(source: str | Path, out: Path | None = None, *, dry_run: bool = Fa
         board = Board(plan, folder)
         _introduce(plan, folder, board)
         runner = SlurmRunner(plan, folder, board) if slurm else LocalRunner(plan, folder, board, machine)
-        with noted_signals() as signals, board.live():
+        with stop_requests(interruptible=False) as signals, board.live():
             runner.run(signals)
         if not signals:
             board.list_all()

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.sweep.folder import SweepFolder
 from accel_opt.experiment.sweep.packing import Lease
 from accel_opt.experiment.sweep.process import Attempt
-from accel_opt.experiment.sweep.signals import noted_signals
 from sync.placement import allowed_cores
 
 
@@ -19,7 +19,7 @@ def main(batch: Path) -> int:
     entry = json.loads(batch.read_bytes())[int(os.environ["SLURM_ARRAY_TASK_ID"])]
     folder = SweepFolder(batch.parent.parent).trial(entry["id"])
     before = folder.progress("pending").steps
-    with noted_signals() as signals:
+    with stop_requests(interruptible=False) as signals:
         try:
             attempt = Attempt(folder, entry["ranks"], Lease(tuple(allowed_cores())))
         except (ConfigError, OSError) as error:

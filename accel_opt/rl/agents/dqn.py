@@ -36,7 +36,6 @@ class Dqn(Agent):
             raise ValueError(
                 f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use ppo or a2c."
             )
-        team.require_enough(options.batch_size, "agent.batch_size")
         self.round_length = max(1, options.train_every // settings.env.count)
         self.network, self.target = (
             QNetwork(spaces, settings.network, self.normalizer, options, self.network_rng) for _ in range(2)

@@ -197,7 +197,6 @@ class Ppo(_PolicyGradient):
     optimizer: PpoOptimizer
 
     def start(self, strategy: Any) -> None:
-        self.team.require_enough(self.options.minibatch_size, "agent.minibatch_size")
         self._clip, self._clip_schedule = (
             T.fscalar("clip"),
             decay(self.options.clip_schedule, self.settings.total_steps),

@@ -1,0 +1,86 @@
+"""What a run and a standalone server both put in their folder as they go: rows, checkpoints and how it ended."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from accel_opt.experiment.checkpoints import Checkpoint, SaveError
+from accel_opt.experiment.config import Config
+from accel_opt.experiment.run_folder import Record, RunFolder
+from accel_opt.rl.envs.watchdog import on_hang
+from accel_opt.rl.periods import periods_passed
+from accel_opt.rl.state import State
+from accel_opt.rl.team import Team
+
+logger = logging.getLogger("accel_opt")
+
+
+class Snapshot(NamedTuple):
+    """One member's share of a checkpoint. The parts may be made as they are written."""
+
+    ranks: int
+    time: dict[str, float]
+    parts: Iterable[tuple[str, State]]
+
+
+class Recorder:
+    """Every member of ``team`` saves together, and its first keeps the log."""
+
+    def __init__(
+        self, folder: RunFolder, config: Config, team: Team, snapshot: Callable[[], Snapshot], start: Checkpoint | None
+    ) -> None:
+        self._folder, self._config, self._team, self._snapshot = folder, config, team, snapshot
+        self._leads, self._saved = team.size == 1 or team.number == 0, start and start.steps
+
+    def log(self, row: Record, show: Callable[[Record], None]) -> None:
+        self._folder.log(row)
+        with contextlib.suppress(OSError):  # Output to a full disk or a closed pipe is no reason to lose the run.
+            show(row)
+
+    def save(self, steps: int) -> None:
+        """Raises SaveError on every member if one cannot write."""
+        if self._saved != steps:
+            ranks, time, parts = self._snapshot()
+            notes = {"ranks": ranks, "time": time, "fingerprint": self._config.fingerprint()}
+            keep = self._config.checkpoint.keep
+            self._folder.checkpoints.save(steps, self._after_the_log(parts), notes, self._team, keep)
+            self._saved = steps
+
+    def _after_the_log(self, parts: Iterable[tuple[str, State]]) -> Iterator[tuple[str, State]]:
+        if self._leads:
+            self._folder.flush_log()
+        yield from parts
+
+    def save_if_due(self, before: int, steps: int) -> None:
+        if periods_passed(before, steps, self._config.checkpoint.every_steps):
+            try:
+                self.save(steps)
+            except SaveError as error:  # Stopping would save nothing, and there may be room by the next time.
+                if self._leads:
+                    logger.warning("%s The run goes on.", error)
+
+    def conclude(self, summary: Record) -> None:
+        try:
+            self._folder.write_summary(summary)
+        except OSError as error:
+            raise SaveError(
+                f"Cannot write the summary into {self._folder.path} ({error}). The last checkpoint is intact: "
+                "make room, and the same command finishes the run."
+            ) from None
+
+    @contextlib.contextmanager
+    def noting_failure(self, summarize: Callable[[str], Record]) -> Iterator[None]:
+        """Any rank writes its own failure, as the job ends before rank 0 could hear of it."""
+
+        def note(error: BaseException) -> None:
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) and self._saved else "failed"
+            with contextlib.suppress(OSError):
+                self._folder.write_summary(summarize(status) | {"error": f"{type(error).__name__}: {error}"})
+
+        try:
+            with on_hang(note):
+                yield
+        except BaseException as error:
+            note(error)
+            raise
