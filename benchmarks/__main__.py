@@ -78,7 +78,8 @@ def training(options: argparse.Namespace) -> Iterator[Row]:
         times: dict[str, list[float]] = {contender: [] for contender in pythons}
         for _ in range(options.turns):
             turn = {
-                who: result_of([python, "-m", "benchmarks.workloads", who, name]) for who, python in pythons.items()
+                who: result_of([python, "-m", "benchmarks.workloads", who, name, options.device])
+                for who, python in pythons.items()
             }
             if len({(result["steps"], result["updates"]) for result in turn.values()}) > 1:
                 sys.exit(f"The contenders did unequal work on {name}: {turn}")
@@ -95,6 +96,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--peers", default=sys.executable, help="a Python that has stable-baselines3 and sbx-rl")
     parser.add_argument("--turns", type=int, default=3, help="runs of each contender on each training workload")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="for the training workloads")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="the folder for the JSON")
     options = parser.parse_args()
 

@@ -1,6 +1,6 @@
 """Whole training runs, with the same settings for accel-opt, Stable-Baselines3 and SBX.
 
-`python -m benchmarks.workloads CONTENDER WORKLOAD` trains one, and prints the steps, updates and seconds after the
+`python -m benchmarks.workloads CONTENDER WORKLOAD [gpu]` trains one, and prints the steps, updates and seconds after the
 warm-up as JSON. The peers have an environment of their own, so nothing of ours is imported until it is needed.
 """
 
@@ -27,6 +27,7 @@ class Workload:
     options: dict[str, int]
     hidden: tuple[int, ...] = (64, 64)
     cores: int = 1
+    device: str = "cpu"
 
     @property
     def pixels(self) -> bool:
@@ -66,6 +67,7 @@ def ours(work: Workload) -> Marks:
     config = Config.model_validate(
         {
             "total_steps": work.warm_up + work.timed,
+            "device": work.device,
             "env": {"id": "ALE/Pong-v5" if work.pixels else "CartPole-v1", "count": work.envs},
             "network": {"hidden": work.hidden, "activation": "relu" if is_dqn or work.pixels else "tanh"}
             | ({"conv": "nature", "shared": True} if work.pixels else {}),
@@ -103,8 +105,9 @@ def peer(package: str, work: Workload) -> Marks:
     if package == "stable_baselines3" and work.agent != "a2c":
         policy["optimizer_kwargs"] = {"fused": True}
     kind = getattr(importlib.import_module(package), work.agent.upper())
-    name = "CnnPolicy" if work.pixels else "MlpPolicy"
-    model = kind(name, env, learning_rate=RATES[work.agent], policy_kwargs=policy, seed=0, device="cpu", **options)
+    name, device = "CnnPolicy" if work.pixels else "MlpPolicy", "cuda" if work.device == "gpu" else "cpu"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # As XLA does on a GPU.
+    model = kind(name, env, learning_rate=RATES[work.agent], policy_kwargs=policy, seed=0, device=device, **options)
     # For PPO they count epochs.
     each = work.envs * options["n_steps"] // options["batch_size"] if work.agent == "ppo" else 1
     marks = []
@@ -132,8 +135,10 @@ def _peer_options(work: Workload) -> dict[str, Any]:
     }
 
 
-def main(contender: str, name: str) -> None:
+def main(contender: str, name: str, device: str = "cpu") -> None:
     work = WORKLOADS[name]
+    if device == "gpu":
+        work = dataclasses.replace(work, device=device, cores=8, timed=4 * work.timed)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-work.cores :])
     marks = ours(work) if contender == "ours" else peer({"sb3": "stable_baselines3"}.get(contender, contender), work)
     seconds, steps, updates = (last - first for first, last in zip(marks[0], marks[-1], strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from accel_opt.graph.computation import Computation, Pairs, Scope, check_inputs
 from accel_opt.graph.library import Variable, require_variable
-from accel_opt.graph.program import Program
+from accel_opt.graph.staging import StagedProgram
 
 
 def compile_function(
@@ -41,7 +41,7 @@ def compile_function(
         # With nothing to read back, the call would return while XLA still reads the caller's arrays.
         return changes, (), results or [np.int8(0)]
 
-    program = Program(log_name or "function", body, [computation])
+    program = StagedProgram(log_name or "function", body, [computation])
     feed = computation.feed
 
     def function(*arrays: Any) -> Any:

@@ -13,9 +13,7 @@ import numpy as np
 from accel_opt.graph import cpu, views
 from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.lowering import Static
-from accel_opt.graph.parcel import Parcel
 from accel_opt.graph.residency import Block, Cell, wide_types
-from accel_opt.graph.staging import stage_for
 
 logger = logging.getLogger("accel_opt")
 _MANY_COMPILATIONS = 20
@@ -35,7 +33,7 @@ class Program:
     The scope holds the shared variables of ``computations``. ``state`` has the values of ``writes`` and
     then of ``reads``; the new state is for ``writes`` alone. With ``settle``, shared variables that are
     only read stay on the device too. With ``read_only``, none changes, and random streams do not advance.
-    ``jit`` takes the place of ``jax.jit``, for a body that holds collectives.
+    ``jit`` takes the place of ``jax.jit``, for a body that holds collectives or has staged arguments.
     """
 
     def __init__(
@@ -61,17 +59,6 @@ class Program:
         self._convolves = any(c.convolves for c in computations)
         self._epoch, self._compilations = -1, 0
         self._places: list[Any] | None = None
-        self._stages: dict[tuple[Any, ...], Any] = {}
-
-    def fetch(self, *arguments: Any) -> list[np.ndarray]:
-        """Call it, and copy its outputs, of which there must be some, to the host. An argument keeps its dtype."""
-        shapes = tuple([value.shape if type(value) is np.ndarray else None for value in arguments])
-        # It is taken out, so that a call from another thread makes its own. After an error it may still be read.
-        stage = self._stages.pop(shapes, None) or stage_for(arguments)
-        outputs = self(*stage.load(arguments))
-        arrays = outputs.to_host() if type(outputs) is Parcel else list(map(np.array, outputs))
-        self._stages[shapes] = stage
-        return arrays
 
     def __call__(self, *arguments: Any) -> Any:
         if self._epoch != Cell.epoch:
@@ -117,10 +104,7 @@ class Program:
             scope = {cell.number: _extract(cell, buffers) for cell in self._tensors}
             scope.update({cell.number: keys[row] for row, cell in enumerate(self._streams)})
             scope.update({cell.number: value for cell, value in zip(static, integers, strict=True)})
-            is_packed = len(arguments) == 1 and type(arguments[0]) is Parcel
-            arguments = arguments[0].unpack() if is_packed else arguments
             changes, state, outputs = self._body(scope, [*donated[:n_writes], *kept[:n_reads]], *arguments)
-            outputs = Parcel.pack(outputs) if is_packed else outputs
             for cell in self._tensors:
                 if cell.number in changes:
                     _insert(cell, changes[cell.number], buffers)

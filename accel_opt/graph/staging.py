@@ -1,36 +1,39 @@
-"""Hands a program host arrays at little cost.
+"""Moves a program's arguments from the host, and its outputs back, at little cost.
 
-JAX wraps each numpy argument anew for each call, which is a large part of a small step. On CPU one device array can
-lie over a host buffer for good.
+JAX wraps each numpy argument anew for each call, which is a large part of a small step. On a GPU each transfer from or
+to ordinary memory also takes far longer than such a step. So arguments go into lasting buffers that the device reads
+by itself, and a GPU writes its outputs straight to pinned host memory.
 """
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from accel_opt.graph import cpu
-from accel_opt.graph.parcel import Parcel, fits
-from accel_opt.graph.residency import wide_types
+from accel_opt.graph.program import Program
+from accel_opt.graph.residency import to_device, wide_types
 
 # XLA on CPU reads a host array in place only if it starts on such a boundary.
 _ALIGNMENT = 64
+# Beside the bytes of a larger array the cost of a call is no matter, and a lasting copy would be.
+_MOST_BYTES = 2 << 20
+
+
+def pins() -> bool:
+    """Whether staged programs use pinned memory."""
+    return not cpu.in_use()
 
 
 def _over(buffer: np.ndarray) -> Any:
-    """A device array that shows whatever is in ``buffer``, or None if there can be none."""
+    """An array on the CPU that shows whatever is in ``buffer``; or, if there can be none, the buffer."""
     if not cpu.in_use():
-        return None
+        return buffer
     with wide_types():
         array = jax.device_put(buffer)
-    return array if array.unsafe_buffer_pointer() == buffer.ctypes.data else None
-
-
-def _aligned_like(array: np.ndarray) -> np.ndarray:
-    raw = np.zeros(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    return array if array.unsafe_buffer_pointer() == buffer.ctypes.data else buffer
 
 
 class Passage:
@@ -42,48 +45,59 @@ class Passage:
 
     def __call__(self, buffer: np.ndarray) -> Any:
         if buffer is not self._buffer:
-            array = _over(buffer)
-            self._buffer, self._argument = buffer, buffer if array is None else array
+            self._buffer, self._argument = buffer, _over(buffer)
         return self._argument
 
 
-class Stage:
-    """Lasting buffers for arguments of the shapes and dtypes of ``values``. It serves one call at a time."""
-
-    def __init__(self, values: Sequence[Any]) -> None:
-        self._places = []
-        for position, value in enumerate(values):
-            if _is_small(value):
-                buffer = _aligned_like(value)
-                if (array := _over(buffer)) is not None:
-                    self._places.append((position, buffer, array))
-
-    def load(self, values: Sequence[Any]) -> list[Any]:
-        """The arguments that stand for ``values``."""
-        arguments = list(values)
-        for position, buffer, array in self._places:
-            buffer[...] = arguments[position]
-            arguments[position] = array
-        return arguments
+def _memory(kind: str) -> Any:
+    return to_device(np.int32(0)).sharding.with_memory_kind(kind)
 
 
-class PackingStage:
-    """The same for a GPU, where each transfer has a cost of its own: the arguments travel as one parcel."""
-
-    def __init__(self, values: Sequence[Any]) -> None:
-        self._parcel = Parcel.empty(values, [n for n, value in enumerate(values) if _is_small(value)])
-        self._views = self._parcel.views()
-
-    def load(self, values: Sequence[Any]) -> list[Any]:
-        loose = list(values)
-        for position, view in self._views.items():
-            view[...], loose[position] = loose[position], None
-        return [Parcel(self._parcel.words, loose, self._parcel.contents)]
-
-
-def stage_for(values: Sequence[Any]) -> Stage | PackingStage:
-    return Stage(values) if cpu.in_use() else PackingStage(values)
+def _lasting(like: np.ndarray) -> tuple[np.ndarray, Any]:
+    """A buffer to write to, and the argument that shows its contents."""
+    if pins():
+        with wide_types():
+            array = jax.device_put(np.zeros_like(like, order="C"), _memory("pinned_host")).block_until_ready()
+        raw = (ctypes.c_char * like.nbytes).from_address(array.unsafe_buffer_pointer())
+        return np.frombuffer(raw, like.dtype).reshape(like.shape), array
+    room = np.zeros(like.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    buffer = room[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
+    return buffer, _over(buffer)
 
 
-def _is_small(value: Any) -> bool:
-    return type(value) is np.ndarray and fits(value)
+def _jit(traced: Callable[..., Any], **options: Any) -> Any:
+    if not pins():
+        return jax.jit(traced, **options)
+    device = _memory("device")
+
+    def through_pinned_memory(donated: Any, kept: Any, arguments: Any) -> Any:
+        return traced(donated, kept, jax.device_put(arguments, device))
+
+    through_pinned_memory.__name__ = traced.__name__
+    shardings = {"in_shardings": (device, device, None), "out_shardings": (device, _memory("pinned_host"))}
+    return jax.jit(through_pinned_memory, **shardings, **options)
+
+
+class StagedProgram(Program):
+    """A program whose arguments keep their dtypes from call to call, and whose outputs are a list, not empty."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, jit=_jit, **options)
+        self._stages: dict[tuple[Any, ...], list[tuple[int, np.ndarray, Any]]] = {}
+
+    def fetch(self, *arguments: Any, read: Callable[[Any], np.ndarray] = np.array) -> list[np.ndarray]:
+        """Call it, and wait for its outputs. With ``read=np.asarray`` they are read-only, and not copied."""
+        shapes = tuple([value.shape if type(value) is np.ndarray else None for value in arguments])
+        # It is taken out, so that a call from another thread makes its own. After an error it may still be read.
+        stage = self._stages.pop(shapes, None) or [
+            (position, *_lasting(value))
+            for position, value in enumerate(arguments)
+            if type(value) is np.ndarray and 0 < value.nbytes <= _MOST_BYTES
+        ]
+        staged = list(arguments)
+        for position, buffer, argument in stage:
+            buffer[...], staged[position] = arguments[position], argument
+        outputs = list(map(read, self(*staged)))
+        self._stages[shapes] = stage
+        return outputs

@@ -16,7 +16,8 @@ WIDTH = 16
 
 @pytest.fixture
 def batch(rng):
-    return normal(rng, 2048, WIDTH)
+    """On a GPU, so large that the 32 MiB of workspace for products do not hide the activations."""
+    return normal(rng, 2048 if jax.default_backend() == "cpu" else 1 << 19, WIDTH)
 
 
 def stacked(arrays, period):

@@ -1,19 +1,22 @@
-"""Arguments in lasting buffers, as on CPU, and in one parcel, as on a GPU."""
+"""Arguments in lasting buffers: plain ones as on CPU, and pinned ones as on a GPU."""
 
 import concurrent.futures
 
+import jax
 import numpy as np
 import pytest
 
 import accel_opt as ao
-from accel_opt.graph import T, program, staging
+from accel_opt.graph import T, staging
 
 pytestmark = [pytest.mark.device, pytest.mark.graphless]
 
 
-@pytest.fixture(autouse=True, params=[staging.Stage, staging.PackingStage])
-def stage(request, monkeypatch):
-    monkeypatch.setattr(program, "stage_for", request.param)
+@pytest.fixture(autouse=True, params=["plain", "pinned"])
+def memory(request, monkeypatch):
+    if request.param == "pinned" and not staging.pins() and jax.__version_info__ < (0, 10):
+        pytest.skip("this JAX has no pinned memory on CPU")
+    monkeypatch.setattr(staging, "pins", lambda: request.param == "pinned")
 
 
 def test_every_dtype_and_size_arrives_and_returns_whole(rng):
@@ -27,7 +30,7 @@ def test_every_dtype_and_size_arrives_and_returns_whole(rng):
             rng.random((2, 3)).T,
             np.zeros((0, 2), np.float32),
             rng.random(2).astype(np.complex64),
-            rng.random(300_000, np.float32),
+            rng.random(600_000, np.float32),
         ]
 
     first, second = arrays(), arrays()

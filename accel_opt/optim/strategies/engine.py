@@ -13,6 +13,7 @@ import numpy as np
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.program import Program
 from accel_opt.graph.residency import Cell, Slot, to_device, wide_types
+from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.progress import Progress
@@ -44,6 +45,9 @@ class Parts:
     def program(self, name: str, body: Any, computations: Any = (), **holders: Any) -> Program:
         return Program(name, body, computations, settle=isinstance(self.vector, DeviceVector), **holders)
 
+    def staged(self, name: str, body: Any, computations: Any = (), **holders: Any) -> StagedProgram:
+        return StagedProgram(name, body, computations, settle=isinstance(self.vector, DeviceVector), **holders)
+
 
 class Engine(abc.ABC):
     """A step's results are the objective's outputs and then the update's report, as numpy arrays."""
@@ -69,7 +73,7 @@ class Engine(abc.ABC):
         """A step for each of ``picks``, with the results stacked. The arrays go to the device once."""
         with wide_types():
             arrays = jax.device_put(list(arrays))
-        results = [self.step(arrays, weight, pick) for weight, pick in zip(weights, picks, strict=True)]
+        results = [self.step(arrays, weight, np.asarray(pick)) for weight, pick in zip(weights, picks, strict=True)]
         return [np.stack(column) for column in zip(*results, strict=True)]
 
     def agree(self, value: Any, name: str) -> None:

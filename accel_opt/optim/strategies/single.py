@@ -25,8 +25,8 @@ class SingleEngine(Engine):
         super().__init__(parts)
         self._computations = [parts.objective.computation, *parts.update.computations]
         holders = [parts.vector, self.rule_state]
-        self._step = parts.program("grad_and_update", self._trace_step, self._computations, writes=holders)
-        self._steps = parts.program("grad_and_update_many", self._trace_steps, self._computations, writes=holders)
+        self._step = parts.staged("grad_and_update", self._trace_step, self._computations, writes=holders)
+        self._steps = parts.staged("grad_and_update_many", self._trace_steps, self._computations, writes=holders)
 
     def _trace_step(self, scope: Scope, held: Any, rate: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
         theta, state = held

@@ -105,6 +105,8 @@ class MeshEngine(SyncEngine):
         plans = np.array([(a, w, due) for (a, due), w in zip(counts, weights, strict=True)], self.dtype)
         with self._mesh.watching(_OPERATION):
             given = self._steps(arrays, rates, plans, picks) if many else self._step(arrays, rates, plans[0], picks)
+            for array in given:  # On a GPU each transfer has a long wait, and so they should overlap.
+                array.copy_to_host_async()
             *results, totals = map(np.array, given)
         # A step without any weight has divided by 0, and so has changed nothing.
         due, totals, norms = plans[:, 2] > 0, totals.ravel(), results[-1][..., 0].ravel()

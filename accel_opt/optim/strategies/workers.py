@@ -151,25 +151,25 @@ class GradientWorker(Worker):
         parts = self.parts
         self.rule_state.put({})  # It is all central, and need take no room on the device.
         computations = [parts.objective.computation]
-        self._gradient = parts.program("gradient", self._trace_gradient, computations, reads=[parts.vector])
+        self._gradient = parts.staged("gradient", self._trace_gradient, computations, reads=[parts.vector])
 
-    def _trace_gradient(self, scope: Scope, held: Any, arrays: Any, pick: Any) -> tuple[Scope, Any, Any]:
+    def _trace_gradient(self, scope: Scope, held: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
         g, outputs, changes = self.parts.objective.gradient(scope, held[0], arrays, pick)
         g, report = self.parts.update.prepare(held[0], g)
-        return self.parts.side_effects(scope, changes, report), [], (g, outputs, report)
+        return self.parts.side_effects(scope, changes, report), [], [g, *outputs, report]
 
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
         require_data(weight)
         self._pass_on_edits()
         progress, statistics = self.parts.progress, self.parts.update.statistics
-        g, outputs, report = self._gradient(arrays, pick)
+        g, *outputs, report = self._gradient.fetch(pick, *arrays, read=np.asarray)
         report, change = np.array(report), None
         if np.isfinite(report[0]):
             if progress.scheduled:
                 self.tally(0)  # Others have stepped since this worker last heard the count.
             rate = float(progress.rates(1, self.dtype)[0])
             progress.record([report[0]])
-            reply = self._push(np.asarray(g)[None], rate=rate, with_change=statistics)
+            reply = self._push(g[None], rate=rate, with_change=statistics)
             change = reply.rows[-1] if reply.applied else None
         else:
             self._adopt(_communicate(self._store.pull))
@@ -189,7 +189,7 @@ class _LocalWorker(Worker):
         self._period = self._options.sync_period or self._options.elastic_period
         self._sums = Slot(self._no_sums())
         holders = [parts.vector, self.rule_state, self._sums]
-        self._step = parts.program("grad_and_update", self._trace_step, [parts.objective.computation], writes=holders)
+        self._step = parts.staged("grad_and_update", self._trace_step, [parts.objective.computation], writes=holders)
 
     def _no_sums(self) -> Any:
         return None
@@ -197,7 +197,7 @@ class _LocalWorker(Worker):
     def _trace_sums(self, sums: Any, theta: Any, following: Any, g: Any) -> Any:
         return None
 
-    def _trace_step(self, scope: Scope, held: Any, arrays: Any, rates: Any, pick: Any) -> tuple[Scope, Any, Any]:
+    def _trace_step(self, scope: Scope, held: Any, rates: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
         theta, state, sums = held
         g, outputs, changes = self.parts.objective.gradient(scope, theta, arrays, pick)
         following, state, _, report = self.parts.update(scope, theta, state, g, rates[0])
@@ -208,7 +208,7 @@ class _LocalWorker(Worker):
     def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
         require_data(weight)
         self._pass_on_edits()
-        results = list(map(np.array, self._step(arrays, self.parts.progress.rates(1, self.dtype), pick)))
+        results = self._step.fetch(self.parts.progress.rates(1, self.dtype), pick, *arrays)
         self._stepped()
         self._pending += bool(np.isfinite(results[-1][0]))
         self.parts.progress.record([results[-1][0]])
