@@ -1,7 +1,7 @@
 """Whole training runs, with the same settings for accel-opt, Stable-Baselines3 and SBX.
 
-`python -m benchmarks.workloads CONTENDER WORKLOAD [gpu]` trains one, and prints the steps, updates and seconds after the
-warm-up as JSON. The peers have an environment of their own, so nothing of ours is imported until it is needed.
+`python -m benchmarks.workloads CONTENDER WORKLOAD [gpu]` trains one, and prints the steps, updates and seconds after
+the warm-up as JSON. The peers have an environment of their own, so nothing of ours is imported until it is needed.
 """
 
 import dataclasses

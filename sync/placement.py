@@ -103,13 +103,13 @@ def prepare_jax(card: Card | None) -> None:
     """Settings that JAX reads once, when its back end starts. The user's own settings win."""
     import jax
 
-    # Every step's result is read at once, so handing it to another thread only adds latency.
-    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # JAX does not read these two variables by itself. Every step's result is read at once, so by default no
+    # other thread computes it, which would only add latency.
+    overlaps = os.environ.get("JAX_CPU_ENABLE_ASYNC_DISPATCH", "").lower() in ("1", "true", "yes", "on")
+    jax.config.update("jax_cpu_enable_async_dispatch", overlaps)
     if card is None:
         return
-    if "JAX_CUDA_VISIBLE_DEVICES" not in os.environ:
-        jax.config.update("jax_cuda_visible_devices", str(card.index))
+    jax.config.update("jax_cuda_visible_devices", os.environ.get("JAX_CUDA_VISIBLE_DEVICES") or str(card.index))
     if card.sharers > 1:
         share_card(1 / card.sharers, os.environ)
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from accel_opt.graph import cpu
+from accel_opt.graph import cpu, residency
 from accel_opt.graph.program import Program
 from accel_opt.graph.residency import to_device, wide_types
 
@@ -20,11 +20,6 @@ from accel_opt.graph.residency import to_device, wide_types
 _ALIGNMENT = 64
 # Beside the bytes of a larger array the cost of a call is no matter, and a lasting copy would be.
 _MOST_BYTES = 2 << 20
-
-
-def pins() -> bool:
-    """Whether staged programs use pinned memory."""
-    return not cpu.in_use()
 
 
 def _over(buffer: np.ndarray) -> Any:
@@ -55,10 +50,10 @@ def _memory(kind: str) -> Any:
 
 def _lasting(like: np.ndarray) -> tuple[np.ndarray, Any]:
     """A buffer to write to, and the argument that shows its contents."""
-    if pins():
+    if residency.pins():
         with wide_types():
             array = jax.device_put(np.zeros_like(like, order="C"), _memory("pinned_host")).block_until_ready()
-        raw = (ctypes.c_char * like.nbytes).from_address(array.unsafe_buffer_pointer())
+        raw: Any = (ctypes.c_char * like.nbytes).from_address(array.unsafe_buffer_pointer())
         return np.frombuffer(raw, like.dtype).reshape(like.shape), array
     room = np.zeros(like.nbytes + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
@@ -67,7 +62,7 @@ def _lasting(like: np.ndarray) -> tuple[np.ndarray, Any]:
 
 
 def _jit(traced: Callable[..., Any], **options: Any) -> Any:
-    if not pins():
+    if not residency.pins():
         return jax.jit(traced, **options)
     device = _memory("device")
 
@@ -75,8 +70,8 @@ def _jit(traced: Callable[..., Any], **options: Any) -> Any:
         return traced(donated, kept, jax.device_put(arguments, device))
 
     through_pinned_memory.__name__ = traced.__name__
-    shardings = {"in_shardings": (device, device, None), "out_shardings": (device, _memory("pinned_host"))}
-    return jax.jit(through_pinned_memory, **shardings, **options)
+    options |= {"in_shardings": (device, device, None), "out_shardings": (device, _memory("pinned_host"))}
+    return jax.jit(through_pinned_memory, **options)
 
 
 class StagedProgram(Program):

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import accel_opt as ao
-from accel_opt.graph import T, staging
+from accel_opt.graph import T, residency
 
 pytestmark = [pytest.mark.device, pytest.mark.graphless]
 
 
 @pytest.fixture(autouse=True, params=["plain", "pinned"])
 def memory(request, monkeypatch):
-    if request.param == "pinned" and not staging.pins() and jax.__version_info__ < (0, 10):
+    if request.param == "pinned" and not residency.pins() and jax.__version_info__ < (0, 10):
         pytest.skip("this JAX has no pinned memory on CPU")
-    monkeypatch.setattr(staging, "pins", lambda: request.param == "pinned")
+    monkeypatch.setattr(residency, "pins", lambda: request.param == "pinned")
 
 
 def test_every_dtype_and_size_arrives_and_returns_whole(rng):

@@ -144,5 +144,6 @@ def test_an_interrupt_during_a_step_loses_no_state():
                 for _ in itertools.count():
                     optimizer.optimize([[1]])
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert optimizer.state_dict()["momentum/velocity/0:w"][0] > 1 > w.get_value()[0]

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import residency
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.residency import Slot, to_device
-from accel_opt.graph.staging import Passage, pins
+from accel_opt.graph.staging import Passage
 from accel_opt.optim.strategies.engine import Parts, trace_copy
 from accel_opt.optim.strategies.sync_engine import SyncEngine, accumulated, is_empty, require_weight
 from accel_opt.optim.vector import DeviceVector
@@ -48,7 +49,7 @@ class HostEngine(SyncEngine):
         self._sum.put(to_device(np.zeros(self._length, self.dtype)))
         # What the loss itself updates (batch statistics, say) waits until the step is known to be good.
         self._side_effects = [c for c in objective.computation.writes if c not in objective.computation.streams]
-        self._pins = pins()
+        self._pins = residency.pins()
         self._gradient = parts.staged(
             "gradient", self._trace_gradient, [objective.computation], writes=[self._sum], reads=[parts.vector]
         )
