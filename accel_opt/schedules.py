@@ -3,8 +3,8 @@
 Any of them, or any function of the step, serves as an optimizer's ``lr_mult``.
 """
 
-import bisect as _bisect
-import math as _math
+import bisect
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -41,7 +41,7 @@ def piecewise_constant(*, boundaries: Sequence[float], values: Sequence[float]) 
     boundaries, values = list(boundaries), list(values)
     if len(values) != len(boundaries) + 1 or boundaries != sorted(set(boundaries)):
         raise ValueError(f"Need rising boundaries and one value more than them, not {boundaries} and {values}.")
-    return lambda step: values[_bisect.bisect_right(boundaries, step)]
+    return lambda step: values[bisect.bisect_right(boundaries, step)]
 
 
 def polynomial(*, steps: float, power: float, start: float = 1.0, end: float = 0.0, begin: float = 0) -> Schedule:
@@ -74,7 +74,7 @@ def half_life(*, steps: float, start: float = 1.0, begin: float = 0) -> Schedule
 def cosine(*, steps: float, start: float = 1.0, end: float = 0.0, begin: float = 0) -> Schedule:
     """end + (start − end)·(1 + cos πp)/2."""
     progress = _progress(steps, begin)
-    return lambda step: end + (start - end) * (1 + _math.cos(_math.pi * progress(step))) / 2
+    return lambda step: end + (start - end) * (1 + math.cos(math.pi * progress(step))) / 2
 
 
 def warmup(*, steps: float, start: float = 0.0) -> Schedule:
@@ -89,4 +89,8 @@ def minimum(first: Schedule, *others: Schedule) -> Schedule:
 
 def product(first: Schedule, *others: Schedule) -> Schedule:
     """The product of several schedules."""
-    return lambda step: _math.prod(schedule(step) for schedule in (first, *others))
+    return lambda step: math.prod(schedule(step) for schedule in (first, *others))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -16,3 +16,7 @@ __all__ = [
     "recompute_grad",
     "reversible_stack",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,7 +28,7 @@ class Flow:
             if not isinstance(layer, FlowLayer | Flow):
                 raise TypeError(f"layers[{number}] must be a FlowLayer, not {type(layer).__name__}.")
             self.layers += layer.layers if isinstance(layer, Flow) else [layer]
-        self.sigma, self._save_memory = _checks.real("sigma", sigma, positive=True), save_memory
+        self._sigma, self._save_memory = _checks.real("sigma", sigma, positive=True), save_memory
 
     def get_params(self, trainable: bool = True) -> list[Variable]:
         return list(dict.fromkeys(param for layer in self.layers for param in layer.get_params()))
@@ -60,7 +60,7 @@ class Flow:
     def log_prob(self, x: Variable, *context: Any) -> Variable:
         """The log-density of each example: Σ log-dets − ½Σ(z²/σ² + log 2πσ²)."""
         z, log_det = self.forward(x, *context)
-        variance, constant = (np.asarray(v, z.dtype) for v in (self.sigma**2, math.log(2 * math.pi * self.sigma**2)))
+        variance, constant = (np.asarray(v, z.dtype) for v in (self._sigma**2, math.log(2 * math.pi * self._sigma**2)))
         return log_det - sum_per_example(z**2 / variance + constant) / 2
 
     def loss(self, x: Variable, *context: Any) -> Variable:
@@ -70,7 +70,7 @@ class Flow:
     def sample(self, shape: Sequence[Any], *context: Any, stream: Any, dtype: str = "float32") -> Variable:
         """Draw a z of ``shape``, batch axis included, from the RandomStream, and run the inverses on it."""
         noise = stream.normal(size=shape, dtype=dtype)
-        return self.inverse(noise * np.asarray(self.sigma, dtype), *context)
+        return self.inverse(noise * np.asarray(self._sigma, dtype), *context)
 
     def initialize(self, batch: Any, *context: Any) -> None:
         """Set each ``ActNorm`` so that, on these arrays, its output has mean 0 and variance 1 in every feature."""

@@ -59,7 +59,7 @@ class ActNorm(FlowLayer):
     """y = (x + shift)·exp(log_scale) for each feature. It starts as the identity; see ``Flow.initialize``."""
 
     def __init__(self, size: int, *, name: str = "act_norm") -> None:
-        self.name, self._size = name, _checks.count("size", size)
+        self._name, self._size = name, _checks.count("size", size)
         self.shift, self.log_scale = (_parameter(f"{name}.{part}", np.zeros(size)) for part in ("shift", "log_scale"))
 
     def get_params(self, trainable: bool = True) -> list[Variable]:
@@ -70,7 +70,7 @@ class ActNorm(FlowLayer):
         batch = np.asarray(batch, np.float64)
         if batch.shape[1:2] != (self._size,) or not batch.size or not np.isfinite(batch).all():
             raise ValueError(
-                f"{self.name} needs finite values of shape (batch, {self._size}, ...) to initialize from, and got "
+                f"{self._name} needs finite values of shape (batch, {self._size}, ...) to initialize from, and got "
                 f"shape {batch.shape} with {np.sum(~np.isfinite(batch))} that are not finite."
             )
         axes = (0, *range(2, batch.ndim))
@@ -165,7 +165,7 @@ class AffineCoupling(FlowLayer):
             if not hasattr(net, "get_params"):
                 raise TypeError("The net of an AffineCoupling has no get_params. List its parameters in params.")
             params = net.get_params(trainable=True)
-        self.net, self._params = net, list(params)
+        self._net, self._params = net, list(params)
 
     def get_params(self, trainable: bool = True) -> list[Variable]:
         return list(self._params)
@@ -181,7 +181,7 @@ class AffineCoupling(FlowLayer):
     def _parts(self, x: Variable, context: Sequence[Any]) -> tuple[Variable, ...]:
         first, second = x[:, : self._cut], x[:, self._cut :]
         a, b = (second, first) if self._flip else (first, second)
-        out = self.net(a, *context)
+        out = self._net(a, *context)
         return a, b, self._limit * T.tanh(out[:, : self._changed] / self._limit), out[:, self._changed :]
 
     def _join(self, a: Variable, b: Variable) -> Variable:

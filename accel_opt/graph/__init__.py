@@ -18,3 +18,7 @@ __all__ = [
     "register_lowering",
     "softmax",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,3 +6,7 @@ from accel_opt.nn.layers import Conv, Dense, Layer, NoisyDense
 from accel_opt.nn.recurrent import Gru, Lstm
 
 __all__ = ["Categorical", "Conv", "Dense", "DiagonalGaussian", "Gru", "Layer", "Lstm", "NoisyDense", "fisher_loss"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,7 +14,7 @@ from accel_opt.optim.custom_rule import CustomRule
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import Rule, make_rule
-from accel_opt.optim.statistics import Diversity, Probe, Statistics
+from accel_opt.optim.statistics import Diversity, Probe, Statistics, read_report
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
 from accel_opt.optim.update import Update
 from accel_opt.optim.vector import DeviceVector, HostVector, parameters_of
@@ -145,7 +145,7 @@ class Optimizer:
         """The norms of the latest call's steps. Needs ``statistics=True``."""
         if not self._with_statistics or self._report is None:
             raise RuntimeError("Make the optimizer with statistics=True, and take a step first.")
-        return Statistics.of(self._report, self._engine(even_if_closed=True).parts.objective.layout)
+        return read_report(self._report, self._engine(even_if_closed=True).parts.objective.layout)
 
     @functools.cached_property
     def _probe(self) -> Probe:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +29,12 @@ class Statistics:
     grad_norms: dict[str, np.ndarray]
     step_norms: dict[str, np.ndarray]
 
-    @classmethod
-    def of(cls, report: np.ndarray, layout: Layout) -> Self:
-        columns = np.moveaxis(report, -1, 0).copy()
-        grads, steps = np.split(columns[1:], 2)
-        by_key = [dict(zip(layout.keys, norms, strict=True)) for norms in (grads, steps)]
-        return cls(columns[0], np.linalg.norm(steps, axis=0), *by_key)
+
+def read_report(report: np.ndarray, layout: Layout) -> Statistics:
+    columns = np.moveaxis(report, -1, 0).copy()
+    grads, steps = np.split(columns[1:], 2)
+    by_key = [dict(zip(layout.keys, norms, strict=True)) for norms in (grads, steps)]
+    return Statistics(columns[0], np.linalg.norm(steps, axis=0), *by_key)
 
 
 @dataclasses.dataclass(frozen=True)
