@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from accel_opt.optim.strategies import Async, Sync
+from accel_opt.rl.env_ids import caseless
 from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Section, Whole
 
 # Where a run computes and what it records. A resumed run may change these.
@@ -138,7 +139,7 @@ class Config(AgentSettings):
 
     def _identity(self) -> dict[str, Any]:
         kept = {key: value for key, value in self.essence().items() if not key.startswith(CIRCUMSTANCES)}
-        kept["env.id"] = self.env.id if ":" in self.env.id else self.env.id.lower()
+        kept["env.id"] = caseless(self.env.id)
         # Single and sync take the same steps, and a run may resume on another number of ranks.
         return kept | {"strategy": "async" if self.strategy == "async" else None, "total_steps": None}
 

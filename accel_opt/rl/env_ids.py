@@ -25,3 +25,8 @@ def as_registered(env_id: str) -> str:
                 register_minatar()
     alike = [known for known in gym.registry if known.lower() == env_id.lower()]
     return alike[0] if len(alike) == 1 else env_id
+
+
+def caseless(env_id: str) -> str:
+    """The same for every spelling of an id, whether or not its package is installed. A user's module keeps its case."""
+    return env_id if ":" in env_id else env_id.lower()

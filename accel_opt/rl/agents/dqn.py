@@ -116,9 +116,9 @@ class Dqn(Agent):
             return random if max(own) < epsilon else np.where(draws[t, rows] < epsilon, random, self._act(observations))
 
         rollout = sampler.collect(policy, self.round_length)
-        columns = rollout.observations, rollout.actions, rollout.rewards, rollout.terminated, rollout.truncated
         for t in range(self.round_length):
-            self.replay.add(*[column[t] for column in columns], rollout.reached(t))  # type: ignore[call-arg]
+            ends = rollout.terminated[t], rollout.truncated[t]
+            self.replay.add(rollout.observations[t], rollout.actions[t], rollout.rewards[t], *ends, rollout.reached(t))
         if self.normalizer:
             self.normalizer.update(rollout.observations[:-1])
 
