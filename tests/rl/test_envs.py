@@ -66,6 +66,10 @@ def test_wrappers_apply_in_order():
         ({"id": "CartPole-v1", "kwargs": {"gravity": 1}}, "gravity"),
         ({"id": "CartPole-v1", "wrappers": [{"name": "Nothing"}]}, "wrapper 'Nothing'"),
         ({"id": "ALE/Pang-v5"}, "'ALE/Pang-v5'"),
+        *(({"id": f"ALE/{game}-v5"}, "no one-player version") for game in ("Combat", "Joust", "MazeCraze", "Warlords")),
+        ({"id": "ALE/Pong-v5", "kwargs": {"frameskip": 0}}, "env.kwargs.frameskip must be"),
+        ({"id": "ALE/Pong-v5", "kwargs": {"stack_num": 0}}, "env.kwargs.stack_num must be"),
+        ({"id": "ALE/Pong-v5", "kwargs": {"sticky": 1}}, "Cannot make.*sticky"),
     ],
 )
 def test_an_environment_that_cannot_be_made_is_named(settings, message):
@@ -85,6 +89,25 @@ def test_atari_clips_rewards_and_ends_episodes_with_lives_but_scores_whole_games
     assert (rollout.observations.dtype, rollout.observations.shape[2:]) == (np.uint8, (4, 84, 84))
     for t in range(1000):  # What compact replay relies on, also at the end of a life or a game.
         assert np.array_equal(rollout.reached(t)[:, :-1], rollout.observations[t, :, 1:])
+
+
+def test_ataris_time_limit_counts_frames_and_truncates_with_the_final_observation():
+    limit = {"max_num_frames_per_episode": 200, "noop_max": 0, "use_fire_reset": False}
+    rollout, games = collect(101, seeds=(1,), id="ALE/Pong-v5", kwargs=limit)
+    assert np.flatnonzero(rollout.truncated).tolist() == [49, 99] and not rollout.terminated.any()
+    assert [game.length for game in games] == [50, 50]
+    assert np.array_equal(rollout.reached(49)[:, :-1], rollout.observations[49, :, 1:])
+    assert not np.array_equal(rollout.reached(49), rollout.observations[50])
+
+
+def test_ataris_actions_are_sticky_only_on_request():
+    def seeds_matter(**kwargs):
+        rollout, _ = collect(
+            40, lambda t, *_: 2 + t % 2, seeds=(1, 2), id="ALE/Pong-v5", kwargs={"noop_max": 0} | kwargs
+        )
+        return not np.array_equal(rollout.observations[:, 0], rollout.observations[:, 1])
+
+    assert not seeds_matter() and seeds_matter(repeat_action_probability=0.25)
 
 
 def test_evaluation_plays_each_episode_once_and_cuts_off_endless_ones():

@@ -1,14 +1,16 @@
 """Atari through ale-py's C++ vector environment.
 
 Its defaults are the standard preprocessing: up to 30 no-ops and FIRE at a reset, 4 frames to a step with the last
-two max-pooled, 84 x 84 grey, stacks of 4, and 108,000 frames at most. For learning, rewards are clipped to their
-sign and a lost life ends an episode. Both happen here, so that scores are those of whole, unclipped games.
+two max-pooled, 84 x 84 grey, stacks of 4, and 108,000 frames at most. Actions are not sticky, unlike those of
+`gymnasium.make` for the same id. For learning, rewards are clipped to their sign and a lost life ends an episode.
+Both happen here, so that scores are those of whole, unclipped games.
 """
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step, nth_seed
@@ -16,33 +18,45 @@ from accel_opt.rl.settings import EnvSettings
 from sync.placement import allowed_cores
 
 _OURS = ("autoreset_mode", "batch_size", "continuous", "grayscale", "life_loss_info")
+# With a size of 0, ale-py hangs.
+_SIZES = ("frameskip", "img_height", "img_width", "stack_num")
 # Seeding loads the ROM again, which costs as much as 200 steps. So a game gets a new seed only after this many.
 _STEPS_PER_SEED = 4000
+
+
+def _rom(env_id: str) -> str:
+    from ale_py import roms
+
+    named = re.fullmatch(r"ALE/(\w+)-v5", env_id)
+    games = {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids()}
+    if not named or not (rom := games.get(named[1].lower())):
+        raise ValueError(f"Unknown Atari environment {env_id!r} (env.id). They are named like ALE/Pong-v5.")
+    # ale-py ships a few ROMs that it does not register. Loading one ends the process.
+    if not any(spec.namespace == "ALE" and spec.kwargs.get("game") == rom for spec in gym.registry.values()):
+        raise ValueError(f"ale-py has no one-player version of {env_id!r} (env.id). Choose another game.")
+    return rom
 
 
 class AtariEnvs:
     def __init__(self, settings: EnvSettings, seeds: Sequence[int], training: bool) -> None:
         try:
-            from ale_py import roms
             from ale_py.vector_env import AtariVectorEnv
         except ImportError as error:
             raise ValueError(f"The environment {settings.id!r} needs ale-py: install the extra `atari`.") from error
-        named = re.fullmatch(r"ALE/(\w+)-v5", settings.id)
-        games = {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids()}
-        if not named or named[1].lower() not in games:
-            raise ValueError(f"Unknown Atari environment {settings.id!r} (env.id). They are named like ALE/Pong-v5.")
+        rom = _rom(settings.id)
         options: dict[str, Any] = {"num_threads": min(len(seeds), len(allowed_cores()))} | settings.kwargs
         if fixed := sorted(options.keys() & _OURS):
             raise ValueError(f"env.kwargs cannot set {fixed} for Atari.")
+        for name in _SIZES:
+            if type(size := options.get(name, 1)) is not int or size < 1:
+                raise ValueError(f"env.kwargs.{name} must be an integer of at least 1 for Atari, not {size!r}.")
         self._clip = options.pop("reward_clipping", True)
         self._episodic_life = options.pop("episodic_life", True) and training
         self._seeds, self.count = seeds, len(seeds)
         self._seedings, self._ages = np.zeros(self.count, int), np.zeros(self.count, int)
         try:
-            self._env = AtariVectorEnv(
-                games[named[1].lower()], self.count, autoreset_mode="SameStep", reward_clipping=False, **options
-            )
-        except TypeError as error:
+            self._env = AtariVectorEnv(rom, self.count, autoreset_mode="SameStep", reward_clipping=False, **options)
+        except (gym.error.Error, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"Cannot make the environment {settings.id!r} (env.kwargs): {error}") from error
         shape: Any = self._env.single_observation_space.shape
         self.spaces = Spaces(shape, "uint8", 1 / 255, True, len(self._env.ale.get_action_set()), stacked=True)
