@@ -4,6 +4,7 @@ import dataclasses
 import ipaddress
 import os
 import re
+import socket
 from pathlib import Path
 from typing import Self
 
@@ -33,6 +34,23 @@ def is_local(address: str) -> bool:
         )
     except ValueError:
         return False
+
+
+def require_vacant(address: str) -> None:
+    """ZeroMQ deletes whatever is at an IPC path before it binds. Only a dead server's socket may go that way."""
+    if not address.startswith("ipc://") or not (path := Path(address[6:])).exists():
+        return
+    if not path.is_socket():
+        raise FileExistsError(f"Listening on {address} would delete the file {path}. Choose another path.")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)  # A listener whose backlog is full would keep it waiting.
+        try:
+            probe.connect(str(path))
+        except (ConnectionRefusedError, FileNotFoundError):
+            return
+        except (BlockingIOError, PermissionError):
+            pass
+    raise OSError(f"The server cannot listen on {address}: it is in use. Stop that server, or choose another path.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,9 @@ _FIRST_RETRY, _LONGEST_RETRY = 1.0, 16.0
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+# A server that restarts closes a connection within the handshake, just as one with other keys does. ZeroMQ connects
+# again after 0.1 to 0.2 s, and only so many closes are taken for a refusal.
+_MOST_CLOSES = 50
 _NOTHING = np.empty(0)
 
 
@@ -34,6 +37,7 @@ class RemoteStore(Store):
     def __init__(self, schema: Schema, address: str, *, keys: access.ClientKeys | None = None) -> None:
         self._schema, self._address, self._keys = schema, access.endpoint(address), keys
         self._fingerprint, self._timeout, self._number = wire.fingerprint(schema), timeout_seconds(), 0
+        self._closes = 0
         socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.DEALER)
         self._socket = socket
         socket.linger, socket.sndhwm, socket.rcvhwm = 0, wire.QUEUE, wire.QUEUE
@@ -63,14 +67,21 @@ class RemoteStore(Store):
                 self._poller.unregister(monitor)
                 self._socket.disable_monitor()
 
-    def _turned_away(self, event: int) -> StoreError:
+    def _handshake_failed(self, event: int) -> None:
+        """Raise, unless another try may succeed."""
+        doubt = ""
+        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
+            self._closes += 1
+            if self._closes < _MOST_CLOSES:
+                return
+            doubt = f" It closed {self._closes} connections unanswered, as a tunnel with no server behind it would too."
         if self._keys is None:
             cause = "It probably requires keys, and this worker has none. Pass a copy of its keys folder."
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             cause = "It does not know this worker's key. Put the worker's client.key in the server's keys folder."
         else:
             cause = "Probably this worker's server.key is from another server, or the server runs without keys."
-        return StoreError(f"The server at {self._address} turned this worker away. {cause}")
+        raise StoreError(f"The server at {self._address} turned this worker away. {cause}{doubt}")
 
     def _exchange(self, kind: Kind, rows: np.ndarray = _NOTHING, **fields: Any) -> tuple[Response, Any]:
         self._number += 1
@@ -86,6 +97,8 @@ class RemoteStore(Store):
                 return answer
             pause = min(2 * pause, _LONGEST_RETRY)
         cause = "Check the address, and that it is running." if kind == Kind.HELLO else "It has probably died."
+        if kind == Kind.HELLO and self._closes:
+            cause += " It closed the connection during the handshake, so check the keys too."
         raise StoreError(
             f"The server at {self._address} did not answer within {self._timeout:g} s. {cause} "
             "If it is only slow, raise ACCEL_OPT_TIMEOUT."
@@ -95,7 +108,8 @@ class RemoteStore(Store):
         while (left := deadline - stopwatch.read()) > 0:
             for socket, _ in self._poller.poll(math.ceil(1000 * min(left, LONGEST_GAP / 2))):
                 if socket is not self._socket:
-                    raise self._turned_away(recv_monitor_message(socket)["event"])
+                    self._handshake_failed(recv_monitor_message(socket)["event"])
+                    continue
                 header, *frames = socket.recv_multipart(copy=False)
                 if not frames:  # The server is trying the connection.
                     continue

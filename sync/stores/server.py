@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -92,8 +91,7 @@ class Server:
             self._gate.bind("inproc://zeromq.zap.01")
             self._poller.register(self._gate, zmq.POLLIN)
             socket.curve_server, socket.curve_secretkey = True, self._keys.secret
-        if address.startswith("ipc://") and (path := Path(address[6:])).exists() and not path.is_socket():
-            raise FileExistsError(f"Listening on {address} would delete the file {path}. Choose another path.")
+        access.require_vacant(address)
         try:
             socket.bind(address)
         except zmq.ZMQError as error:

@@ -9,6 +9,7 @@ import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from socket import AF_UNIX, create_server
 
 import numpy as np
 import pytest
@@ -82,6 +83,19 @@ def ask(socket, *frames):
     while len(reply := socket.recv_multipart()) == 1:
         pass
     return *struct.unpack_from("<4sHHQ", reply[0])[2:], reply[1]
+
+
+def listening(path):
+    listener = create_server(str(path), family=AF_UNIX)
+    listener.settimeout(30)
+    return listener
+
+
+def returns_soon(call):
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join(10)
+    return not thread.is_alive()
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ipc"])
@@ -211,7 +225,62 @@ def test_a_server_that_never_answers(raw, connect, monkeypatch):
         connect(mock.last_endpoint.decode())
 
 
-def test_only_known_keys_are_admitted(serve, connect, tmp_path):
+@pytest.mark.parametrize("with_keys", [False, True])
+def test_a_worker_outlasts_a_server_that_dies_within_the_handshake(serve, connect, with_keys, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
+    keys = create_keys(folder) if with_keys else None
+    with ThreadPoolExecutor() as pool:
+        with listening(folder / "s") as dying:
+            joining = pool.submit(connect, f"ipc://{folder}/s", keys=keys and ClientKeys.load(keys))
+            dying.accept()[0].close()
+        serve(f"ipc://{folder}/s", keys=keys and ServerKeys.load(keys))  # Over the socket's file, which has stayed.
+        assert joining.result().push(Push(ONES, 0)).applied
+
+
+def test_a_second_server_leaves_a_live_ipc_path_alone(serve, connect, tmp_path_factory):
+    first = serve(f"ipc://{tmp_path_factory.mktemp('s')}/s")
+    with pytest.raises(OSError, match="cannot listen on.*in use"):
+        serve(first.address)
+    connect(first.address)
+    assert first.summary().joined == 1
+
+
+def test_a_request_that_nobody_took_does_not_hold_up_the_exit(monkeypatch, tmp_path_factory):
+    context = zmq.Context()
+    monkeypatch.setattr(zmq.Context, "instance", lambda: context)
+    monkeypatch.setenv("ACCEL_OPT_TIMEOUT", "0.05")
+    with pytest.raises(StoreError, match="did not answer"):
+        RemoteStore(SCHEMA, f"ipc://{tmp_path_factory.mktemp('s')}/s")
+    assert returns_soon(context.term)
+
+
+def test_replies_that_nobody_takes_do_not_hold_up_a_servers_end(raw):
+    schema = dataclasses.replace(SCHEMA, length=2**21)
+    server, socket = Server(schema, add), raw()
+    socket.rcvhwm, socket.rcvbuf = 1, 2**16
+    socket.connect(server.address)
+    for number, kind in enumerate([HELLO, PULL, PULL, PULL, PULL, TALLY], 1):
+        socket.send_multipart([header(kind, number, schema=schema), b""])
+    server.serve(lambda: server.summary().tally)
+    assert returns_soon(server.close)
+
+
+def test_a_reply_that_waits_in_the_queue_is_not_changed_by_later_pushes(serve, raw):
+    schema = dataclasses.replace(SCHEMA, length=2**21)  # Far more than the kernel's buffers take.
+    server, socket, ones = serve(schema=schema), raw(), np.ones(schema.length, "<f4")
+    socket.rcvhwm, socket.rcvbuf = 1, 2**16
+    socket.connect(server.address)
+    ask(socket, header(HELLO, 1, schema=schema), b"")
+    for number, kind in enumerate([PUSH, PUSH, PULL, PUSH], 2):
+        socket.send_multipart([header(kind, number, schema=schema), ones if kind == PUSH else b""])
+    assert poll(lambda: server.summary().pushes == 3, 30)
+    replies = (frames for frames in iter(socket.recv_multipart, None) if len(frames) == 2)
+    values = [np.frombuffer(next(replies)[1], "<f4") for _ in range(4)]
+    assert [(row.min(), row.max()) for row in values] == [(1, 1), (2, 2), (2, 2), (3, 3)]
+
+
+def test_only_known_keys_are_admitted(serve, connect, tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_MOST_CLOSES", 2)
     ours, theirs = create_keys(tmp_path / "ours"), create_keys(tmp_path / "theirs")
     server, good, foreign = serve(keys=ServerKeys.load(ours)), ClientKeys.load(ours), ClientKeys.load(theirs)
     for keys, cause in [
