@@ -72,8 +72,9 @@ end("done", 0)
 """
 # Slurm's commands, which log their arguments. The queue is a file.
 SLURM = {
-    "sbatch": 'test -e refuse && { echo "Invalid partition" >&2; exit 1; }; cat "$1" >>scripts; echo Submitted job 77',
-    "squeue": "cat queue",
+    "sbatch": """test -e refuse && { echo "Invalid partition" >&2; exit 1; }
+        for word; do echo "$word"; done >arguments; env >variables; cat "$word" >>scripts; echo Submitted job 77""",
+    "squeue": 'test -n "$SQUEUE_PARTITION" || cat queue',
     "scontrol": 'echo "$@" >>scontrol',
     "srun": "exit 1",
 }
@@ -90,6 +91,7 @@ def workplace(tmp_path, monkeypatch):
         Path("bin", name).write_text(f"#!/bin/sh\n{code}\n")
         Path("bin", name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("SQUEUE_PARTITION", "one without our jobs")
 
 
 def write(acts, more=""):
@@ -295,6 +297,19 @@ def test_slurm_gets_an_array_without_pickles_or_values_and_never_gets_a_trial_tw
     assert "Submitted 1 " in result.output and "scancel 77" in result.output
     batches = sorted((json.loads(file.read_text()) for file in Path("out/slurm").glob("*.json")), key=len)
     assert batches[0] == batches[1][:1]
+
+
+def test_a_sweeps_options_win_over_inherited_variables_and_the_sites_account_stays(monkeypatch):
+    pytest.importorskip("submitit")
+    for name in ("JOB_NAME", "PARTITION", "EXPORT", "WAIT", "CLUSTERS", "ACCOUNT"):
+        monkeypatch.setenv(f"SBATCH_{name}", "inherited")
+    write("a", "slurm: {options: {partition: a b}}")
+    submit(monkeypatch)
+    [batch] = Path("out/slurm").glob("*.json")
+    arguments, variables = (set(Path(name).read_text().splitlines()) for name in ("arguments", "variables"))
+    assert {f"--job-name={batch.stem}", "--partition=a b", "--export=ALL"} <= arguments
+    assert "SBATCH_ACCOUNT=inherited" in variables
+    assert not {"SBATCH_WAIT=inherited", "SBATCH_CLUSTERS=inherited"} & variables
 
 
 def test_slurms_refusal_and_a_job_that_vanishes_are_reported(monkeypatch):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from accel_opt.experiment.config import ConfigError
@@ -19,6 +20,7 @@ from accel_opt.experiment.files import write_atomically
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
 from accel_opt.experiment.sweep.plan import Plan, Trial
+from accel_opt.experiment.sweep.slurm_job import unfiltered
 
 # Slurm's default MaxArraySize is 1,001.
 _LONGEST_ARRAY = 1000
@@ -37,6 +39,14 @@ def check_cluster(folder: SweepFolder) -> None:
     path = str(folder.path.absolute())
     if not path.isprintable() or set(path) & set("%\\"):
         raise ConfigError(f"Slurm would misread the path {path!r}. Choose an --out without %, \\ or line breaks.")
+
+
+def _sbatch(script: Path) -> list[str]:
+    """SBATCH_* variables override a script's options, such as the name by which its jobs are found. Arguments win."""
+    directives = [line for line in script.read_text().splitlines() if line.startswith("#SBATCH ")]
+    options = [option for line in directives for option in shlex.split(line)[1:]]
+    # No option undoes these two: sbatch would wait for the jobs, or send them where squeue does not look.
+    return ["env", "-u", "SBATCH_WAIT", "-u", "SBATCH_CLUSTERS", "sbatch", *options, str(script)]
 
 
 class SlurmRunner:
@@ -113,8 +123,9 @@ class SlurmRunner:
             self._folder.trial(trial.id).forget_failure()
 
         settings = self._plan.settings.slurm
-        options: dict[str, Any] = {"requeue": True, "signal": f"B:USR1@{settings.save_seconds}"} | settings.options
-        executor = submitit.SlurmExecutor(self._batches)
+        options: dict[str, Any] = {"export": "ALL", "requeue": True, "signal": f"B:USR1@{settings.save_seconds}"}
+        executor: Any = submitit.SlurmExecutor(self._batches)
+        executor._make_submission_command = _sbatch
         executor.update_parameters(
             job_name=name,
             time=settings.minutes,
@@ -125,7 +136,7 @@ class SlurmRunner:
             stderr_to_stdout=True,
             use_srun=False,
             wckey=None,
-            additional_parameters=options,
+            additional_parameters=options | settings.options,
         )
         executor.parameters["map_count"] = len(trials)
         # With exec, the signal for the batch shell reaches the process that knows what to do with it.
@@ -145,7 +156,9 @@ class SlurmRunner:
         command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%F %K %T %j"]
         try:
             # In its own session, Ctrl-C does not make it look as if Slurm had failed.
-            reply = subprocess.run(command, capture_output=True, errors="replace", timeout=120, start_new_session=True)
+            reply = subprocess.run(
+                command, capture_output=True, errors="replace", timeout=120, start_new_session=True, env=unfiltered()
+            )
         except subprocess.TimeoutExpired:
             raise ConfigError("squeue gave no answer in two minutes.") from None
         if reply.returncode:

@@ -45,7 +45,13 @@ def main(batch: Path) -> int:
 def _left_to_us(job: str) -> bool:
     """Slurm itself queues a preempted job again, and a cancelled one must stay so. Both have stopped running."""
     command = ["squeue", "--noheader", "--all", "--format=%A %T", f"--jobs={job}"]
-    return f"{job} RUNNING" in subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    reply = subprocess.run(command, capture_output=True, text=True, env=unfiltered())
+    return f"{job} RUNNING" in reply.stdout.splitlines()
+
+
+def unfiltered() -> dict[str, str]:
+    """The environment for squeue. SQUEUE_STATES, SQUEUE_PARTITION and their like would hide jobs from it."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
 
 
 if __name__ == "__main__":
