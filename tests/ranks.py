@@ -3,17 +3,16 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
-from sync.launcher import outside_the_job
+from sync.launcher import outside_the_job, which_mpirun
 
 ROOT = Path(__file__).parent.parent
-MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+MPIRUN = which_mpirun()
 
 # Open MPI has to be told to start more ranks than there are cores, to leave them unpinned, and to obey root.
 if "OMPI_COMM_WORLD_SIZE" not in os.environ:

@@ -8,36 +8,12 @@ import time
 from pathlib import Path
 from typing import IO
 
+from accel_opt._atomic import clear_partials, flush_to_disk, write_atomically
 from sync.waiting import Stopwatch, start_up_seconds
 
+__all__ = ["Heartbeat", "Pulse", "clear_partials", "flush_to_disk", "is_locked", "try_lock", "write_atomically"]
+
 _BEAT_SECONDS = 1.0
-
-
-def flush_to_disk(path: Path) -> None:
-    """Of a file, or of a folder's list of names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():  # Not every file system can.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Whatever happens, ``path`` is either as it was or complete."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(data)
-        flush_to_disk(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def clear_partials(folder: Path) -> None:
-    """Those that a kill during ``write_atomically`` has left."""
-    for partial in folder.glob(".*.[0-9]*.partial"):
-        partial.unlink(missing_ok=True)
 
 
 def try_lock(path: Path) -> IO[bytes] | None:

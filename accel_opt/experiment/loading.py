@@ -34,15 +34,16 @@ def shipped(*subfolders: str) -> dict[str, Any]:
     return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
 
 
-def find(source: str | Path, beside: Path | None = None) -> Any:
-    """The file at a path, which is relative to the folder ``beside``; or else the shipped config of that name."""
+def find(source: str | Path, beside: Path | None = None, *, sweep: bool = False) -> Any:
+    """The file at a path, which is relative to the folder ``beside``; or else the shipped one of that name."""
+    kind, named = ("sweep", shipped("sweeps")) if sweep else ("config", shipped())
     try:
         path = (beside or Path()) / Path(source).expanduser()
-        file = path if path.is_file() else shipped().get(str(source).lower().removesuffix(".yaml"))
+        file = path if path.is_file() else named.get(str(source).lower().removesuffix(".yaml"))
     except (OSError, RuntimeError, ValueError) as error:  # Too long, forbidden, or in the home of an unknown user.
         raise ConfigError(f"Cannot look for {str(source)!r:.200}: {getattr(error, 'strerror', error)}") from None
     if file is None:
-        raise ConfigError(f"There is no file {path}. {_checks.unknown('config', str(source), shipped())}")
+        raise ConfigError(f"There is no file {path}. {_checks.unknown(kind, str(source), named)}")
     return file
 
 

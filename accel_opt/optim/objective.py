@@ -33,6 +33,14 @@ def summed_loss(losses: Any) -> Variable:
     return sum(others, first)
 
 
+def rows_of(arrays: Sequence[Any]) -> int:
+    """The length of the first array that has one."""
+    for array in arrays:
+        if getattr(array, "ndim", 0):
+            return len(array)
+    return 1
+
+
 class Objective:
     """``outputs`` starts with the loss. With ``scale_conv``, conv layers' gradients are divided by √2.
 

@@ -11,7 +11,7 @@ from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable
 from accel_opt.optim import state_dict, strategies
 from accel_opt.optim.custom_rule import CustomRule
-from accel_opt.optim.objective import Objective
+from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import Rule, make_rule
 from accel_opt.optim.statistics import Diversity, Probe, Statistics, read_report
@@ -75,6 +75,10 @@ class Optimizer:
         self._with_statistics = statistics
         self._report: np.ndarray | None = None
 
+    def _require_uninitialized(self) -> None:
+        if self._started or self._closed:
+            raise RuntimeError("An optimizer is initialized once. Make another for another loss.")
+
     def _initialize(
         self,
         inputs: Sequence[Variable],
@@ -84,8 +88,7 @@ class Optimizer:
         lr_mult: Any,
         scale_conv: bool = False,
     ) -> None:
-        if self._started or self._closed:
-            raise RuntimeError("An optimizer is initialized once. Make another for another loss.")
+        self._require_uninitialized()
         self._world.device  # noqa: B018  (selects this rank's device before anything lands on one)
         parameters = parameters_of(target)
         self._progress.multiply_by(lr_mult)
@@ -112,22 +115,32 @@ class Optimizer:
             raise TypeError(f"arrays must be a list with one array for each input, not {type(arrays).__name__}.")
         return self._engine().parts.objective.computation.feed(arrays, stacked=stacked)
 
-    def _step(self, arrays: Any, weight: float | None) -> list[Any]:
-        arrays, engine = self._feed(arrays), self._engine()
+    def _batch(self, arrays: Any, weight: float | None) -> tuple[list[Any], float]:
+        """One step's arrays, checked, and their weight."""
+        arrays = self._feed(arrays)
         rows = rows_of(arrays)
         weight = rows if weight is None else _checks.real("weight", weight)
         if rows:
-            engine.parts.objective.check(arrays)
-        return self._keep_report(engine.step(arrays, weight if rows else 0))
+            self._engine().parts.objective.check(arrays)
+        return arrays, weight if rows else 0
+
+    def _step(self, arrays: Any, weight: float | None) -> list[Any]:
+        arrays, weight = self._batch(arrays, weight)
+        return self._keep_report(self._engine().step(arrays, weight))
+
+    def _count_steps(self, stacked: list[Any]) -> int:
+        """The length of the first axis, on which the arrays and the ranks must agree."""
+        lengths = {len(array) for array in stacked if getattr(array, "ndim", 0)}
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}.")
+        (count,) = lengths
+        self._engine().agree(count, "the number of steps")
+        return count
 
     def _step_many(self, arrays: Any, weight: float | None) -> list[np.ndarray]:
         arrays = self._feed(arrays, stacked=True)
-        lengths = {len(array) for array in arrays if getattr(array, "ndim", 0)}
-        if len(lengths) != 1 or 0 in lengths:
-            raise ValueError(f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}.")
+        picks = np.arange(self._count_steps(arrays), dtype=np.int32)
         rows = next((array.shape[1] for array in arrays if getattr(array, "ndim", 0) > 1), 1)
-        picks = np.arange(lengths.pop(), dtype=np.int32)
-        self._engine().agree(len(picks), "the number of steps")
         weight = rows if weight is None else _checks.real("weight", weight)
         return self._steps(arrays, picks, np.full(len(picks), weight))
 
@@ -136,7 +149,7 @@ class Optimizer:
         engine.parts.objective.check(arrays, picks)
         return self._keep_report(engine.steps(arrays, weights, picks))
 
-    def _keep_report(self, results: list[np.ndarray]) -> list[np.ndarray]:
+    def _keep_report(self, results: list[np.ndarray]) -> list[Any]:
         """The results, with the gradient's norm in place of the whole report."""
         self._report = results[-1]
         return [*results[:-1], self._report[..., 0].copy()]
@@ -238,11 +251,3 @@ class Optimizer:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close(orderly=kind is None)
-
-
-def rows_of(arrays: Sequence[Any]) -> int:
-    """The length of the first array that has one."""
-    for array in arrays:
-        if getattr(array, "ndim", 0):
-            return len(array)
-    return 1

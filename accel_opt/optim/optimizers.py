@@ -10,8 +10,8 @@ from accel_opt import _checks
 from accel_opt.graph import compile_function
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable, is_variable, require_variable
-from accel_opt.optim.objective import scalar_loss, summed_loss
-from accel_opt.optim.optimizer import Optimizer, rows_of
+from accel_opt.optim.objective import rows_of, scalar_loss, summed_loss
+from accel_opt.optim.optimizer import Optimizer
 
 
 class DqnOptimizer(Optimizer):

@@ -4,7 +4,6 @@ Format 1 has one tensor per parameter, and the version under ``accel_opt.paramet
 """
 
 import os
-import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from accel_opt._atomic import write_atomically
 from accel_opt.graph.library import Variable, is_shared, is_stream, is_variable
 from accel_opt.graph.residency import Cell
 
@@ -29,15 +29,7 @@ def save_parameters(path: str | os.PathLike[str], target: Any) -> None:
     tensors = {name: np.array(variable.get_value(), order="C") for name, variable in _by_name(target).items()}
     data, path = safetensors.numpy.save(tensors, {_FORMAT_KEY: str(FORMAT)}), Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, data)
 
 
 def load_parameters(path: str | os.PathLike[str], target: Any, *, allow_missing: bool = False) -> list[str]:

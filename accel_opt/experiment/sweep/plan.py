@@ -11,7 +11,6 @@ from typing import Any
 
 import pydantic
 
-from accel_opt import _checks
 from accel_opt.experiment import loading, yaml_reader
 from accel_opt.experiment.config import CIRCUMSTANCES, Config, ConfigError
 from accel_opt.experiment.sweep import labels, preflight
@@ -55,9 +54,7 @@ def shipped() -> dict[str, Any]:
 
 def load_plan(source: str | Path) -> Plan:
     """``source`` is a path or a shipped sweep's name. Raises ConfigError unless every trial is valid."""
-    file = Path(source) if Path(source).is_file() else shipped().get(str(source).lower().removesuffix(".yaml"))
-    if file is None:
-        raise ConfigError(f"There is no file {source}. {_checks.unknown('sweep', str(source), shipped())}")
+    file = loading.find(source, sweep=True)
     try:
         settings = _read(file, str(source))
         bases = {base: _read_base(base, file, str(source)) for base in settings.base}

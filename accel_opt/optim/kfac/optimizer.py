@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from accel_opt import _checks
 from accel_opt.graph.computation import Pairs, as_mapping, check_inputs
 from accel_opt.graph.library import Variable
 from accel_opt.graph.rewrite import stabilize_log_softmax
@@ -17,7 +16,6 @@ from accel_opt.optim.kfac.rule import kfac_updates
 from accel_opt.optim.kfac.sites import Sites
 from accel_opt.optim.kfac.state import State
 from accel_opt.optim.objective import scalar_loss
-from accel_opt.optim.optimizer import rows_of
 from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.strategies import Single, Sync
 from accel_opt.optim.strategies.engine import Strategy
@@ -99,8 +97,7 @@ class KfacOptimizer(A2cOptimizer):
             layers: A ``KfacLayer``, or any object with ``W`` and ``b``, for each dense or conv layer to
                 precondition. Other parameters take the plain gradient.
         """
-        if self._started or self._closed:
-            raise RuntimeError("An optimizer is initialized once. Make another for another loss.")
+        self._require_uninitialized()
         inputs, parameters, givens = check_inputs(inputs), parameters_of(target), as_mapping(givens, "givens")
         # This rebuilds part of the graph, so it comes before the layers are looked for.
         (fisher_loss,) = stabilize_log_softmax([scalar_loss(fisher_loss, "fisher_loss")])
@@ -113,16 +110,12 @@ class KfacOptimizer(A2cOptimizer):
 
     def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.floating, np.floating]:
         """Update the factors and take a step. Returns this rank's loss from before it, and the gradient's norm."""
-        fed, before = self._feed(arrays), self.steps
-        rows = rows_of(fed)
-        share = rows if weight is None else _checks.real("weight", weight)
-        if rows:
-            self._engine().parts.objective.check(fed)
+        (fed, share), before = self._batch(arrays, weight), self.steps
         # Recent GPUs would multiply in TF32, whose error the small eigenvalues magnify.
         with jax.default_matmul_precision("highest"):
             try:
-                self._curvature.observe(arrays, share if rows else 0)
-                results = super().optimize(arrays, weight)
+                self._curvature.observe(arrays, share)
+                loss, norm = self._keep_report(self._engine().step(fed, share))
             finally:
                 self._curvature.settle(keep=self.steps > before)  # A step that is dropped changes nothing.
         if isinstance(self._strategy, Sync) and self._world.size > 1 and self._world.device.platform != "cpu":
@@ -130,17 +123,12 @@ class KfacOptimizer(A2cOptimizer):
             vector = self._engine().parts.vector
             vector.assign(self._world.broadcast(vector.peek(), name="K-FAC's step"))
         self._curvature.complain()
-        return results
+        return loss[()], norm[()]
 
     def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Take a step for each index of the arrays' extra first axis, and stack the results."""
-        lengths = {len(array) for array in self._feed(arrays, stacked=True) if getattr(array, "ndim", 0)}
-        if len(lengths) != 1 or 0 in lengths:
-            raise ValueError(f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}.")
-        (count,) = lengths
-        self._engine().agree(count, "the number of steps")
         results, reports = [], []
-        for step in range(count):
+        for step in range(self._count_steps(self._feed(arrays, stacked=True))):
             results.append(self.optimize([array[step] if np.ndim(array) else array for array in arrays], weight))
             reports.append(self._report)
         self._report = np.array(reports)

@@ -9,6 +9,7 @@ import numpy as np
 
 from accel_opt.graph.residency import Slot, to_device
 from accel_opt.optim import state_dict
+from accel_opt.optim.objective import rows_of
 from accel_opt.optim.rules import State
 from accel_opt.optim.strategies.engine import Engine, Parts, copy_from_rank_0
 from accel_opt.optim.strategies.replicas import ReplicaCheck
@@ -26,10 +27,7 @@ def accumulated(earlier: Any, earlier_weight: Any, g: Any, weight: Any) -> Any:
 
 
 def is_empty(arrays: Sequence[Any]) -> bool:
-    for array in arrays:
-        if getattr(array, "ndim", 0):
-            return not len(array)
-    return False
+    return not rows_of(arrays)
 
 
 def require_weight(total: float) -> None:
