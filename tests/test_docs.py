@@ -1,27 +1,118 @@
+"""The manual is true to the code. The tutorial's files need each other, and test_tutorial.py runs those."""
+
 import re
+import shlex
 
 import pytest
 
+from accel_opt.cli import main
 from accel_opt.experiment import reference
+from accel_opt.experiment.loading import load_config
+from accel_opt.experiment.sweep.plan import load_plan
+from tests import surface
 from tests.ranks import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+ON_BOTH_LIBRARIES = ("README", "optimizers", "compiler", "agents", "backprop")
+
+graphless = pytest.mark.graphless
 
 
-@pytest.mark.parametrize("name", ["optimizers", "compiler", "agents", "backprop"])
-def test_the_code_runs(name):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+def blocks(page, language):
+    return [code for tag, code in BLOCK.findall(PAGES[page]) if tag == language and page.stem != "tutorial"]
 
 
-@pytest.mark.graphless
-def test_links_lead_to_files():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
-    assert links
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", PAGES[page]), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.graphless
+def links(page):
+    for link in re.findall(r"\]\(([^):]+)\)", BLOCK.sub("", PAGES[page])):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@graphless
+def test_no_block_escapes_these_tests_by_its_language():
+    assert {tag for text in PAGES.values() for tag, _ in BLOCK.findall(text)} == {"python", "sh", "text", "yaml"}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=() if page.stem in ON_BOTH_LIBRARIES else graphless)
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
+def test_the_code_runs(page):
+    exec("\n".join(blocks(page, "python")), {})
+
+
+@graphless
+def test_the_configs_and_sweeps_are_valid(tmp_path):
+    examples = [text for page in PAGES for text in blocks(page, "yaml")]
+    assert examples
+    for text in examples:
+        (tmp_path / "example.yaml").write_text(text)
+        (load_plan if text.startswith("base:") else load_config)(tmp_path / "example.yaml")
+
+
+@graphless
+def test_the_commands_are_valid():
+    lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+    commands = [shlex.split(found[1], comments=True) for line in lines if (found := re.search("accel-opt (.*)", line))]
+    assert commands
+    for name, *words in commands:
+        given = main.commands[name].make_context(name, words).params
+        if "config" in given:
+            load_config(given["config"], given["overrides"])
+        if "sweep" in given:
+            load_plan(given["sweep"])
+
+
+@graphless
+def test_links_lead_to_files_and_headings():
+    found = [(page.name, *link) for page in PAGES for link in links(page)]
+    assert any(anchor for _, _, anchor in found)
+    assert [(name, file) for name, file, _ in found if not file.exists()] == []
+    assert [(name, file, anchor) for name, file, anchor in found if anchor and anchor not in anchors(file)] == []
+
+
+@graphless
+def test_the_paths_that_are_named_exist():
+    pattern = r"(?<![\w/])(?:accel_opt|benchmarks|docs|examples|scripts|tests)/[\w./-]*\w"
+    paths = set(re.findall(pattern, "".join(PAGES.values())))
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@graphless
+def test_the_readmes_table_has_every_page():
+    rows = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[ROOT / "README.md"], re.MULTILINE)
+    assert sorted(ROOT / row for row in rows) == sorted(PAGES.keys() - {ROOT / "README.md"})
+
+
+@graphless
+def test_every_public_name_is_described():
+    manual = "".join(text for page, text in PAGES.items() if page.stem != "api")
+    words = set(re.findall(r"\w+", manual))
+    assert [name for names in surface.MODULES.values() for name in names if name not in words] == []
+
+
+@graphless
+def test_the_architecture_names_the_modules_that_there_are():
+    _, *sections = PAGES[ROOT / "docs/architecture.md"].split("\n## ")
+    assert sections
+    for section in sections:
+        package, *named = re.findall(r"`([\w/]+(?:/|\.py))`", section)
+        modules = [path.name for path in (ROOT / package).glob("[!_]*.py")]
+        packages = [f"{path.parent.name}/" for path in (ROOT / package).glob("*/__init__.py")]
+        assert sorted(named) == sorted(modules + packages)
+
+
+@graphless
 def test_the_page_of_config_keys_is_current():
-    assert (ROOT / "docs/config.md").read_text() == reference.page() + "\n"
+    assert PAGES[ROOT / "docs/config.md"] == reference.page() + "\n"

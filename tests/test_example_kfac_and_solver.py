@@ -23,10 +23,3 @@ def test_the_kfac_example_learns(capsys, monkeypatch):
 def test_the_solver_example_gets_its_first_fit_back(capsys, monkeypatch):
     sine, cosine, again = numbers_printed_by("solver.py", r"error (\S+)", capsys, monkeypatch)
     assert again == sine and max(sine, cosine) < 0.01  # A constant has an error of 0.5.
-
-
-@pytest.mark.parametrize("name", ["kfac", "solver"])
-def test_the_code_in_the_docs_runs(name):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

@@ -10,7 +10,7 @@ from accel_opt.rl.settings import Section
 
 _INTRODUCTION = """# Config keys
 
-Counts are global, over all ranks, and "steps" are environment steps. [runs.md](runs.md) explains files and
+Counts are global, over all ranks, and "steps" are environment steps. [Runs](runs.md#config-files) explains files and
 overrides. This page is generated from the schema."""
 
 
