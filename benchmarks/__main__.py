@@ -34,6 +34,8 @@ class Row:
     peer: str
     theirs: list[float]
     target: float
+    #: Each activity's share of our time in a training run.
+    profile: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def figures(self) -> dict:
         low, ratio, high = np.percentile(np.divide(self.theirs, self.ours), [25, 50, 75])
@@ -50,6 +52,7 @@ class Row:
             f"{self.peer} {times[2]}",
             ratio,
             f"{self.target:g}" + " missed" * (not f["met"]),
+            ", ".join(f"{activity} {share:.0%}" for activity, share in self.profile.items()),
         ]
         return f"| {' | '.join(cells)} |"
 
@@ -76,6 +79,7 @@ def training(options: argparse.Namespace) -> Iterator[Row]:
         work = WORKLOADS[name]
         pythons = {"ours": sys.executable} | dict.fromkeys(work.peers, options.peers)
         times: dict[str, list[float]] = {contender: [] for contender in pythons}
+        spent = dict.fromkeys(("environment", "inference", "gradient", "other"), 0.0)
         for _ in range(options.turns):
             turn = {
                 who: result_of([python, "-m", "benchmarks.workloads", who, name, options.device])
@@ -85,8 +89,10 @@ def training(options: argparse.Namespace) -> Iterator[Row]:
                 sys.exit(f"The contenders did unequal work on {name}: {turn}")
             for contender, result in turn.items():
                 times[contender].append(result["seconds"] / result["steps"] * 1e6)
+            spent = {activity: seconds + turn["ours"][activity] for activity, seconds in spent.items()}
         times["device mode"] = times.pop("ours")
-        yield against(f"Training, {name}", times, "best", TRAINING[name])
+        profile = {activity: seconds / sum(spent.values()) for activity, seconds in spent.items()}
+        yield dataclasses.replace(against(f"Training, {name}", times, "best", TRAINING[name]), profile=profile)
 
 
 def main() -> None:
@@ -104,7 +110,7 @@ def main() -> None:
     versions += "print(json.dumps([lib.__name__, lib.__version__, jax.__version__]))"
     library, version, jax = result_of([sys.executable, "-c", versions])
     print(f"\n{library} {version}, JAX {jax}. Microseconds per step, and ratios with their quartiles.\n")
-    print("| Work | Ours | Host mode | Peer | Ratio | Target |\n|---|---|---|---|---|---|")
+    print("| Work | Ours | Host mode | Peer | Ratio | Target | Our time |\n|---|---|---|---|---|---|---|")
     results: dict = {"format": 1, "library": f"{library} {version}", "jax": jax, "rows": []}
     for part in (steps, training):
         for row in part(options) if part.__name__ in options.only else ():

@@ -1,7 +1,8 @@
 """Whole training runs, with the same settings for accel-opt, Stable-Baselines3 and SBX.
 
 `python -m benchmarks.workloads CONTENDER WORKLOAD [gpu]` trains one, and prints the steps, updates and seconds after
-the warm-up as JSON. The peers have an environment of their own, so nothing of ours is imported until it is needed.
+the warm-up as JSON, and ours also by activity. The peers have an environment of their own, so nothing of ours is
+imported until it is needed.
 """
 
 import dataclasses
@@ -55,13 +56,14 @@ WORKLOADS = {
 RATES = {"ppo": 3e-4, "a2c": 7e-4, "dqn": 1e-4}
 EPSILON = 0.05
 
-#: (seconds, steps, updates) at the end of each round.
-Marks = list[tuple[float, int, int]]
+#: Running totals at the end of each round: seconds, steps, updates and, for us, the seconds of each activity.
+Marks = list[dict[str, float]]
 
 
 def ours(work: Workload) -> Marks:
     from accel_opt.experiment.config import Config
     from accel_opt.experiment.training import Run
+    from sync import timing
 
     is_dqn = work.agent == "dqn"
     config = Config.model_validate(
@@ -83,9 +85,14 @@ def ours(work: Workload) -> Marks:
         }
     )
     marks: Marks = []
+
+    def mark(row: dict[str, Any]) -> None:
+        marks.append(
+            {"seconds": time.perf_counter(), "steps": row["steps"], "updates": row["updates"]} | timing.totals()
+        )
+
     with tempfile.TemporaryDirectory() as out:
-        run = Run(config, "benchmark", Path(out))
-        run.train(lambda row: marks.append((time.perf_counter(), row["steps"], row["updates"])))
+        Run(config, "benchmark", Path(out)).train(mark)
     return marks
 
 
@@ -113,7 +120,7 @@ def peer(package: str, work: Workload) -> Marks:
     marks = []
     for steps in (work.warm_up, work.timed):
         model.learn(steps, reset_num_timesteps=False, log_interval=None)
-        marks.append((time.perf_counter(), model.num_timesteps, model._n_updates * each))
+        marks.append({"seconds": time.perf_counter(), "steps": model.num_timesteps, "updates": model._n_updates * each})
     return marks
 
 
@@ -141,8 +148,7 @@ def main(contender: str, name: str, device: str = "cpu") -> None:
         work = dataclasses.replace(work, device=device, cores=8, timed=4 * work.timed)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-work.cores :])
     marks = ours(work) if contender == "ours" else peer({"sb3": "stable_baselines3"}.get(contender, contender), work)
-    seconds, steps, updates = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
-    print(json.dumps({"seconds": seconds, "steps": steps, "updates": updates}))
+    print(json.dumps({name: marks[-1][name] - first for name, first in marks[0].items()}))
 
 
 if __name__ == "__main__":
