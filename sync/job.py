@@ -1,5 +1,6 @@
 """The ranks of this job, and the small collectives by which they agree on things."""
 
+import atexit
 import functools
 import json
 import socket
@@ -14,6 +15,8 @@ from sync.waiting import RankError, Watch
 
 # Every message opens with a frame of this size, so ranks that are in different operations find out.
 _FRAME = 256
+# Before MPI 4, as in Open MPI 4 and 5, a count must be below 2**31.
+_LARGEST_PIECE = 2**30
 
 
 class World:
@@ -126,8 +129,10 @@ class World:
         array = np.array(array, order="C")
         self.require_same(f"{array.dtype}{array.shape}", name=name)
         if self.size > 1:
+            data = array.reshape(-1).view(np.uint8)
             with Activity("communication"):
-                self._watch.collective(self._comm.Ibcast(array.reshape(-1).view(np.uint8)), name)
+                for start in range(0, len(data), _LARGEST_PIECE):
+                    self._watch.collective(self._comm.Ibcast(data[start : start + _LARGEST_PIECE]), name)
         return array
 
     def _stack(self, array: Any, *, name: str) -> np.ndarray:
@@ -166,7 +171,7 @@ def world() -> World:
 def _start_mpi() -> Any:
     variable, copies = launcher.announced_size() or ("PMIX_RANK", None)
     try:
-        from mpi4py import MPI
+        from mpi4py import MPI, rc
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
             f"A launcher started this process ({variable} is set), but mpi4py finds no MPI library. "
@@ -174,10 +179,19 @@ def _start_mpi() -> Any:
         ) from error
     if not MPI.Is_initialized():
         MPI.Init_thread()
+        if rc.finalize is None:  # Then mpi4py ends MPI only if it started it. This runs after our later exit hooks.
+            atexit.register(lambda: None if MPI.Is_finalized() else MPI.Finalize())
     if MPI.COMM_WORLD.size == 1 and copies and copies > 1:
         raise RuntimeError(
             f"The launcher started {copies} copies ({variable}={copies}), but MPI sees a job of size 1, so each "
             f"would train alone. Use the mpirun that belongs to {MPI.get_vendor()[0]}, the library that mpi4py "
             "loaded; with srun, pass the --mpi option for it (pmi2 or pmix)."
+        )
+    # XLA's threads run a channel's ops, and a watchdog calls MPI while the main thread is in XLA.
+    if MPI.COMM_WORLD.size > 1 and MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        raise RuntimeError(
+            "MPI was started for one thread only, and accel-opt calls it from several in turn. Set "
+            "mpi4py.rc.thread_level to 'serialized' or 'multiple' and leave mpi4py.rc.threads on, or use an MPI "
+            "library that was built with threads."
         )
     return MPI

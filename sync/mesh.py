@@ -1,9 +1,8 @@
 """Joins the ranks' JAX back ends into one, so that compiled code can hold collectives. MPI introduces them."""
 
-import contextlib
-import functools
 import importlib.util
 import os
+import pkgutil
 import signal
 import socket
 import threading
@@ -14,6 +13,15 @@ if TYPE_CHECKING:
     from sync.job import World
 
 _TOO_LATE = "JAX had started before the ranks could join"
+# What JAX has no public way for: to tell whether it has started, and to keep gloo on loopback.
+_INTERNALS = (
+    "jax._src.xla_bridge:backends_are_initialized",
+    "jax._src.xla_bridge:make_cpu_client",
+    "jax._src.xla_bridge:register_backend_factory",
+    "jax._src.distributed:global_state.client",
+    "jax._src.lib:_jax.make_gloo_tcp_collectives",
+)
+_WITHOUT = "Install JAX 0.12 or older, or go through the host with ACCEL_OPT_MESH=0 and transport='host'."
 
 
 def obstacle(ranks: Sequence[Mapping[str, Any]]) -> str | None:
@@ -27,6 +35,8 @@ def obstacle(ranks: Sequence[Mapping[str, Any]]) -> str | None:
         return "a rank has no GPU"
     if "1" not in settings and any(rank["sharers"] > 1 for rank in ranks):
         return "ranks share a GPU"
+    if lack := next((rank["lack"] for rank in ranks if rank["lack"]), None):
+        return lack
     return _TOO_LATE if any(rank["started"] for rank in ranks) else None
 
 
@@ -35,9 +45,8 @@ def start_if_suited(world: "World") -> str | None:
     mine = {
         "setting": os.environ.get("ACCEL_OPT_MESH", ""),
         "sharers": world._card.sharers if world._card and _can_use_gpus() else 0,
-        "started": _has_started(),
     }
-    reason = obstacle(world.gather(mine, name="the choice of a mesh"))
+    reason = obstacle(world.gather(mine | _state_of_jax(), name="the choice of a mesh"))
     if reason is None:
         start(world)
     return reason
@@ -49,10 +58,14 @@ def _can_use_gpus() -> bool:
     return jax.config.values["jax_platforms"] != "cpu" and importlib.util.find_spec("jax_plugins") is not None
 
 
-def _has_started() -> bool:
-    from jax._src import xla_bridge
-
-    return xla_bridge.backends_are_initialized()
+def _state_of_jax() -> dict[str, Any]:
+    """What this JAX lacks for a mesh, if anything, and else whether it has started."""
+    for name in _INTERNALS:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            return {"lack": f"this JAX has no {name.replace(':', '.')}", "started": None}
+    return {"lack": None, "started": pkgutil.resolve_name(_INTERNALS[0])()}
 
 
 def start(world: "World") -> None:
@@ -61,7 +74,10 @@ def start(world: "World") -> None:
 
     from sync.stores.membership import meeting_point
 
-    hosts, started = zip(*world.gather([socket.gethostname(), _has_started()], name="start_mesh()"), strict=True)
+    ranks = world.gather({"host": socket.gethostname()} | _state_of_jax(), name="start_mesh()")
+    hosts, lacks, started = ([rank[key] for rank in ranks] for key in ("host", "lack", "started"))
+    if lack := next(filter(None, lacks), None):
+        raise RuntimeError(f"XLA's collectives cannot be used: {lack}. {_WITHOUT}")
     if any(started):
         raise RuntimeError(
             f"XLA's collectives cannot be used: {_TOO_LATE} (on rank {started.index(True)}). Call "
@@ -105,10 +121,14 @@ def _prepare_environment(host: str) -> None:
 
 def _keep_gloo_on_loopback() -> None:
     """XLA's CPU collectives listen at the host's own address, and JAX has no public setting for that."""
-    with contextlib.suppress(ImportError, AttributeError):
-        from jax._src import distributed, xla_bridge
-        from jax._src.lib import _jax
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
 
-        gloo = functools.partial(_jax.make_gloo_tcp_collectives, distributed.global_state.client, "127.0.0.1")
-        make_client = xla_bridge.make_cpu_client
-        xla_bridge.register_backend_factory("cpu", lambda: make_client(gloo()), priority=0, fail_quietly=False)
+    def make_client() -> Any:
+        try:
+            client: Any = distributed.global_state.client
+            return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, "127.0.0.1"))
+        except TypeError as error:
+            raise RuntimeError(f"This JAX cannot keep XLA's collectives on loopback ({error}). {_WITHOUT}") from error
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -80,6 +80,7 @@ class Watch:
         self.timeout = timeout_seconds()
         self._comm = comm
         self._completed = 0
+        self._abandoned: list[Any] = []
         self.post = Post(mpi, comm)
         #: Each returns something that changes while other ranks get on with asynchronous work.
         self.activities: list[Callable[[], Any]] = []
@@ -116,11 +117,23 @@ class Watch:
         if not self.wait(done, lambda: self.require_everyone(operation)):
             raise self.timed_out(operation)
 
+    def finish(self, request: Any, operation: str, *outputs: Any) -> None:
+        """Wait for a request within a collective. ``outputs`` are what MPI writes to besides its buffers."""
+        try:
+            self.until(request.Test, operation)
+        except BaseException:
+            self.abandon(request, *outputs)
+            raise
+
+    def abandon(self, *live: Any) -> None:
+        """Keep a request for good. MPI cannot cancel a collective, and only the request keeps its buffers alive."""
+        self._abandoned += live
+
     def complete(self) -> None:
         self._completed += 1
 
     def collective(self, request: Any, operation: str) -> None:
-        self.until(request.Test, operation)
+        self.finish(request, operation)
         self.complete()
 
     def timed_out(self, operation: str, hint: str = _SAME_CALLS) -> RankError:

@@ -25,7 +25,7 @@ class Messages(Transport):
     def __init__(self, watch: Watch, comm: Any, spans: list[slice], result: np.ndarray, wire: Any, name: str) -> None:
         # On a communicator of its own, no other collective can be taken for these.
         self._comm, request = comm.Idup()
-        watch.until(request.Test, name)
+        watch.finish(request, name, self._comm)
         self._watch, self._name, self.spans, self._result = watch, name, spans, result
         self._own, length = spans[comm.rank], len(result)
         self._layout = [span.stop - span.start for span in spans], [span.start for span in spans]
@@ -40,7 +40,7 @@ class Messages(Transport):
             self.residual, self._errors = np.zeros_like(result), np.zeros_like(result)
 
     def _wait(self, request: Any) -> None:
-        self._watch.until(request.Test, self._name)
+        self._watch.finish(request, self._name)
 
     def total(self, note: Sequence[float]) -> list[float]:
         mine, notes = np.array(note, np.float64), np.empty((self._comm.size, len(note)))
@@ -79,7 +79,11 @@ class Messages(Transport):
     def all_reduce(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> tuple[np.ndarray, list[float]]:
         if self._all_vectors is not None:
             request = self._comm.Iallgather(self._fill_outbox(vector, scale, ()), self._all_vectors)
-            totals = self._arrive(note)
+            try:
+                totals = self._arrive(note)
+            except BaseException:
+                self._watch.abandon(request)
+                raise
             self._wait(request)
             add_into(self._result, self._all_vectors)
             return self._result, totals

@@ -1,6 +1,7 @@
 """What each rank does for test_stores.py. Every push adds its row to the parameters."""
 
 import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -58,6 +59,24 @@ def in_turns(world, store):
             reply = member.store.push(Push(ONES, seen=0))
         world.barrier()
     return [reply.staleness, reply.applied, reply.rows.max(), leave(member).counts]
+
+
+def while_rank_0_computes(world, store):
+    """How many ranks get through their pushes while rank 0 calls neither MPI nor the store."""
+    member, others = join(world, store), world.size - 1
+    with tempfile.TemporaryDirectory() as mine:
+        folder, deadline = Path(world.gather(mine)[0]), time.monotonic() + 30
+        if world.rank:
+            for _ in range(5):
+                member.store.push(Push(ONES, 0))
+            (folder / str(world.rank)).touch()
+        while (through := len(list(folder.iterdir()))) < others and not world.rank and time.monotonic() < deadline:
+            sum(range(10_000))
+        return [through, leave(member).counts.pushes]
+
+
+def case_busy_host(world):
+    return {store: while_rank_0_computes(world, store) for store in ("shared_memory", "server")}
 
 
 def case_shared_memory(world):

@@ -1,5 +1,6 @@
 import os
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,8 +11,12 @@ pytestmark = pytest.mark.graphless
 SIZE = "import accel_opt as ao, sys; print('size', ao.world().size, 'mpi4py.MPI' in sys.modules)"
 
 
-def test_collectives_and_placement():
-    job = ranks.results(3, "tests.sync.job_cases")
+@pytest.fixture(scope="module")
+def job():
+    return ranks.results(3, "tests.sync.job_cases")
+
+
+def test_collectives_and_placement(job):
     assert [rank[:3] for rank in job["identity"]] == [[0, 3, 0], [1, 3, 1], [2, 3, 2]]
     allowed = os.sched_getaffinity(0)
     assert all(set(cores) <= allowed and len(cores) == max(1, len(allowed) // 3) for *_, cores in job["identity"])
@@ -22,11 +27,39 @@ def test_collectives_and_placement():
     np.testing.assert_allclose(job["sum"][0], expected[::1000], atol=1e-6)
 
 
-def test_pinning_stays_within_a_taskset():
+def test_threads_follow_a_ranks_cores(job):
+    for (*_, cores), threads in zip(job["identity"], job["threads"], strict=True):
+        assert threads["cores"] == [cores]
+        if jax.__version_info__ >= (0, 10):  # 0.7 does not name its threads.
+            assert threads["xla"] == len(cores)
+
+
+def test_a_large_broadcast_goes_in_pieces(job):
+    assert job["broadcast_in_pieces"] == [{"arrays": [[0, 1, 2, 3, 4, 5], []], "pieces": [20, 20, 8]}] * 3
+
+
+def test_a_caught_time_out_leaves_mpi_its_buffers(job):
+    impatient, *late = job["caught_time_out"]
+    assert [("timed out" in message, kept) for message, kept in impatient] == [(True, True)] * 2
+    assert late == [[["nothing raised", False]] * 2] * 2
+
+
+def test_mpi_for_one_thread_only_is_refused():
+    status, output = ranks.run_code(2, "import sync; sync.world()", MPI4PY_RC_THREAD_LEVEL="funneled")
+    assert status != 0 and "Set mpi4py.rc.thread_level to 'serialized'" in output
+
+
+def test_pinning_stays_within_a_taskset_and_mpi_is_ended_by_whoever_started_it():
     core = max(os.sched_getaffinity(0))
-    code = f"import os, sync; os.sched_setaffinity(0, [{core}]); sync.world()"
-    code += f"; assert os.sched_getaffinity(0) == {{{core}}}"
-    assert ranks.run_code(2, code) == (0, "")
+    code = f"""
+        import atexit, mpi4py, os, sys, sync
+        mpi4py.rc.initialize = False
+        atexit.register(lambda: sys.stdout.write(f"ended {{mpi4py.MPI.Is_finalized()}}\\n"))
+        os.sched_setaffinity(0, [{core}])
+        sync.world()
+        assert os.sched_getaffinity(0) == {{{core}}}
+    """
+    assert ranks.run_code(2, code) == (0, "ended True\n" * 2)
 
 
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
@@ -90,3 +123,31 @@ def test_hyperthreads_of_one_core_go_to_one_rank():
 def test_ranks_that_each_see_a_card_0_share_it_only_if_it_is_the_same(usable, sharers):
     visible = [placement.identify(["0"], files) for files in usable]
     assert [placement.card_for(rank, visible) for rank in range(2)] == [placement.Card(0, sharers)] * 2
+
+
+FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+@pytest.mark.parametrize(
+    ("card", "environ", "overlaps", "visible", "added"),
+    [
+        (None, {}, False, None, {}),
+        (None, {"JAX_CPU_ENABLE_ASYNC_DISPATCH": "True"}, True, None, {}),
+        (None, {"JAX_CPU_ENABLE_ASYNC_DISPATCH": "0"}, False, None, {}),
+        ((1, 1), {}, False, "1", {}),
+        ((1, 1), {"JAX_CUDA_VISIBLE_DEVICES": "0,2"}, False, "0,2", {}),
+        ((0, 3), {}, False, "0", {FRACTION: "0.250"}),
+        ((0, 3), {FRACTION: "0.1"}, False, "0", {}),
+        ((0, 3), {"XLA_CLIENT_MEM_FRACTION": "0.1"}, False, "0", {}),  # JAX refuses the two together.
+    ],
+)
+def test_jax_gets_one_card_and_a_share_of_it_unless_the_user_has_chosen(
+    card, environ, overlaps, visible, added, monkeypatch
+):
+    settings = {}
+    monkeypatch.setattr(os, "environ", dict(environ))
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    placement.prepare_jax(card and placement.Card(*card))
+    assert settings.keys() <= jax.config.values.keys()
+    assert (settings["jax_cpu_enable_async_dispatch"], settings.get("jax_cuda_visible_devices")) == (overlaps, visible)
+    assert os.environ == environ | added

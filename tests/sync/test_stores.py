@@ -47,6 +47,11 @@ def test_a_push_beyond_the_bound_is_dropped_and_its_worker_refreshed(job, store)
     assert turns[0][3] == [2, 2, 2, 0]
 
 
+@both_stores
+def test_pushes_go_on_while_rank_0_computes(job, store):
+    assert job["busy_host"][0][store] == [3, 15]
+
+
 def test_shared_memory_has_no_name_that_could_be_left_behind(job):
     assert job["files"] == [["/memfd:accel-opt (deleted)"]] * 4
 
