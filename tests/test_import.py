@@ -15,7 +15,8 @@ def test_importing_starts_nothing():
         import sys, accel_opt as ao
         assert not {"jax", "numpy", "mpi4py", "aesara", "pytensor"} & set(sys.modules)
         [getattr(ao, name) for name in ao.__all__]
-        import accel_opt.experiment.training, jax
+        import accel_opt.cli, accel_opt.experiment.doctor, accel_opt.experiment.training, jax
+        from accel_opt.experiment.sweep import running, slurm, slurm_job
         assert "mpi4py.MPI" not in sys.modules and not jax._src.xla_bridge.backends_are_initialized()
     """
     assert ranks.run_code(None, code, PMI_SIZE=2) == (0, "")

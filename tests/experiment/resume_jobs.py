@@ -22,9 +22,9 @@ CONFIGS = {
 }
 
 
-def train(folder, hook=None):
+def train(folder, hook=None, config=None):
     """``hook`` is called with the run, on every rank, before the round that starts at step 720."""
-    run = Run(CONFIGS[folder.name[:3]], "run", folder)
+    run = Run(config or CONFIGS[folder.name[:3]], "run", folder)
     play = run.agent.run_round
 
     def hooked(sampler, steps):

@@ -1,7 +1,9 @@
 """What each rank does for test_ranks.py."""
 
+import contextlib
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,10 @@ import numpy as np
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.metrics import Metrics
 from accel_opt.experiment.training import Run
+from accel_opt.rl.envs import make_groups
 from accel_opt.rl.normalization import Moments
 from accel_opt.rl.sampler import Episode
+from accel_opt.rl.settings import EnvSettings
 from accel_opt.rl.team import Team
 from tests.ranks import message_of
 
@@ -51,12 +55,12 @@ def case_uneven_dqn(world):
     return run.train() | {"updates": optimizer.steps, "envs": run.sampler.count, "transport": optimizer.transport}
 
 
-def train_until_signal(run, world):
+def train_until_signal(run, world, number=signal.SIGTERM):
     play = run.agent.run_round
 
     def play_and_signal(sampler, steps):
         if world.rank == 1 and steps >= 192:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(number)
         return play(sampler, steps)
 
     run.agent.run_round = play_and_signal
@@ -68,6 +72,30 @@ def case_one_rank_is_told_to_stop(world):
         "ppo_cartpole", "env.count=3", "agent.minibatch_size=20", "agent.epochs=1", "env.normalize_rewards=true"
     )
     return train_until_signal(run, world)
+
+
+def case_one_rank_gets_notice(world):
+    run = make_run("a2c_cartpole", "env.count=3", "agent.rollout_steps=32")
+    seeds = [seed for group, _ in run.sampler._groups for seed in group._seeds]
+    summary = train_until_signal(run, world, signal.SIGUSR1)
+    world.barrier()
+    checkpoint = run.folder.checkpoints.latest()
+    return summary | {"saved": [checkpoint.steps, checkpoint.has(f"rank_{world.rank}")], "seeds": seeds}
+
+
+def case_connect(world):
+    address = f"ipc://{os.environ['OUT']}/nobody"
+    return message_of(Run, load_config("a3c_cartpole", []), "worker", Path(os.environ["OUT"]) / "worker", address)
+
+
+def case_environment_worker(world):
+    """What a worker has started or could start, once its rank has started both MPI and JAX."""
+    assert world.device and sys.modules["mpi4py.MPI"].Is_initialized()
+    if world.rank:
+        [group] = make_groups(EnvSettings(id="tests.envs:Echo-v0", workers=1), [1])
+        with contextlib.closing(group):
+            return group.reset()[0, 2:]
+    return None
 
 
 def case_asynchronous(world):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from accel_opt.rl.team import Stream, derive_seed
 from tests import ranks
 
 pytestmark = pytest.mark.graphless
@@ -38,6 +39,24 @@ def test_ranks_with_unequal_shares_warm_up_and_finish_together(job):
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(job):
     assert [(rank["status"], rank["steps"]) for rank in job["one_rank_is_told_to_stop"]] == [("interrupted", 288)] * 2
+
+
+def test_sigusr1_to_one_rank_has_all_save_the_same_step(job):
+    for rank in job["one_rank_gets_notice"]:
+        assert (rank["status"], rank["steps"], rank["saved"]) == ("interrupted", 288, [288, True])
+
+
+def test_an_environments_seed_follows_its_global_index(job):
+    seeds = [seed for rank in job["one_rank_gets_notice"] for seed in rank["seeds"]]
+    assert seeds == [derive_seed(0, Stream.TRAINING_ENV, env) for env in range(3)]
+
+
+def test_a_standalone_worker_under_mpirun_is_refused(job):
+    assert all("Start workers with --connect outside mpirun" in message for message in job["connect"])
+
+
+def test_a_ranks_environment_worker_has_neither_mpi_nor_a_gpu(job):
+    assert job["environment_worker"][1] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("run", "updates_per_round"), [(0, 4), (1, 2)], ids=["dqn", "ppo"])

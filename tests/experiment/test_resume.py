@@ -1,5 +1,6 @@
 """Runs that are stopped, killed or out of disk, on real ranks."""
 
+import itertools
 import json
 import os
 import shutil
@@ -8,9 +9,11 @@ import signal
 import numpy as np
 import pytest
 
+from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
 from sync.waiting import poll
 from tests import ranks
+from tests.experiment import resume_jobs
 
 pytestmark = pytest.mark.graphless
 
@@ -57,6 +60,25 @@ def test_a_resumed_run_ends_bit_identical_with_the_same_log(out, size, name, sta
     ours, theirs = (RunFolder(folder).checkpoints.latest().manifest["parts"] for folder in (resumed, whole))
     assert ours == theirs  # The hashes of all that a checkpoint holds.
     assert len(os.listdir(resumed / "checkpoints")) == 3  # noqa: PTH208
+
+
+def test_a_falling_epsilon_goes_on_where_it_stood(tmp_path):
+    agent = [
+        "learning_starts=100",
+        "train_every=48",
+        "updates=1",
+        "double=false",
+        "epsilon_steps=2000",
+        "epsilon_end=0",
+    ]
+    quick = ["network.hidden=[]", "optimizer.update_method=sgd", "env.normalize_observations=false"]
+    config = load_config("dqn_cartpole", [*resume_jobs.COMMON, *quick, *(f"agent.{key}" for key in agent)])
+    stopped = resume_jobs.train(tmp_path, lambda _: signal.raise_signal(signal.SIGTERM), config)
+    assert (stopped["steps"], resume_jobs.train(tmp_path, config=config)["status"]) == (768, "done")
+    later = [row for row in RunFolder(tmp_path).rows() if row["steps"] > 768]
+    for before, row in itertools.pairwise([{"steps": 624}, *later]):  # A row has the mean since the one before.
+        assert 1 - row["steps"] / 2000 < row["epsilon"] <= 1 - before["steps"] / 2000
+    assert len(later) >= 3
 
 
 @pytest.mark.parametrize("size", SIZES)

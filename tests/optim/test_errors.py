@@ -68,6 +68,7 @@ def test_bad_arrays_change_nothing(strategy, mode):
         ([good, [0]], "'action'.* has 1 row but .*'obs'.* has 4"),
         ([good, [[0]] * 4], r"'action'.*\(4, 1\)"),
         ([good, [0, 1, 2, 0]], "'action'.* indexes an axis of length 2"),
+        ([good, [0, -3, 1, 0]], "'action'.* values run from -3 to 1"),
         ([good[:0], []], "empty"),
     ]:
         with pytest.raises((ValueError, TypeError, IndexError), match=message):
@@ -75,6 +76,13 @@ def test_bad_arrays_change_nothing(strategy, mode):
     np.testing.assert_equal(optimizer.state_dict(), before)
     optimizer.optimize([good, [0, 1, 1, 0]])
     assert optimizer.steps == 2
+
+
+def test_a_negative_action_counts_from_the_end_as_in_numpy():
+    w, action = lib.shared(np.float32([10, 20, 30]), "w"), T.ivector("action")
+    optimizer = ao.A2cOptimizer(1, update_method="sgd")
+    optimizer.initialize([action], w[action].sum(), None, [w])
+    assert optimizer.optimize([[-1, -2]])[0] == 50 and w.get_value().tolist() == [10, 19, 29]
 
 
 def test_ppo_refuses_a_short_or_ragged_batch():

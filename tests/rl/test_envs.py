@@ -1,10 +1,11 @@
 import contextlib
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import atari, make_groups
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import EnvSettings
@@ -108,6 +109,14 @@ def test_ataris_actions_are_sticky_only_on_request():
         return not np.array_equal(rollout.observations[:, 0], rollout.observations[:, 1])
 
     assert not seeds_matter() and seeds_matter(repeat_action_probability=0.25)
+
+
+@pytest.mark.parametrize(("cores", "threads"), [([5], 1), ([4, 5, 6], 2)])
+def test_atari_takes_no_more_threads_than_it_has_cores_and_games(cores, threads, monkeypatch):
+    monkeypatch.setattr(atari, "allowed_cores", lambda: cores)
+    with mock.patch("ale_py.vector_env.AtariVectorEnv") as made:
+        make_groups(EnvSettings(id="ALE/Pong-v5"), [1, 2])
+    assert made.call_args.kwargs["num_threads"] == threads
 
 
 def test_evaluation_plays_each_episode_once_and_cuts_off_endless_ones():

@@ -87,6 +87,25 @@ def test_the_tree_stays_exact_after_many_updates(rng):
     assert set(found) <= set(used) and found[-1] == 1999
 
 
+def test_after_1e5_priority_updates_a_wrapping_replay_draws_only_what_it_holds(rng):
+    frames, replay = iter(range(10**6)), PrioritizedReplay(50, (2,), stacked=True, n_step=2, alpha=1, seed=0)
+    env = NaiveEnv(rng, 2, frames)
+
+    def add():
+        replay.add(*([value] for value in env.step()))
+        return dict(env.complete(2, 50))
+
+    add(), add()
+    for _ in range(250):
+        stale = replay.sample(400).indices  # With repeats, and some are overwritten before their priorities come.
+        held = add()
+        replay.update_priorities(stale, 10 ** rng.uniform(-6, 3, 400))
+        assert set(replay.sample(400).observations[:, -1]) <= set(held)
+    assert env.written > 5 * 50 and replay._tree.total == pytest.approx(replay._tree.weights.sum(), rel=1e-12)
+    replay.update_priorities(np.arange(50), np.ones(50))
+    assert set(replay.sample(5000).observations[:, -1]) == set(held)
+
+
 def test_a_million_atari_steps_take_under_7_5_gb():
     layout = {"observation_shape": (4, 84, 84), "dtype": np.uint8, "stacked": True}
     replay = PrioritizedReplay(10_000, **layout)
