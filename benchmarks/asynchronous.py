@@ -7,18 +7,15 @@ It starts two ranks with mpirun, and needs two idle cores.
 
 import argparse
 import math
-import os
-import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import accel_opt as ao
-from sync.launcher import needs_mpi
+from sync.launcher import needs_mpi, which_mpirun
 
 SLOWDOWN = 3
 SIZES = {"20 KB": 5_000, "6.8 MB": 1_700_000}
@@ -99,8 +96,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4.0, help="the length of each of the six measurements")
     seconds = parser.parse_args().seconds
     if not needs_mpi():
-        mpirun = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-        if mpirun is None:
+        if (mpirun := which_mpirun()) is None:
             sys.exit("This benchmark needs mpirun. Load your cluster's MPI, or install the extra `mpich`.")
         sys.exit(subprocess.call([mpirun, "-n", "2", sys.executable, *sys.argv]))
     if ao.world().size != 2:

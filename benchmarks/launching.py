@@ -2,16 +2,16 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
+
+from sync.launcher import which_mpirun
 
 
 def launch(ranks: int, *arguments: str) -> list[str]:
     """The command for this Python on so many ranks, with a core for each."""
-    mpirun = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}") or "mpirun"
+    mpirun = which_mpirun() or "mpirun"
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[-ranks:]))
     return ["taskset", "-c", cores, *[mpirun, "-n", str(ranks)] * (ranks > 1), sys.executable, *arguments]
 

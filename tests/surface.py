@@ -22,8 +22,7 @@ from sync.stores import Staleness
 from sync.stores.server import ServerSummary
 from tests.ranks import ROOT
 
-MODULES = {module: module.__all__ for module in (ao, ao.backprop, ao.graph, ao.nn, ao.schedules)}
-MODULES[replay] = ["Batch", "PrioritizedReplay", "Replay"]
+MODULES = {module: module.__all__ for module in (ao, ao.backprop, ao.graph, ao.nn, ao.schedules, replay)}
 PROTOCOLS = ("__call__", "__enter__", "__len__")
 #: Users get these from a call, and never make one.
 RESULTS = {

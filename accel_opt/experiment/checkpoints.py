@@ -17,8 +17,8 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 
+from accel_opt._atomic import flush_to_disk
 from accel_opt.experiment.config import ConfigError
-from accel_opt.experiment.files import flush_to_disk
 from accel_opt.rl.state import State
 from accel_opt.rl.team import Team
 from sync import timing

@@ -11,11 +11,12 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from accel_opt._atomic import clear_partials, flush_to_disk, write_atomically
 from accel_opt.experiment import yaml_reader
 from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints
 from accel_opt.experiment.config import Config, ConfigError, InUseError
-from accel_opt.experiment.files import Heartbeat, clear_partials, flush_to_disk, is_locked, try_lock, write_atomically
 from accel_opt.experiment.loading import validate
+from accel_opt.experiment.locks import Heartbeat, is_locked, try_lock
 from accel_opt.experiment.tensorboard_log import TensorboardLog
 
 #: The version of the summary and the metrics. The config and the checkpoints have their own.

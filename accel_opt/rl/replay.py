@@ -14,6 +14,8 @@ from accel_opt import _checks
 from accel_opt.rl.state import State
 from accel_opt.rl.sum_tree import SumTree
 
+__all__ = ["Batch", "PrioritizedReplay", "Replay"]
+
 _STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "valid")
 
 

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from accel_opt.cli import main
 from accel_opt.experiment import display
 from accel_opt.experiment.config import ConfigError
-from accel_opt.experiment.files import try_lock
 from accel_opt.experiment.loading import load_config
+from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.rl.sampler import Sampler

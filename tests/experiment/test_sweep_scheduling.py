@@ -15,9 +15,9 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from accel_opt.cli import main
-from accel_opt.experiment import files
-from accel_opt.experiment.files import try_lock
+from accel_opt.experiment import locks
 from accel_opt.experiment.loading import load_config
+from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.sweep import local, process, running, slurm, slurm_job
 from accel_opt.experiment.sweep.board import Board
@@ -200,8 +200,8 @@ def test_a_trial_that_another_process_takes_first_is_no_failure():
 
 
 def test_a_trial_without_a_pulse_fails_whoever_holds_it_and_one_with_a_pulse_is_waited_for(monkeypatch):
-    monkeypatch.setattr(files, "start_up_seconds", lambda: 0.5)
-    monkeypatch.setattr(files, "_BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "start_up_seconds", lambda: 0.5)
+    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.02)
     monkeypatch.setattr(local, "_LOOK_SECONDS", 0.1)
     _, held, alive = (SweepFolder(Path("out")).trial(trial.id) for trial in write("stuck, held, alive").trials)
     held.path.mkdir(parents=True)

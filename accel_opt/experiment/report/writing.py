@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from accel_opt._atomic import write_atomically
 from accel_opt.experiment.config import ConfigError
-from accel_opt.experiment.files import write_atomically
 from accel_opt.experiment.report import page, tables
 from accel_opt.experiment.report.groups import METRICS, Group, rank_runs
 from accel_opt.experiment.report.runs import find_runs

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from accel_opt._atomic import write_atomically
 from accel_opt.experiment import yaml_reader
 from accel_opt.experiment.config import ConfigError
-from accel_opt.experiment.files import try_lock, write_atomically
+from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.run_folder import RunFolder, read_row
 from accel_opt.experiment.sweep.plan import Plan
 

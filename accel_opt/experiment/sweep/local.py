@@ -4,7 +4,7 @@ import signal
 import time
 
 from accel_opt.experiment.config import ConfigError
-from accel_opt.experiment.files import Pulse
+from accel_opt.experiment.locks import Pulse
 from accel_opt.experiment.stopping import ECHO_SECONDS
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder

@@ -8,7 +8,7 @@ import sys
 import time
 
 from accel_opt.experiment.config import ConfigError, InUseError
-from accel_opt.experiment.files import Pulse
+from accel_opt.experiment.locks import Pulse
 from accel_opt.experiment.sweep.folder import Status, TrialFolder
 from accel_opt.experiment.sweep.packing import Lease
 from accel_opt.rl import memory

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from accel_opt._atomic import write_atomically
 from accel_opt.experiment.config import ConfigError
-from accel_opt.experiment.files import write_atomically
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
 from accel_opt.experiment.sweep.plan import Plan, Trial

@@ -1,4 +1,4 @@
-"""Writing that survives a kill, a full disk or a power cut, and a lock that ends with its process and has a pulse."""
+"""A folder's lock, which ends with its process and has a pulse."""
 
 import contextlib
 import fcntl
@@ -8,10 +8,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from accel_opt._atomic import clear_partials, flush_to_disk, write_atomically
 from sync.waiting import Stopwatch, start_up_seconds
-
-__all__ = ["Heartbeat", "Pulse", "clear_partials", "flush_to_disk", "is_locked", "try_lock", "write_atomically"]
 
 _BEAT_SECONDS = 1.0
 
