@@ -271,12 +271,12 @@ def test_a_reply_that_waits_in_the_queue_is_not_changed_by_later_pushes(serve, r
     socket.rcvhwm, socket.rcvbuf = 1, 2**16
     socket.connect(server.address)
     ask(socket, header(HELLO, 1, schema=schema), b"")
-    for number, kind in enumerate([PUSH, PUSH, PULL, PUSH], 2):
-        socket.send_multipart([header(kind, number, schema=schema), ones if kind == PUSH else b""])
-    assert poll(lambda: server.summary().pushes == 3, 30)
+    for count in range(1, 5):  # This side takes in two replies unasked, so the third waits at the server.
+        socket.send_multipart([header(PUSH, 1 + count, schema=schema), ones])
+        assert poll(lambda count=count: server.summary().pushes == count, 30)
     replies = (frames for frames in iter(socket.recv_multipart, None) if len(frames) == 2)
     values = [np.frombuffer(next(replies)[1], "<f4") for _ in range(4)]
-    assert [(row.min(), row.max()) for row in values] == [(1, 1), (2, 2), (2, 2), (3, 3)]
+    assert [(row.min(), row.max()) for row in values] == [(1, 1), (2, 2), (3, 3), (4, 4)]
 
 
 def test_only_known_keys_are_admitted(serve, connect, tmp_path, monkeypatch):
