@@ -5,17 +5,15 @@ import os
 
 import jax
 
-_FEW_CORES = 2
-
 
 def in_use() -> bool:
     return jax.default_backend() == "cpu"
 
 
 def is_narrow() -> bool:
-    """Whether a loop over pieces that fit the cache beats one large op. With many cores, only that would use all."""
+    """Whether a loop over pieces that fit the cache beats one large op. Only that would use a second core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return in_use() and cores <= _FEW_CORES
+    return in_use() and cores == 1
 
 
 def compiler_options(*, convolves: bool) -> dict[str, str | bool] | None:
