@@ -33,7 +33,7 @@ class Program:
     The scope holds the shared variables of ``computations``. ``state`` has the values of ``writes`` and
     then of ``reads``; the new state is for ``writes`` alone. With ``settle``, shared variables that are
     only read stay on the device too. With ``read_only``, none changes, and random streams do not advance.
-    ``jit`` takes the place of ``jax.jit``, for a body that holds collectives or has staged arguments.
+    ``jit`` takes the place of ``jax.jit``, for a body that holds collectives.
     """
 
     def __init__(

@@ -30,17 +30,10 @@ def wide_types() -> Any:
     return _enable_x64(True)
 
 
-def pins() -> bool:
-    """Whether arguments and results pass through pinned memory. The arrays that stay are then tied to their device."""
-    return jax.default_backend() != "cpu"
-
-
 def to_device(value: Any) -> Any:
     """A device array that shares no memory with ``value``. On CPU, ``device_put`` alone may alias it."""
     with wide_types():
-        array = jax.device_put(np.array(value))
-        # Like the arrays that will succeed it, or the second call would take JAX's slow path, which Ctrl-C can break.
-        return jax.device_put(array, array.sharding) if pins() else array
+        return jax.device_put(np.array(value))
 
 
 class Slot:

@@ -1,20 +1,18 @@
 """Moves a program's arguments from the host, and its outputs back, at little cost.
 
-JAX wraps each numpy argument anew for each call, which is a large part of a small step. On a GPU each transfer from or
-to ordinary memory also takes far longer than such a step. So arguments go into lasting buffers that the device reads
-by itself, and a GPU writes its outputs straight to pinned host memory.
+JAX wraps each numpy argument anew for each call, which is a large part of a small step. So on CPU arguments go into
+lasting buffers, which XLA reads in place. On a GPU each transfer has a long wait, so the outputs start back together.
 """
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from accel_opt.graph import cpu, residency
+from accel_opt.graph import cpu
 from accel_opt.graph.program import Program
-from accel_opt.graph.residency import to_device, wide_types
+from accel_opt.graph.residency import wide_types
 
 # XLA on CPU reads a host array in place only if it starts on such a boundary.
 _ALIGNMENT = 64
@@ -44,41 +42,20 @@ class Passage:
         return self._argument
 
 
-def _memory(kind: str) -> Any:
-    return to_device(np.int32(0)).sharding.with_memory_kind(kind)
-
-
 def _lasting(like: np.ndarray) -> tuple[np.ndarray, Any]:
     """A buffer to write to, and the argument that shows its contents."""
-    if residency.pins():
-        with wide_types():
-            array = jax.device_put(np.zeros_like(like, order="C"), _memory("pinned_host")).block_until_ready()
-        raw: Any = (ctypes.c_char * like.nbytes).from_address(array.unsafe_buffer_pointer())
-        return np.frombuffer(raw, like.dtype).reshape(like.shape), array
     room = np.zeros(like.nbytes + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     buffer = room[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
     return buffer, _over(buffer)
 
 
-def _jit(traced: Callable[..., Any], **options: Any) -> Any:
-    if not residency.pins():
-        return jax.jit(traced, **options)
-    device = _memory("device")
-
-    def through_pinned_memory(donated: Any, kept: Any, arguments: Any) -> Any:
-        return traced(donated, kept, jax.device_put(arguments, device))
-
-    through_pinned_memory.__name__ = traced.__name__
-    options |= {"in_shardings": (device, device, None), "out_shardings": (device, _memory("pinned_host"))}
-    return jax.jit(through_pinned_memory, **options)
-
-
 class StagedProgram(Program):
     """A program whose arguments keep their dtypes from call to call, and whose outputs are a list, not empty."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, jit=_jit, **options)
+        super().__init__(*arguments, **options)
+        self._on_cpu = cpu.in_use()
         self._stages: dict[tuple[Any, ...], list[tuple[int, np.ndarray, Any]]] = {}
 
     def fetch(self, *arguments: Any, read: Callable[[Any], np.ndarray] = np.array) -> list[np.ndarray]:
@@ -88,11 +65,14 @@ class StagedProgram(Program):
         stage = self._stages.pop(shapes, None) or [
             (position, *_lasting(value))
             for position, value in enumerate(arguments)
-            if type(value) is np.ndarray and 0 < value.nbytes <= _MOST_BYTES
+            if self._on_cpu and type(value) is np.ndarray and 0 < value.nbytes <= _MOST_BYTES
         ]
         staged = list(arguments)
         for position, buffer, argument in stage:
             buffer[...], staged[position] = arguments[position], argument
-        outputs = list(map(read, self(*staged)))
+        results = self(*staged)
+        for result in () if self._on_cpu else results:
+            result.copy_to_host_async()
+        outputs = list(map(read, results))
         self._stages[shapes] = stage
         return outputs

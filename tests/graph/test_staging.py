@@ -1,22 +1,20 @@
-"""Arguments in lasting buffers: plain ones as on CPU, and pinned ones as on a GPU."""
+"""Arguments in lasting buffers as on CPU, and passed as they are, as on a GPU."""
 
 import concurrent.futures
 
-import jax
 import numpy as np
 import pytest
 
 import accel_opt as ao
-from accel_opt.graph import T, residency
+from accel_opt.graph import T, cpu
 
 pytestmark = [pytest.mark.device, pytest.mark.graphless]
 
 
-@pytest.fixture(autouse=True, params=["plain", "pinned"])
-def memory(request, monkeypatch):
-    if request.param == "pinned" and not residency.pins() and jax.__version_info__ < (0, 10):
-        pytest.skip("this JAX has no pinned memory on CPU")
-    monkeypatch.setattr(residency, "pins", lambda: request.param == "pinned")
+@pytest.fixture(autouse=True, params=["this device's way", "a GPU's way"])
+def route(request, monkeypatch):
+    if request.param == "a GPU's way":
+        monkeypatch.setattr(cpu, "in_use", lambda: False)
 
 
 def test_every_dtype_and_size_arrives_and_returns_whole(rng):

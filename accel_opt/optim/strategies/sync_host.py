@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph import residency
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.residency import Slot, to_device
 from accel_opt.graph.staging import Passage
@@ -49,7 +48,6 @@ class HostEngine(SyncEngine):
         self._sum.put(to_device(np.zeros(self._length, self.dtype)))
         # What the loss itself updates (batch statistics, say) waits until the step is known to be good.
         self._side_effects = [c for c in objective.computation.writes if c not in objective.computation.streams]
-        self._pins = residency.pins()
         self._gradient = parts.staged(
             "gradient", self._trace_gradient, [objective.computation], writes=[self._sum], reads=[parts.vector]
         )
@@ -58,13 +56,13 @@ class HostEngine(SyncEngine):
         self._pass_numbers, self._pass_total = Passage(), Passage()
 
     def _trace_gradient(self, scope: Scope, held: Any, weights: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
-        """Its outputs are the objective's, the side effects, a report if it accumulates, and on a GPU the sum."""
+        """Its outputs are the objective's, the side effects, and a report if it accumulates."""
         g, outputs, changes = self.parts.objective.gradient(scope, held[1], arrays, pick)
         outputs = [*outputs, *(changes[cell.number] for cell in self._side_effects)]
         if weights is not None:
             outputs.append(self.parts.update.report_without_step(g))
             g = accumulated(held[0], weights[0], g, weights[1])
-        return {}, [g], outputs + [g] * self._pins
+        return {}, [g], outputs
 
     @abc.abstractmethod
     def _update(self, vector: np.ndarray, scale: float, note: Sequence[float]) -> np.ndarray:
@@ -80,20 +78,17 @@ class HostEngine(SyncEngine):
         self._replicas.check_if_due()
         rate, weight, accumulates = self._rate(), float(weight), self._options.accumulate > 1
         if is_empty(arrays):
-            outputs, side_effects, weight, vector = self._outputs_of_nothing(), [], 0.0, None
+            outputs, side_effects, weight = self._outputs_of_nothing(), [], 0.0
         else:
             weights = np.array([self._weight, weight], self.dtype) if accumulates else None
-            outputs = self._gradient.fetch(weights, pick, *arrays, read=np.asarray)
-            vector = outputs.pop() if self._pins else None
-            outputs = list(map(np.array, outputs))
+            outputs = self._gradient.fetch(weights, pick, *arrays)
             report, count = outputs[-1], len(self.parts.objective.outputs)
             outputs, side_effects = outputs[:count], outputs[count : count + len(self._side_effects)]
         earlier, due = self._count_call(weight)
         if due:
             # Without accumulation the transport applies the weight, as it has to copy the gradient anyway.
             scale = float(earlier + weight > 0) if accumulates else weight
-            vector = np.asarray(self._sum.value) if vector is None else vector
-            report = self._update(vector, scale, (earlier + weight, rate))
+            report = self._update(np.asarray(self._sum.value), scale, (earlier + weight, rate))
         elif not weight:
             report = np.zeros(1 + 2 * self.parts.update.statistics * len(self.parts.objective.layout.spans), self.dtype)
         if math.isfinite(norm := report.item(0)):
