@@ -85,7 +85,7 @@ def test_continuous_actions_are_learned(agent):
 @pytest.mark.parametrize(
     ("agent", "recurrent"),
     [
-        ({"name": "a2c", "rollout_steps": 6}, "gru"),
+        pytest.param({"name": "a2c", "rollout_steps": 6}, "gru", marks=pytest.mark.graphless),
         ({"name": "ppo", "rollout_steps": 10, "minibatch_size": 30}, "lstm"),
         ({"name": "ppo", "rollout_steps": 10, "minibatch_size": 30}, "none"),
     ],
