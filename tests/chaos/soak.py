@@ -43,9 +43,10 @@ def require_flat(process, grown):
 
 
 def _replace_a_worker(arena):
-    """The first one stays."""
+    """The first one stays. Until the new one has joined the server lacks a socket, and no sample may see that."""
     arena.commands[-1].process.kill()
     arena.add_worker()
+    require(arena.wait(lambda: "Training on" in arena.commands[-1].output, "a new worker"), "the run ended")
 
 
 def run(layout, seconds, pace, home, rules, *, leak=False):
