@@ -6,14 +6,13 @@ Names load on first use: importing this package starts neither MPI nor a JAX bac
 import importlib as _importlib
 import typing as _typing
 
-from accel_opt import _aesara_import, _read_only_home, _sync_import
+from accel_opt import _aesara_import, _read_only_home
 
 __version__ = "0.1.0"
 
 _aesara_import.skip_blas_probe()
 _aesara_import.keep_mpi_unstarted()
 _read_only_home.move_compile_folders()
-_SYNC = _sync_import.make_room()
 
 _HOMES = {
     "compile_function": "accel_opt.graph",
@@ -29,12 +28,12 @@ _HOMES = {
     "NonFiniteError": "accel_opt.optim.progress",
     "Channel": "accel_opt.channel",
     "ParameterServer": "accel_opt.optim.serving",
-    "create_keys": f"{_SYNC}.stores.access",
+    "create_keys": "accel_opt.sync.stores.access",
     "Async": "accel_opt.optim.strategies",
     "Single": "accel_opt.optim.strategies",
     "Sync": "accel_opt.optim.strategies",
-    "RankError": _SYNC,
-    "world": _SYNC,
+    "RankError": "accel_opt.sync",
+    "world": "accel_opt.sync",
 }
 _MODULES = {name: f"accel_opt.{name}" for name in ("backprop", "graph", "nn", "schedules")}
 __all__ = sorted([*_HOMES, *_MODULES])
@@ -60,9 +59,9 @@ if _typing.TYPE_CHECKING:
     from accel_opt.optim.strategies import Async as Async
     from accel_opt.optim.strategies import Single as Single
     from accel_opt.optim.strategies import Sync as Sync
-    from sync import RankError as RankError
-    from sync import world as world
-    from sync.stores.access import create_keys as create_keys
+    from accel_opt.sync import RankError as RankError
+    from accel_opt.sync import world as world
+    from accel_opt.sync.stores.access import create_keys as create_keys
 
 
 def __getattr__(name: str) -> _typing.Any:

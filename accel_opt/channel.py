@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sync import world
-from sync.link import Link
+from accel_opt.sync import world
+from accel_opt.sync.link import Link
 
 
 class Channel:

@@ -100,7 +100,7 @@ def train(
 
         run = Run(settings, Path(config).stem, out, connect, keys)
     if run.world.size > 1:
-        from sync.ending import bound_the_exit
+        from accel_opt.sync.ending import bound_the_exit
 
         atexit.register(bound_the_exit)
     if run.world.rank:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 import accel_opt as ao
+from accel_opt.sync.allreduce import AllReduce
 from benchmarks import contenders
-from sync.allreduce import AllReduce
 
 ROUNDS = 15
 LENGTHS = {"20 KB": 5_000, "400 KB": 100_000, "6.8 MB": 1_700_000}
@@ -55,7 +55,7 @@ def all_reduce_row(length: int, seconds: float, xla: bool) -> dict[str, str]:
     if xla:
         import jax
 
-        from sync.transports.xla import mesh_of
+        from accel_opt.sync.transports.xla import mesh_of
 
         mesh, on_device = mesh_of(world), jax.device_put(vector)
         psum = mesh.jit(mesh.total)

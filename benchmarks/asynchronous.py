@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import accel_opt as ao
-from sync.launcher import needs_mpi, which_mpirun
+from accel_opt.sync.launcher import needs_mpi, which_mpirun
 
 SLOWDOWN = 3
 SIZES = {"20 KB": 5_000, "6.8 MB": 1_700_000}

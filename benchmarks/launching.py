@@ -6,7 +6,7 @@ import subprocess
 import sys
 from typing import Any
 
-from sync.launcher import which_mpirun
+from accel_opt.sync.launcher import which_mpirun
 
 
 def launch(ranks: int, *arguments: str) -> list[str]:

@@ -63,7 +63,7 @@ Marks = list[dict[str, float]]
 def ours(work: Workload) -> Marks:
     from accel_opt.experiment.config import Config
     from accel_opt.experiment.training import Run
-    from sync import timing
+    from accel_opt.sync import timing
 
     is_dqn = work.agent == "dqn"
     config = Config.model_validate(

@@ -1,6 +1,6 @@
 """Ranks and flat buffers: who is in the job, where each rank runs, and how they exchange data."""
 
-from sync.job import World, world
-from sync.waiting import RankError
+from .job import World, world
+from .waiting import RankError
 
 __all__ = ["RankError", "World", "world"]

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sync.job import World
-from sync.timing import Activity
-from sync.transports.hierarchy import Hierarchy
-from sync.transports.messages import Messages
-from sync.transports.transport import Transport, aligned_zeros, chunks
-from sync.transports.window import Window, window_bytes
+from .job import World
+from .timing import Activity
+from .transports.hierarchy import Hierarchy
+from .transports.messages import Messages
+from .transports.transport import Transport, aligned_zeros, chunks
+from .transports.window import Window, window_bytes
 
 HOST_TRANSPORTS = ("shared_memory", "hierarchical", "mpi")
 

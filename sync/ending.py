@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sync import sentry
-from sync.waiting import Watch, start_up_seconds
+from . import sentry
+from .waiting import Watch, start_up_seconds
 
 _PR_SET_PDEATHSIG = 1
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Only Linux has it.

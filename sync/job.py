@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from sync import ending, launcher, mesh, placement
-from sync.timing import Activity
-from sync.waiting import RankError, Watch
+from . import ending, launcher, mesh, placement
+from .timing import Activity
+from .waiting import RankError, Watch
 
 # Every message opens with a frame of this size, so ranks that are in different operations find out.
 _FRAME = 256

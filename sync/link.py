@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sync.job import World
-from sync.waiting import RankError
+from .job import World
+from .waiting import RankError
 
 # A sender that is this far ahead of its receiver waits.
 _MOST_MESSAGES, _MOST_BYTES = 1024, 2**28

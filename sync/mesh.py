@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sync.job import World
+    from .job import World
 
 _TOO_LATE = "JAX had started before the ranks could join"
 # What JAX has no public way for: to tell whether it has started, and to keep gloo on loopback.
@@ -72,7 +72,7 @@ def start(world: "World") -> None:
     """Collective."""
     import jax
 
-    from sync.stores.membership import meeting_point
+    from .stores.membership import meeting_point
 
     ranks = world.gather({"host": socket.gethostname()} | _state_of_jax(), name="start_mesh()")
     hosts, lacks, started = ([rank[key] for rank in ranks] for key in ("host", "lack", "started"))

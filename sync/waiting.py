@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sync.post import Post
+from .post import Post
 
 _DEFAULT_TIMEOUT = 600.0
 # A wait yields its core for this many seconds, for the sake of latency, and sleeps from then on.

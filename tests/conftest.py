@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import accel_opt  # noqa: F401  (sets Aesara's flags before any test imports it)
-from sync import placement
+from accel_opt.sync import placement
 
 # Parallel workers get cores of their own: XLA's threads spin, and crawl when they have to compete.
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):

@@ -9,7 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from sync.launcher import outside_the_job, which_mpirun
+from accel_opt.sync.launcher import outside_the_job, which_mpirun
 
 ROOT = Path(__file__).parent.parent
 MPIRUN = which_mpirun()
@@ -80,7 +80,7 @@ def results(ranks, module, **options):
 
 
 def report(module):
-    from sync import world
+    from accel_opt.sync import world
 
     cases = {name[5:]: case for name, case in vars(module).items() if name.startswith("case_")}
     gathered = {name: world().gather(case(world()), name=name) for name, case in cases.items()}

@@ -17,9 +17,9 @@ from accel_opt.experiment.sweep.schema import SweepFile
 from accel_opt.optim import rules
 from accel_opt.optim.statistics import Diversity, Statistics
 from accel_opt.rl import memory, replay
-from sync import World
-from sync.stores import Staleness
-from sync.stores.server import ServerSummary
+from accel_opt.sync import World
+from accel_opt.sync.stores import Staleness
+from accel_opt.sync.stores.server import ServerSummary
 from tests.ranks import ROOT
 
 MODULES = {module: module.__all__ for module in (ao, ao.backprop, ao.graph, ao.nn, ao.schedules, replay)}

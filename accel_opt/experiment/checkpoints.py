@@ -21,7 +21,7 @@ from accel_opt._atomic import flush_to_disk
 from accel_opt.experiment.config import ConfigError
 from accel_opt.rl.state import State
 from accel_opt.rl.team import Team
-from sync import timing
+from accel_opt.sync import timing
 
 FORMAT = 1
 _MANIFEST = "manifest.json"

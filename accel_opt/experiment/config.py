@@ -133,12 +133,12 @@ class Config(AgentSettings):
         )
         return Async(**self.asynchronous.model_dump(), connect=connect, keys=keys, label=label)
 
-    def essence(self) -> dict[str, Any]:
+    def non_defaults(self) -> dict[str, Any]:
         """The values that are not defaults, by dotted key. Keys that a later release adds do not change it."""
         return by_dotted_key(self.model_dump(mode="json", exclude_defaults=True))
 
     def _identity(self) -> dict[str, Any]:
-        kept = {key: value for key, value in self.essence().items() if not key.startswith(CIRCUMSTANCES)}
+        kept = {key: value for key, value in self.non_defaults().items() if not key.startswith(CIRCUMSTANCES)}
         kept["env.id"] = caseless(self.env.id)
         # Single and sync take the same steps, and a run may resume on another number of ranks.
         return kept | {"strategy": "async" if self.strategy == "async" else None, "total_steps": None}

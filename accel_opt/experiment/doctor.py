@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from sync.launcher import needs_mpi, outside_the_job, which_mpirun
+from accel_opt.sync.launcher import needs_mpi, outside_the_job, which_mpirun
 
 _PATIENCE = 120
 _FOUND = "found: "
@@ -28,7 +28,7 @@ def check_graph_library() -> str:
 def check_devices() -> str:
     import jax
 
-    from sync.placement import allowed_cores, visible_cards
+    from accel_opt.sync.placement import allowed_cores, visible_cards
 
     devices, cards = jax.local_devices(), visible_cards()
     if cards and devices[0].platform == "cpu":
@@ -49,8 +49,8 @@ def check_mpi() -> str:
 def check_all_reduce() -> str:
     import numpy as np
 
-    from sync import world
-    from sync.allreduce import AllReduce
+    from accel_opt.sync import world
+    from accel_opt.sync.allreduce import AllReduce
 
     job = world()
     if job.size < 2:
@@ -90,7 +90,7 @@ def _apart(check: Callable[[], str], launcher: Sequence[str] = ()) -> tuple[bool
 def examine(say: Callable[[str], None]) -> bool:
     """Print a line for each check. Under a launcher, the all-reduce is that of the job itself."""
     if needs_mpi():
-        from sync import world
+        from accel_opt.sync import world
 
         found = check_all_reduce()
         if world().rank:

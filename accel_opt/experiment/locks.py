@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from sync.waiting import Stopwatch, start_up_seconds
+from accel_opt.sync.waiting import Stopwatch, start_up_seconds
 
 _BEAT_SECONDS = 1.0
 

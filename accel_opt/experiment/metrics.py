@@ -7,8 +7,8 @@ from typing import Any
 from accel_opt.optim.statistics import Statistics
 from accel_opt.rl.sampler import Episode
 from accel_opt.rl.team import Team
-from sync import timing
-from sync.stores import Staleness
+from accel_opt.sync import timing
+from accel_opt.sync.stores import Staleness
 
 
 class Metrics:

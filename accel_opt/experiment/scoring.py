@@ -17,7 +17,7 @@ from accel_opt.rl.envs.local import LocalEnvs
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.state import inside
 from accel_opt.rl.team import Stream, Team, derive_seed
-from sync import world
+from accel_opt.sync import world
 
 _ATARI_STEPS_PER_SECOND = 15
 

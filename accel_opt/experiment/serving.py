@@ -16,8 +16,8 @@ from accel_opt.rl.agents import idle_agent
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.rl.team import Team
-from sync import world
-from sync.stores.server import ServerSummary
+from accel_opt.sync import world
+from accel_opt.sync.stores.server import ServerSummary
 
 
 class ServedRun:

@@ -24,7 +24,7 @@ from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import MOST_STEPS
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.rl.team import Stream, Team, derive_seed
-from sync import world
+from accel_opt.sync import world
 
 # A rank that is told to stop adds this to the count of steps, which every rank reads under every strategy.
 _STOP = 2 * MOST_STEPS

@@ -17,13 +17,13 @@ from accel_opt.graph.library import (
     require_variable,
 )
 from accel_opt.graph.lowering import CONVOLUTIONS, Lowered, LoweringError, Precision, Static
-from accel_opt.graph.residency import Cell, wide_types
+from accel_opt.graph.residency import Container, wide_types
 from accel_opt.graph.rules.indexing import index_limits
 from accel_opt.graph.rules.random import unrelated_key
 from accel_opt.graph.walk import inner_graph, nodes_in_order, roots, substitute
 
 Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | None
-#: The values of shared variables, by the number of their cell.
+#: The values of shared variables, by the number of their container.
 Scope: TypeAlias = dict[int, Any]
 
 
@@ -110,9 +110,9 @@ class Computation:
         scans = [node for node in nodes_in_order(results) if advance_scans and op_name(node.outputs[0]) == "Scan"]
         stuck = [v for v in free if is_stream(v) and v not in changes and any(v in scan.inputs for scan in scans)]
 
-        # Clones of a shared variable have one cell between them, and so one value.
-        supplied = {Cell.of(variable): variable for variable in bound if is_shared(variable)}
-        clones = {v: supplied[Cell.of(v)] for v in free if Cell.of(v) in supplied}
+        # Clones of a shared variable have one container between them, and so one value.
+        supplied = {Container.of(variable): variable for variable in bound if is_shared(variable)}
+        clones = {v: supplied[Container.of(v)] for v in free if Container.of(v) in supplied}
         shared = [variable for variable in free if variable not in clones]
         names = [label(variable, position) for position, variable in enumerate(inputs)]
         names += [repr(variable.name or "a shared variable") for variable in [*bound, *shared]]
@@ -121,12 +121,12 @@ class Computation:
 
         self._lowered = Lowered(list(named.values()), results, precision)
         self._n_inputs, self._n_outputs = len(inputs), len(outputs)
-        self.reads = [Cell.of(variable) for variable in shared]
-        self._updated, self._advanced = list(map(Cell.of, changes)), list(map(Cell.of, stuck))
+        self.reads = [Container.of(variable) for variable in shared]
+        self._updated, self._advanced = list(map(Container.of, changes)), list(map(Container.of, stuck))
         self.writes = self._updated + self._advanced
-        self.streams = {Cell.of(variable) for variable in [*shared, *changes] if is_stream(variable)}
+        self.streams = {Container.of(variable) for variable in [*shared, *changes] if is_stream(variable)}
         static = self._check_static_inputs()
-        self.static = {cell for position, cell in enumerate(self.reads, len(arguments)) if position in static}
+        self.static = {container for position, container in enumerate(self.reads, len(arguments)) if position in static}
         self.feed = Feed(inputs, precision, static)
 
     @property
@@ -150,12 +150,12 @@ class Computation:
         return set(self._lowered.static_inputs)
 
     def __call__(self, arrays: Sequence[Any], scope: Scope) -> tuple[list[Any], Scope]:
-        results = self._lowered(*arrays, *(scope[cell.number] for cell in self.reads))
+        results = self._lowered(*arrays, *(scope[container.number] for container in self.reads))
         changes = {
-            cell.number: value if cell in self.streams else value.astype(cell.type.dtype)
-            for cell, value in zip(self._updated, results[self._n_outputs :], strict=True)
+            container.number: value if container in self.streams else value.astype(container.type.dtype)
+            for container, value in zip(self._updated, results[self._n_outputs :], strict=True)
         }
-        changes |= {cell.number: unrelated_key(scope[cell.number]) for cell in self._advanced}
+        changes |= {container.number: unrelated_key(scope[container.number]) for container in self._advanced}
         return results[: self._n_outputs], changes
 
     def dry_run(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[int, int], bool]:
@@ -188,9 +188,11 @@ class Computation:
             )
         return results[: self._n_outputs], limits, stretched
 
-    def _outline(self, cell: Cell) -> Any:
-        if cell in self.static:
-            return Static(int(cell.value))
-        if cell in self.streams:
+    def _outline(self, container: Container) -> Any:
+        if container in self.static:
+            return Static(int(container.value))
+        if container in self.streams:
             return jax.ShapeDtypeStruct((2,), np.uint32)
-        return jax.ShapeDtypeStruct(cell.shape if cell.block else np.shape(cell.peek()), cell.type.dtype)
+        return jax.ShapeDtypeStruct(
+            container.shape if container.block else np.shape(container.peek()), container.type.dtype
+        )

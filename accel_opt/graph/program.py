@@ -13,7 +13,7 @@ import numpy as np
 from accel_opt.graph import cpu, views
 from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.lowering import Static
-from accel_opt.graph.residency import Block, Cell, wide_types
+from accel_opt.graph.residency import Block, Container, wide_types
 
 logger = logging.getLogger("accel_opt")
 _MANY_COMPILATIONS = 20
@@ -50,18 +50,18 @@ class Program:
     ) -> None:
         self._name, self._body, self._settle, self._jit = name, body, settle, jit
         self._own_writes, self._own_reads = list(writes), list(reads)
-        self._written = {cell for c in computations for cell in c.writes if not read_only}
-        self._static = {cell for c in computations for cell in c.static}
-        streams = {cell for c in computations for cell in c.streams}
-        cells = dict.fromkeys(cell for c in computations for cell in (*c.reads, *c.writes))
-        self._streams = [cell for cell in cells if cell in streams]
-        self._tensors = [cell for cell in cells if cell not in streams]
+        self._written = {container for c in computations for container in c.writes if not read_only}
+        self._static = {container for c in computations for container in c.static}
+        streams = {container for c in computations for container in c.streams}
+        containers = dict.fromkeys(container for c in computations for container in (*c.reads, *c.writes))
+        self._streams = [container for container in containers if container in streams]
+        self._tensors = [container for container in containers if container not in streams]
         self._convolves = any(c.convolves for c in computations)
         self._epoch, self._compilations = -1, 0
         self._places: list[Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._epoch != Cell.epoch:
+        if self._epoch != Container.epoch:
             self._plan()
         call = ([holder.take() for holder in self._writes], [read() for read in self._reads], arguments)
         # Python runs signal handlers as soon as a C call returns. If Ctrl-C raised there, the donated
@@ -83,31 +83,33 @@ class Program:
 
     def _plan(self) -> None:
         """Decide which buffer each shared variable is passed in: its own, or its optimizer's block."""
-        self._epoch = Cell.epoch
-        places = [cell.block or cell for cell in self._tensors]
+        self._epoch = Container.epoch
+        places = [container.block or container for container in self._tensors]
         if places == self._places:
             return
         self._places = places
-        written = list(dict.fromkeys(cell.block or cell for cell in self._tensors if cell in self._written))
+        written = list(
+            dict.fromkeys(container.block or container for container in self._tensors if container in self._written)
+        )
         read = [place for place in dict.fromkeys(places) if place not in written]
-        static = [cell for cell in self._tensors if cell in self._static]
+        static = [container for container in self._tensors if container in self._static]
         self._writes = [*self._own_writes, *written]
         self._reads: list[Callable[[], Any]] = [holder.peek for holder in self._own_reads]
-        self._reads += [p.settle if self._settle and isinstance(p, Cell) else p.peek for p in read]
-        self._reads.append(lambda: (self._keys(), [Static(int(cell.value)) for cell in static]))
+        self._reads += [p.settle if self._settle and isinstance(p, Container) else p.peek for p in read]
+        self._reads.append(lambda: (self._keys(), [Static(int(container.value)) for container in static]))
         n_writes, n_reads = len(self._own_writes), len(self._own_reads)
 
         def traced(donated: list[Any], kept: list[Any], arguments: Sequence[Any]) -> Any:
             self._note_compilation()
             *kept, (keys, integers) = kept
             buffers = dict(zip([*written, *read], [*donated[n_writes:], *kept[n_reads:]], strict=True))
-            scope = {cell.number: _extract(cell, buffers) for cell in self._tensors}
-            scope.update({cell.number: keys[row] for row, cell in enumerate(self._streams)})
-            scope.update({cell.number: value for cell, value in zip(static, integers, strict=True)})
+            scope = {container.number: _extract(container, buffers) for container in self._tensors}
+            scope.update({container.number: keys[row] for row, container in enumerate(self._streams)})
+            scope.update({container.number: value for container, value in zip(static, integers, strict=True)})
             changes, state, outputs = self._body(scope, [*donated[:n_writes], *kept[:n_reads]], *arguments)
-            for cell in self._tensors:
-                if cell.number in changes:
-                    _insert(cell, changes[cell.number], buffers)
+            for container in self._tensors:
+                if container.number in changes:
+                    _insert(container, changes[container.number], buffers)
             return [*state, *(buffers[place] for place in written)], outputs
 
         traced.__name__ = self._name
@@ -135,14 +137,22 @@ class Program:
         return np.frombuffer(b"".join(generator.bytes(8) for generator in generators), np.uint32).reshape(-1, 2)
 
 
-def _extract(cell: Cell, buffers: dict[Cell | Block, Any]) -> Any:
-    return views.part_of(buffers[cell.block], cell.span, cell.shape) if cell.block else buffers[cell]
+def _extract(container: Container, buffers: dict[Container | Block, Any]) -> Any:
+    return (
+        views.part_of(buffers[container.block], container.span, container.shape)
+        if container.block
+        else buffers[container]
+    )
 
 
-def _insert(cell: Cell, value: Any, buffers: dict[Cell | Block, Any]) -> None:
-    if cell.block is None:
-        buffers[cell] = jnp.copy(value)  # JAX may hand an unchanged argument back as the same buffer.
-    elif value.shape == cell.shape:
-        buffers[cell.block] = jax.lax.dynamic_update_slice(buffers[cell.block], value.ravel(), [cell.span.start])
+def _insert(container: Container, value: Any, buffers: dict[Container | Block, Any]) -> None:
+    if container.block is None:
+        buffers[container] = jnp.copy(value)  # JAX may hand an unchanged argument back as the same buffer.
+    elif value.shape == container.shape:
+        buffers[container.block] = jax.lax.dynamic_update_slice(
+            buffers[container.block], value.ravel(), [container.span.start]
+        )
     else:
-        raise ValueError(f"The parameter {cell.name} has shape {cell.shape}, but its update has {value.shape}.")
+        raise ValueError(
+            f"The parameter {container.name} has shape {container.shape}, but its update has {value.shape}."
+        )

@@ -20,7 +20,7 @@ import numpy as np
 
 from accel_opt.graph.library import Variable, module
 
-_Container: Any = module("link.basic").Container
+_LibraryContainer: Any = module("link.basic").Container
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 _serial_numbers = itertools.count()
 
@@ -36,7 +36,7 @@ def to_device(value: Any) -> Any:
         return jax.device_put(np.array(value))
 
 
-class Slot:
+class DeviceState:
     """Holds device arrays between calls. A program that updates them is given them to overwrite."""
 
     def __init__(self, value: Any) -> None:
@@ -52,10 +52,10 @@ class Slot:
         self.value = value
 
 
-class Cell(_Container):
+class Container(_LibraryContainer):
     """Takes the place of a shared variable's container, to follow its value onto the device."""
 
-    #: Counts the changes to which cells are in blocks, so that programs know to plan anew.
+    #: Counts the changes to which containers are in blocks, so that programs know to plan anew.
     epoch = 0
 
     number: int
@@ -65,12 +65,12 @@ class Cell(_Container):
     shape: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, variable: Variable) -> "Cell":
-        cell = variable.container
-        if not isinstance(cell, cls):
-            cell.__class__ = cls
-            cell.number = next(_serial_numbers)
-        return cell
+    def of(cls, variable: Variable) -> "Container":
+        container = variable.container
+        if not isinstance(container, cls):
+            container.__class__ = cls
+            container.number = next(_serial_numbers)
+        return container
 
     @property
     def storage(self) -> list[Any]:
@@ -89,7 +89,7 @@ class Cell(_Container):
     def _set(self, value: Any) -> None:
         if self.block is not None and np.shape(value) != self.shape:
             raise ValueError(f"The parameter {self.name} has shape {self.shape}, not {np.shape(value)}.")
-        _Container.__set__(self, value)
+        _LibraryContainer.__set__(self, value)
         if self.block is not None:
             vector = np.array(self.block.value)
             vector[self.span] = self.__dict__["storage"][0].ravel()
@@ -125,13 +125,13 @@ class Cell(_Container):
 
     def _plain(self) -> Any:
         options = {name: getattr(self, name) for name in ("readonly", "strict", "allow_downcast", "name")}
-        return _Container(self.type, [self.value], **options)
+        return _LibraryContainer(self.type, [self.value], **options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._plain(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__new__, (_Container,), self._plain().__dict__
+        return object.__new__, (_LibraryContainer,), self._plain().__dict__
 
 
 def _count_sole_owner() -> int:
@@ -142,43 +142,43 @@ def _count_sole_owner() -> int:
 _SOLE_OWNER = _count_sole_owner()
 
 
-class Block(Slot):
+class Block(DeviceState):
     """One flat device vector that holds several shared variables, end to end, for one owner."""
 
     def __init__(self, variables: Sequence[Variable], owner: object) -> None:
-        self.cells = [Cell.of(variable) for variable in variables]
+        self.containers = [Container.of(variable) for variable in variables]
         self._owner = weakref.ref(owner)
-        for cell in self.cells:
-            require_unowned(cell)
-        values = [cell.value for cell in self.cells]
+        for container in self.containers:
+            require_unowned(container)
+        values = [container.value for container in self.containers]
         super().__init__(to_device(np.concatenate([value.ravel() for value in values])))
         start = 0
-        for cell, value in zip(self.cells, values, strict=True):
-            cell.block, cell.span, cell.shape = self, slice(start, start + value.size), value.shape
+        for container, value in zip(self.containers, values, strict=True):
+            container.block, container.span, container.shape = self, slice(start, start + value.size), value.shape
             start += value.size
-        Cell.epoch += 1
+        Container.epoch += 1
 
     def pull(self) -> None:
         """Write the values to the library's storage, where its own functions read them."""
-        for cell in self.cells:
-            cell.storage  # noqa: B018
+        for container in self.containers:
+            container.storage  # noqa: B018
 
     def release(self) -> None:
         """Hand the values back to the host for good."""
         self.pull()
-        for cell in self.cells:
-            cell.block = None
-        self.cells = []
-        Cell.epoch += 1
+        for container in self.containers:
+            container.block = None
+        self.containers = []
+        Container.epoch += 1
 
 
-def require_unowned(cell: Cell) -> None:
+def require_unowned(container: Container) -> None:
     """Refuse a variable that a live optimizer keeps on the device; free one whose optimizer is gone."""
-    if cell.block is None:
+    if container.block is None:
         return
-    if cell.block._owner() is not None:
+    if container.block._owner() is not None:
         raise ValueError(
-            f"The parameter {cell.name or '(unnamed)'} belongs to another optimizer, which has "
+            f"The parameter {container.name or '(unnamed)'} belongs to another optimizer, which has "
             "shared_variables='device'. Close that one first, or give both shared_variables='host'."
         )
-    cell.block.release()
+    container.block.release()

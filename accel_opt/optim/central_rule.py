@@ -11,7 +11,7 @@ import numpy as np
 
 from accel_opt.graph.residency import wide_types
 from accel_opt.optim.rules import Adam, Rule, State
-from sync.stores import Push, Reply, Schema
+from accel_opt.sync.stores import Push, Reply, Schema
 
 if TYPE_CHECKING:
     from accel_opt.optim.strategies.asynchronous import Async

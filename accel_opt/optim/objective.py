@@ -11,7 +11,7 @@ import numpy as np
 from accel_opt.graph.computation import Computation, Pairs, Scope, as_mapping, check_inputs
 from accel_opt.graph.library import Variable, is_shared, is_variable, require_variable
 from accel_opt.graph.lowering import Precision
-from accel_opt.graph.residency import Cell
+from accel_opt.graph.residency import Container
 from accel_opt.graph.rewrite import gradients, source_of
 from accel_opt.optim.vector import Layout
 
@@ -78,7 +78,7 @@ class Objective:
         )
         sources = [source_of(value) for value in self.givens.values()]
         #: Shared variables that stand in for inputs, whole or in part. They hold each rank's own data.
-        self.data = {Cell.of(source) for source in sources if is_shared(source)}
+        self.data = {Container.of(source) for source in sources if is_shared(source)}
         self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
 
     def gradient(self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any = None) -> tuple[Any, Any, Scope]:

@@ -18,8 +18,8 @@ from accel_opt.optim.statistics import Diversity, Probe, Statistics, read_report
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
 from accel_opt.optim.update import Update
 from accel_opt.optim.vector import DeviceVector, HostVector, parameters_of
-from sync import world
-from sync.stores import Staleness
+from accel_opt.sync import world
+from accel_opt.sync.stores import Staleness
 
 
 class Optimizer:

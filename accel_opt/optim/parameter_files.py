@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from accel_opt._atomic import write_atomically
 from accel_opt.graph.library import Variable, is_shared, is_stream, is_variable
-from accel_opt.graph.residency import Cell
+from accel_opt.graph.residency import Container
 
 FORMAT = 1
 _FORMAT_KEY = "accel_opt.parameters"
@@ -83,7 +83,7 @@ def _by_name(target: Any) -> dict[str, Variable]:
             raise TypeError(f"Parameter {position} ({variable}) is not a shared tensor.")
         if not (isinstance(name, str) and name):
             raise ValueError(f"Parameter {position} has no name. Name it, or pass a dict from names to variables.")
-        if Cell.of(named.setdefault(name, variable)) is not Cell.of(variable):
+        if Container.of(named.setdefault(name, variable)) is not Container.of(variable):
             raise ValueError(
                 f"Two parameters are named {name!r}. Give each layer its own name, or pass a dict from names "
                 "to variables."

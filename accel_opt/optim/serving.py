@@ -16,8 +16,8 @@ from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import make_rule
 from accel_opt.optim.strategies import Async
 from accel_opt.optim.vector import Layout
-from sync.stores.access import ServerKeys
-from sync.stores.server import Server, ServerSummary
+from accel_opt.sync.stores.access import ServerKeys
+from accel_opt.sync.stores.server import Server, ServerSummary
 
 
 class ParameterServer:

@@ -10,8 +10,8 @@ import numpy as np
 
 from accel_opt.graph import views
 from accel_opt.graph.library import Variable, is_shared, is_variable
-from accel_opt.graph.residency import Block, Cell, require_unowned, to_device
-from sync.transports.transport import aligned_zeros
+from accel_opt.graph.residency import Block, Container, require_unowned, to_device
+from accel_opt.sync.transports.transport import aligned_zeros
 
 
 def parameters_of(target: Any) -> list[Variable]:
@@ -19,13 +19,13 @@ def parameters_of(target: Any) -> list[Variable]:
     listed = target.get_params(trainable=True) if hasattr(target, "get_params") else target
     if is_variable(listed) or not hasattr(listed, "__iter__"):
         raise TypeError("target must be a list of shared variables, or have get_params(trainable=True).")
-    parameters: dict[Cell, Variable] = {}
+    parameters: dict[Container, Variable] = {}
     for position, parameter in enumerate(listed):
         if not is_shared(parameter):
             raise TypeError(f"Parameter {position} ({parameter}) is not a shared variable.")
         if getattr(parameter, "dtype", None) not in ("float32", "float64"):
             raise TypeError(f"Parameter {position} ({parameter}) is {parameter.type}; it must be float32 or float64.")
-        parameters.setdefault(Cell.of(parameter), parameter)
+        parameters.setdefault(Container.of(parameter), parameter)
     if not parameters:
         raise ValueError("target has no trainable parameters.")
     by_dtype = {parameter.dtype: parameter for parameter in parameters.values()}
@@ -63,21 +63,21 @@ class HostVector:
 
     def __init__(self, parameters: Sequence[Variable], layout: Layout) -> None:
         self._vector = aligned_zeros(layout.size, layout.dtype)
-        self._views = list(zip(map(Cell.of, parameters), layout.split(self._vector), strict=True))
+        self._views = list(zip(map(Container.of, parameters), layout.split(self._vector), strict=True))
         self.peek()
 
     def peek(self) -> np.ndarray:
-        for cell, view in self._views:
+        for container, view in self._views:
             # Something else has set the variable: `set_value`, a compiled update, another optimizer.
-            if cell.peek() is not view or cell.block is not None:
-                require_unowned(cell)
-                if np.shape(cell.value) != view.shape:
+            if container.peek() is not view or container.block is not None:
+                require_unowned(container)
+                if np.shape(container.value) != view.shape:
                     raise ValueError(
-                        f"The parameter {cell.name} had shape {view.shape} when the optimizer was initialized, "
-                        f"and now has {np.shape(cell.value)}."
+                        f"The parameter {container.name} had shape {view.shape} when the optimizer was initialized, "
+                        f"and now has {np.shape(container.value)}."
                     )
-                view[...] = cell.value
-                cell.storage[0] = view
+                view[...] = container.value
+                container.storage[0] = view
         return self._vector
 
     take = peek

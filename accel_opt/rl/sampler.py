@@ -10,7 +10,7 @@ import numpy as np
 from accel_opt.rl.envs.interface import Envs, Outcomes, Plans
 from accel_opt.rl.journal import Journal
 from accel_opt.rl.state import State, inside, nested
-from sync import timing
+from accel_opt.sync import timing
 
 #: (time, which environments, their observations, whether each begins an episode) -> their actions
 Policy = Callable[[int, slice, np.ndarray, np.ndarray], np.ndarray]

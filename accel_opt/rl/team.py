@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sync import World
+from accel_opt.sync import World
 
 
 class Stream(enum.IntEnum):

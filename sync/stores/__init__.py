@@ -1,5 +1,5 @@
 """Central stores: one copy of a few flat vectors, which workers update without waiting for each other."""
 
-from sync.stores.store import Counts, Push, Reply, Schema, Staleness, Store, StoreError
+from .store import Counts, Push, Reply, Schema, Staleness, Store, StoreError
 
 __all__ = ["Counts", "Push", "Reply", "Schema", "Staleness", "Store", "StoreError"]

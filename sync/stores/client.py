@@ -9,10 +9,10 @@ import numpy as np
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from sync.stores import access, wire
-from sync.stores.store import Counts, Push, Reply, Schema, Store, StoreError
-from sync.stores.wire import Kind, MessageError, Request, Response, Status
-from sync.waiting import LONGEST_GAP, Stopwatch, timeout_seconds
+from ..waiting import LONGEST_GAP, Stopwatch, timeout_seconds
+from . import access, wire
+from .store import Counts, Push, Reply, Schema, Store, StoreError
+from .wire import Kind, MessageError, Request, Response, Status
 
 # Seconds until a request is sent again. The wait doubles each time, up to the second figure.
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 16.0

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import zmq
 
-from sync.job import World
-from sync.stores.access import ClientKeys, ServerKeys
-from sync.stores.client import RemoteStore
-from sync.stores.server import Server
-from sync.stores.shared_memory import SharedMemoryStore
-from sync.stores.store import Counts, Reply, Schema, Store, Update
+from ..job import World
+from .access import ClientKeys, ServerKeys
+from .client import RemoteStore
+from .server import Server
+from .shared_memory import SharedMemoryStore
+from .store import Counts, Reply, Schema, Store, Update
 
 STORES = ("auto", "shared_memory", "server")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sync.stores.store import MOST_LOCKS, Counts, Push, Reply, Schema, Store, Update
-from sync.transports.transport import aligned_zeros
+from ..transports.transport import aligned_zeros
+from .store import MOST_LOCKS, Counts, Push, Reply, Schema, Store, Update
 
 # The counters and the clocks come first, padded so that the rows start on a cache line.
 _HEAD = 8 * (8 + MOST_LOCKS)

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 from typing import Any, Literal
 
-from sync.stores.wire import MessageError, Response
-from sync.waiting import Stopwatch
+from ..waiting import Stopwatch
+from .wire import MessageError, Response
 
 # These bound the server's memory, however often workers come and go.
 _MOST_LIVE, _MOST_REMEMBERED = 1024, 4096

@@ -11,12 +11,12 @@ import numpy as np
 import zmq
 from zmq.utils import z85
 
-from sync.stores import access, wire
-from sync.stores.memory import MemoryStore
-from sync.stores.roster import Roster, Worker
-from sync.stores.store import Push, Reply, Schema, Staleness, Update
-from sync.stores.wire import Kind, MessageError, Request, Response, Status
-from sync.waiting import timeout_seconds
+from ..waiting import timeout_seconds
+from . import access, wire
+from .memory import MemoryStore
+from .roster import Roster, Worker
+from .store import Push, Reply, Schema, Staleness, Update
+from .wire import Kind, MessageError, Request, Response, Status
 
 logger = logging.getLogger("accel_opt")
 

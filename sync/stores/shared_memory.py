@@ -13,10 +13,10 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Self
 
-from sync.job import World
-from sync.stores.memory import MemoryStore, size_in_bytes
-from sync.stores.store import MOST_LOCKS, Schema, StoreError, Update
-from sync.waiting import poll, timeout_seconds
+from ..job import World
+from ..waiting import poll, timeout_seconds
+from .memory import MemoryStore, size_in_bytes
+from .store import MOST_LOCKS, Schema, StoreError, Update
 
 # Byte n locks chunk n. These two follow.
 _COUNTERS, _GATE = MOST_LOCKS, MOST_LOCKS + 1

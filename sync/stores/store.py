@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from sync.waiting import RankError
+from ..waiting import RankError
 
 # A visit has a fixed cost, however short the chunk, and finer locks than this spare nobody a wait.
 MOST_LOCKS = 64

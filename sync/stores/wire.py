@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sync.stores.store import Schema
+from .store import Schema
 
 MAGIC, VERSION = b"AOPS", 1
 # Every version starts with these two, so that any two releases can tell that they differ.

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sync.job import World
-from sync.transports.messages import Messages
-from sync.transports.transport import Transport, chunks
-from sync.transports.window import Window
+from ..job import World
+from .messages import Messages
+from .transport import Transport, chunks
+from .window import Window
 
 
 def spans_by_node(length: int, nodes: Sequence[Sequence[int]]) -> tuple[list[slice], list[slice]]:

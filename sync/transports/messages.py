@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sync.timing import Activity
-from sync.transports.transport import SMALL, Transport, add_into, aligned_zeros, scale_into
-from sync.waiting import Watch
+from ..timing import Activity
+from ..waiting import Watch
+from .transport import SMALL, Transport, add_into, aligned_zeros, scale_into
 
 
 def _bits(array: np.ndarray) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sync.job import World
-from sync.timing import Activity
-from sync.transports.transport import (
+from ..job import World
+from ..timing import Activity
+from .transport import (
     ALIGNMENT,
     SMALL,
     Transport,

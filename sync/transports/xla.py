@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sync import ending
-from sync.job import World
-from sync.waiting import RankError, Stopwatch
+from .. import ending
+from ..job import World
+from ..waiting import RankError, Stopwatch
 
 _AXIS = "ranks"
 _WATCHDOG_PERIOD = 0.2

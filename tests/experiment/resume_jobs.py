@@ -9,7 +9,7 @@ from pathlib import Path
 
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.training import Run
-from sync import world
+from accel_opt.sync import world
 
 COMMON = ["total_steps=1440", "env.count=3", "network.hidden=[8]", "eval.episodes=2", "env.normalize_observations=true"]
 COMMON += ["checkpoint.every_steps=300", "log.every_steps=200"]

@@ -11,7 +11,7 @@ import pytest
 
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
-from sync.waiting import poll
+from accel_opt.sync.waiting import poll
 from tests import ranks
 from tests.experiment import resume_jobs
 

@@ -25,7 +25,7 @@ from accel_opt.experiment.sweep.folder import Status, SweepFolder
 from accel_opt.experiment.sweep.packing import Machine
 from accel_opt.experiment.sweep.plan import load_plan
 from accel_opt.rl import memory
-from sync.placement import allowed_cores
+from accel_opt.sync.placement import allowed_cores
 
 pytestmark = pytest.mark.graphless
 

@@ -10,8 +10,8 @@ import pytest
 import zmq
 
 import accel_opt as ao
-from sync.stores import Push, Schema, StoreError, client, wire
-from sync.stores.wire import Kind, Request, Response, Status
+from accel_opt.sync.stores import Push, Schema, StoreError, client, wire
+from accel_opt.sync.stores.wire import Kind, Request, Response, Status
 from tests.fuzz import mutations
 
 pytestmark = pytest.mark.graphless

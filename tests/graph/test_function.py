@@ -11,7 +11,7 @@ import pytest
 import accel_opt as ao
 from accel_opt.graph import LoweringError, T, lib, register_lowering
 from accel_opt.graph.library import Apply, Op, module
-from accel_opt.graph.residency import Cell
+from accel_opt.graph.residency import Container
 from tests.reference import library_function
 
 pytestmark = pytest.mark.device
@@ -34,7 +34,7 @@ def test_outputs_keep_their_form():
 def test_state_stays_on_the_device_and_is_donated():
     state, step = counter()
     step()
-    before = Cell.of(state).array
+    before = Container.of(state).array
     step()
     assert before.is_deleted()
     assert state.get_value()[0] == 2

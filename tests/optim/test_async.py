@@ -11,7 +11,7 @@ import accel_opt as ao
 from accel_opt.graph import T, lib
 from accel_opt.optim.central_rule import CentralRule
 from accel_opt.optim.rules import RULES
-from sync.stores import Counts, Reply
+from accel_opt.sync.stores import Counts, Reply
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear
 
 pytestmark = pytest.mark.device

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import accel_opt as ao
 from accel_opt.graph.residency import wide_types
-from sync.transports.xla import WORKS_ON_CPU
+from accel_opt.sync.transports.xla import WORKS_ON_CPU
 from tests import ranks
 from tests.optim.battery_cases import AWKWARD, CUTS, SCHEDULE
 from tests.optim.problems import Regression, batches, flat, linear

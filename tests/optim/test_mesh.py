@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import accel_opt as ao
-from sync.transports.xla import WORKS_ON_CPU
+from accel_opt.sync.transports.xla import WORKS_ON_CPU
 from tests import ranks
 from tests.optim import mesh_cases
 from tests.optim.problems import Regression, batches

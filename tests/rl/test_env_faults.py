@@ -13,7 +13,7 @@ import pytest
 from accel_opt.rl.envs import make_groups, remote
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import EnvSettings
-from sync.waiting import poll
+from accel_opt.sync.waiting import poll
 from tests import ranks
 from tests.chaos import processes
 from tests.chaos.switchboard import HOME, Order, Switchboard

@@ -9,8 +9,8 @@ from unittest import mock
 
 import numpy as np
 
-from sync import job
-from sync.allreduce import AllReduce
+from accel_opt.sync import job
+from accel_opt.sync.allreduce import AllReduce
 from tests.ranks import message_of
 
 

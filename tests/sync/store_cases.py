@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sync.stores import Push, Schema
-from sync.stores.membership import Member
+from accel_opt.sync.stores import Push, Schema
+from accel_opt.sync.stores.membership import Member
 from tests.ranks import message_of
 
 ONES = np.ones((1, 1000), "float32")

@@ -49,7 +49,7 @@ def test_errors_between_ranks(job):
 def test_what_a_rank_sent_before_it_left_arrives_and_then_its_absence_is_noticed():
     code = """
         import numpy as np, accel_opt as ao
-        from sync.waiting import poll
+        from accel_opt.sync.waiting import poll
         from tests.ranks import message_of
 
         there, back, unread = (ao.Channel("int8", 10**6, *ends) for ends in [(0, 1), (1, 0), (0, 1, "unread")])

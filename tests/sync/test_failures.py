@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from sync import waiting
-from sync.waiting import poll
+from accel_opt.sync import waiting
+from accel_opt.sync.waiting import poll
 from tests import ranks
 from tests.chaos import processes
 from tests.chaos.switchboard import HOME
@@ -19,14 +19,14 @@ pytestmark = pytest.mark.graphless
 SCRIPT = """
 import os, re, signal, sys, time
 import numpy as np
-from sync import world
-from sync.allreduce import AllReduce
+from accel_opt.sync import world
+from accel_opt.sync.allreduce import AllReduce
 
 import jax  # Slow, so before the waits, whose time-out may be short.
 
 w, transport = world(), os.environ.get("TRANSPORT", "auto")
 if transport == "xla":
-    from sync.transports.xla import mesh_of
+    from accel_opt.sync.transports.xla import mesh_of
 
     mesh = mesh_of(w)
     psum = mesh.jit(mesh.total)
@@ -127,7 +127,7 @@ def test_a_signal_handler_runs_during_a_wait():
 
 LATE = """
 import os, time
-from sync import waiting, world
+from accel_opt.sync import waiting, world
 
 waiting._START_UP = 0
 if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1":
@@ -157,7 +157,7 @@ def test_a_rank_that_never_starts_mpi_ends_the_job_and_no_segment_stays(killed, 
 def test_a_command_does_not_wait_for_ever_for_a_rank_that_stops_on_its_way_out():
     code = """
     import os, signal
-    from sync import ending, waiting, world
+    from accel_opt.sync import ending, waiting, world
 
     rank, waiting._START_UP, os.environ["ACCEL_OPT_TIMEOUT"] = world().rank, 0, "0.3"
     ending.bound_the_exit()

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from sync import launcher, placement
+from accel_opt.sync import launcher, placement
 from tests import ranks
 
 pytestmark = pytest.mark.graphless
@@ -45,18 +45,18 @@ def test_a_caught_time_out_leaves_mpi_its_buffers(job):
 
 
 def test_mpi_for_one_thread_only_is_refused():
-    status, output = ranks.run_code(2, "import sync; sync.world()", MPI4PY_RC_THREAD_LEVEL="funneled")
+    status, output = ranks.run_code(2, "import accel_opt as ao; ao.world()", MPI4PY_RC_THREAD_LEVEL="funneled")
     assert status != 0 and "Set mpi4py.rc.thread_level to 'serialized'" in output
 
 
 def test_pinning_stays_within_a_taskset_and_mpi_is_ended_by_whoever_started_it():
     core = max(os.sched_getaffinity(0))
     code = f"""
-        import atexit, mpi4py, os, sys, sync
+        import atexit, mpi4py, os, sys, accel_opt
         mpi4py.rc.initialize = False
         atexit.register(lambda: sys.stdout.write(f"ended {{mpi4py.MPI.Is_finalized()}}\\n"))
         os.sched_setaffinity(0, [{core}])
-        sync.world()
+        accel_opt.world()
         assert os.sched_getaffinity(0) == {{{core}}}
     """
     assert ranks.run_code(2, code) == (0, "ended True\n" * 2)
@@ -80,7 +80,8 @@ def test_a_child_keeps_the_users_open_mpi_settings_but_not_a_ranks():
 
 
 def test_asking_for_a_gpu_without_one_is_an_error():
-    status, output = ranks.run_code(None, "import sync; sync.world().use_device('gpu')", CUDA_VISIBLE_DEVICES="")
+    code = "import accel_opt as ao; ao.world().use_device('gpu')"
+    status, output = ranks.run_code(None, code, CUDA_VISIBLE_DEVICES="")
     assert status != 0 and "device is 'gpu', but JAX has none" in output
 
 

@@ -10,7 +10,7 @@ import pytest
 from jax._src import xla_bridge
 from jax._src.lib import _jax
 
-from sync import World, mesh
+from accel_opt.sync import World, mesh
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 import zmq
 
-from sync.stores import Push, Schema, StoreError, client
-from sync.stores.access import ClientKeys, ServerKeys, create_keys, endpoint, is_local
-from sync.stores.client import RemoteStore
-from sync.stores.server import Server
-from sync.waiting import poll
+from accel_opt.sync.stores import Push, Schema, StoreError, client
+from accel_opt.sync.stores.access import ClientKeys, ServerKeys, create_keys, endpoint, is_local
+from accel_opt.sync.stores.client import RemoteStore
+from accel_opt.sync.stores.server import Server
+from accel_opt.sync.waiting import poll
 
 pytestmark = pytest.mark.graphless
 SCHEMA = Schema(length=6, dtype="float32", n_chunks=2, meaning="adding")

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from sync.stores import Schema
-from sync.stores.membership import meeting_point
+from accel_opt.sync.stores import Schema
+from accel_opt.sync.stores.membership import meeting_point
 from tests import ranks
 
 pytestmark = pytest.mark.graphless
@@ -13,7 +13,7 @@ both_stores = pytest.mark.parametrize("store", ["shared_memory", "server"])
 
 SCRIPT = """
 import os, signal, time
-from sync import world
+from accel_opt.sync import world
 from tests.ranks import message_of
 from tests.sync.store_cases import ONES, Push, add, join, leave
 

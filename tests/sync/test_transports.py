@@ -2,9 +2,9 @@
 
 import pytest
 
-from sync import mesh
-from sync.allreduce import choose_transport
-from sync.transports.hierarchy import spans_by_node
+from accel_opt.sync import mesh
+from accel_opt.sync.allreduce import choose_transport
+from accel_opt.sync.transports.hierarchy import spans_by_node
 from tests import ranks
 
 pytestmark = pytest.mark.graphless

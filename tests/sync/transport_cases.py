@@ -9,8 +9,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from sync import timing
-from sync.allreduce import HOST_TRANSPORTS, AllReduce
+from accel_opt.sync import timing
+from accel_opt.sync.allreduce import HOST_TRANSPORTS, AllReduce
 from tests.ranks import message_of, two_nodes
 
 # Fewer values than ranks, a small vector, and a large one. None divides evenly.

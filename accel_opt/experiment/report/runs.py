@@ -12,7 +12,7 @@ import numpy as np
 from accel_opt.experiment import loading, yaml_reader
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.sweep.folder import SweepFolder, TrialFolder
-from sync import timing
+from accel_opt.sync import timing
 
 ACTIVITIES = tuple(timing.spent)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from accel_opt.rl.memory import available_bytes
-from sync import placement
+from accel_opt.sync import placement
 
 
 @dataclasses.dataclass(frozen=True)

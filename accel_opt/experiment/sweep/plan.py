@@ -130,7 +130,7 @@ def _identify(config: Config, ranks: int, swept: dict[str, Any]) -> str:
     prefixes = tuple(f"{key}." for key in swept)
     inert = {
         key: value
-        for key, value in config.essence().items()
+        for key, value in config.non_defaults().items()
         if f"{key}.".startswith(prefixes) and key.startswith(_INERT) and value != "async"
     }
     content = json.dumps([config.fingerprint(), config.total_steps, ranks, inert], sort_keys=True)

@@ -12,8 +12,8 @@ from accel_opt.experiment.locks import Pulse
 from accel_opt.experiment.sweep.folder import Status, TrialFolder
 from accel_opt.experiment.sweep.packing import Lease
 from accel_opt.rl import memory
-from sync import launcher, placement
-from sync.ending import signal_when_orphaned
+from accel_opt.sync import launcher, placement
+from accel_opt.sync.ending import signal_when_orphaned
 
 # Launchers pass this one on to their ranks and wait, whereas Open MPI follows SIGTERM with SIGKILL in a second.
 _SAVE_AND_STOP = signal.SIGUSR1

@@ -11,7 +11,7 @@ from accel_opt.experiment.sweep.local import LocalRunner, check_machine
 from accel_opt.experiment.sweep.packing import Machine
 from accel_opt.experiment.sweep.plan import Plan, load_plan
 from accel_opt.experiment.sweep.slurm import SlurmRunner, check_cluster
-from sync import launcher
+from accel_opt.sync import launcher
 
 _FAILED, _INTERRUPTED = 1, 130
 

@@ -12,7 +12,7 @@ from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.sweep.folder import SweepFolder
 from accel_opt.experiment.sweep.packing import Lease
 from accel_opt.experiment.sweep.process import Attempt
-from sync.placement import allowed_cores
+from accel_opt.sync.placement import allowed_cores
 
 
 def main(batch: Path) -> int:

@@ -13,20 +13,20 @@ from accel_opt.graph.computation import Computation, Pairs, Scope
 from accel_opt.graph.library import Variable
 from accel_opt.graph.lowering import Precision
 from accel_opt.graph.program import Program
-from accel_opt.graph.residency import Cell, to_device, wide_types
+from accel_opt.graph.residency import Container, to_device, wide_types
 from accel_opt.graph.rewrite import gradients
 from accel_opt.optim.kfac import factors
 from accel_opt.optim.kfac.options import Options
 from accel_opt.optim.kfac.state import State
 from accel_opt.optim.progress import NonFiniteError
-from sync import World
-from sync.allreduce import AllReduce
+from accel_opt.sync import World
+from accel_opt.sync.allreduce import AllReduce
 
 logger = logging.getLogger("accel_opt")
 
 
 def count_in(variable: Variable) -> int:
-    return int(Cell.of(variable).peek())
+    return int(Container.of(variable).peek())
 
 
 class Curvature:
@@ -55,7 +55,7 @@ class Curvature:
         self._average, self._decompose = jax.jit(self._trace_average), jax.jit(self._trace_decomposition)
         self._world: World | None = None
         self._all_reduce: AllReduce | None = None
-        self._replaced: dict[Cell, Any] = {}
+        self._replaced: dict[Container, Any] = {}
 
     def join(self, world: World) -> None:
         """From here on, work with the other ranks. This is collective."""
@@ -161,18 +161,18 @@ class Curvature:
         """Keep what ``observe`` did, or undo it."""
         replaced, self._replaced = self._replaced, {}
         if not keep:
-            for cell, value in replaced.items():
-                cell.put(value)
+            for container, value in replaced.items():
+                container.put(value)
 
     def _values(self, variables: Sequence[Variable]) -> list[Any]:
-        return [Cell.of(variable).take() for variable in variables]
+        return [Container.of(variable).take() for variable in variables]
 
     def _replace(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
         """The old arrays are never handed to the step, so they outlive it and can be put back."""
         for variable, value in zip(variables, values, strict=True):
-            cell = Cell.of(variable)
-            self._replaced.setdefault(cell, cell.take())
-            cell.put(value)
+            container = Container.of(variable)
+            self._replaced.setdefault(container, container.take())
+            container.put(value)
 
     def _set_count(self, counter: Variable, value: int) -> None:
         self._replace([counter], [to_device(np.int64(value))])

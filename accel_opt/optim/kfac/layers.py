@@ -7,7 +7,7 @@ from typing import Any
 
 from accel_opt import _checks
 from accel_opt.graph.library import Variable, is_shared, is_variable
-from accel_opt.graph.residency import Cell
+from accel_opt.graph.residency import Container
 from accel_opt.optim.kfac.sites import Site, Sites
 from accel_opt.optim.vector import Layout
 
@@ -79,17 +79,17 @@ class Registered:
 def register(layers: Any, sites: Sites, parameters: Sequence[Variable], layout: Layout) -> list[Registered]:
     if is_variable(layers) or not isinstance(layers, Iterable):
         raise TypeError("layers must be a list, even if there is only one.")
-    positions = {Cell.of(parameter): position for position, parameter in enumerate(parameters)}
-    taken: set[Cell] = set()
+    positions = {Container.of(parameter): position for position, parameter in enumerate(parameters)}
+    taken: set[Container] = set()
 
     def claim(variable: Variable) -> int:
-        cell = Cell.of(variable)
-        if cell not in positions:
+        container = Container.of(variable)
+        if container not in positions:
             raise ValueError(f"{variable} is in layers, but not among the target's parameters. Add it there.")
-        if cell in taken:
+        if container in taken:
             raise ValueError(f"{variable} is in layers twice. A parameter belongs to one layer.")
-        taken.add(cell)
-        return positions[cell]
+        taken.add(container)
+        return positions[container]
 
     registered = [
         _checked(layer, claim(layer.W), None if layer.b is None else claim(layer.b), sites, layout)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from accel_opt.graph.conv import Conv2d, Pair
 from accel_opt.graph.library import Node, Variable, is_shared, op_name
-from accel_opt.graph.residency import Cell
+from accel_opt.graph.residency import Container
 from accel_opt.graph.rewrite import source_of
 from accel_opt.graph.walk import nodes_in_order
 
@@ -79,7 +79,7 @@ def _terms(variable: Variable) -> Iterator[Variable]:
 
 
 def _same(variable: Variable, parameter: Variable) -> bool:
-    return is_shared(variable) and Cell.of(variable) is Cell.of(parameter)
+    return is_shared(variable) and Container.of(variable) is Container.of(parameter)
 
 
 def _site(node: Node, weights: Variable, name: str) -> Site | None:

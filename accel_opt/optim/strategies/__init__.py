@@ -7,7 +7,7 @@ from accel_opt.optim.strategies.asynchronous import Async
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.strategies.single import Single
 from accel_opt.optim.strategies.synchronous import Sync
-from sync import World
+from accel_opt.sync import World
 
 __all__ = ["Async", "Single", "Sync"]
 

@@ -7,8 +7,8 @@ from accel_opt import _checks
 from accel_opt.optim.central_rule import CentralRule
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
 from accel_opt.optim.strategies.workers import ElasticWorker, GradientWorker, PeriodicWorker
-from sync.stores.access import endpoint
-from sync.stores.membership import STORES
+from accel_opt.sync.stores.access import endpoint
+from accel_opt.sync.stores.membership import STORES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.program import Program
-from accel_opt.graph.residency import Cell, Slot, to_device, wide_types
+from accel_opt.graph.residency import Container, DeviceState, to_device, wide_types
 from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
 from accel_opt.optim.objective import Objective
@@ -20,8 +20,8 @@ from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import State
 from accel_opt.optim.update import Update, keep_if
 from accel_opt.optim.vector import DeviceVector, Vector
-from sync import World
-from sync.stores import Staleness
+from accel_opt.sync import World
+from accel_opt.sync.stores import Staleness
 
 logger = logging.getLogger("accel_opt")
 
@@ -38,7 +38,7 @@ class Parts:
 
     def side_effects(self, scope: Scope, changes: Scope, report: Any, counts: Any = True) -> Scope:
         """What the loss itself updates, undone if its gradient is not finite. Random streams move on regardless."""
-        streams = {cell.number for cell in self.objective.computation.streams}
+        streams = {container.number for container in self.objective.computation.streams}
         ok = jnp.isfinite(report[0]) & counts
         return {n: value if n in streams else keep_if(ok, value, scope[n]) for n, value in changes.items()}
 
@@ -58,7 +58,7 @@ class Engine(abc.ABC):
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
         self.dtype = parts.objective.layout.dtype
-        self.rule_state = Slot(self._to_hold(parts.update.initial_state()))
+        self.rule_state = DeviceState(self._to_hold(parts.update.initial_state()))
         self.worker, self.staleness, self.tallied = parts.world.rank, Staleness(), 0
 
     def _to_hold(self, state: State) -> State:
@@ -137,20 +137,22 @@ def start_from_rank_0(parts: Parts) -> None:
     parts.vector.assign(world.broadcast(parts.vector.peek(), name="the initial parameters"))
     own = computation.streams | objective.data
     copy_from_rank_0(
-        world, [cell for cell in computation.reads if cell not in own], "the loss's other shared variables"
+        world,
+        [container for container in computation.reads if container not in own],
+        "the loss's other shared variables",
     )
 
 
-def copy_from_rank_0(world: World, cells: Sequence[Cell], name: str) -> None:
-    streams = [cell for cell in cells if isinstance(cell.value, np.random.Generator)]
-    tensors = [cell for cell in cells if cell not in streams]
-    shapes = world.gather([np.shape(cell.value) for cell in tensors], name=name)
+def copy_from_rank_0(world: World, containers: Sequence[Container], name: str) -> None:
+    streams = [container for container in containers if isinstance(container.value, np.random.Generator)]
+    tensors = [container for container in containers if container not in streams]
+    shapes = world.gather([np.shape(container.value) for container in tensors], name=name)
     if any(other != shapes[0] for other in shapes):
         raise ValueError(
             f"The ranks differ in the shapes of {name}: {shapes}. Every rank takes rank 0's values for those, "
             "so pass a rank's own data through givens, or set it after initialize()."
         )
-    for cell in tensors:
-        cell.value = world.broadcast(cell.value, name=name)
-    for cell in streams:
-        cell.value.bit_generator.state = world.gather(cell.value.bit_generator.state, name=name)[0]
+    for container in tensors:
+        container.value = world.broadcast(container.value, name=name)
+    for container in streams:
+        container.value.bit_generator.state = world.gather(container.value.bit_generator.state, name=name)[0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from accel_opt.graph.computation import Scope
 from accel_opt.optim.strategies.engine import Parts
-from sync import RankError
+from accel_opt.sync import RankError
 
 
 def dissent(checksums: Sequence[Sequence[int]], keys: Sequence[str]) -> dict[int, list[str]]:

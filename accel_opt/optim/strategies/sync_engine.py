@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph.residency import Slot, to_device
+from accel_opt.graph.residency import DeviceState, to_device
 from accel_opt.optim import state_dict
 from accel_opt.optim.objective import rows_of
 from accel_opt.optim.rules import State
@@ -51,7 +51,7 @@ class SyncEngine(Engine):
         self._replicas = ReplicaCheck(parts, options.check_every)
         #: The calls that have been accumulated, this rank's weight in them, and its weighted sum of gradients.
         self._calls, self._weight = 0, 0.0
-        self._sum = Slot(None)
+        self._sum = DeviceState(None)
         notes = [route, f"update sharded {parts.world.size} ways" if spans else "update replicated"]
         if options.wire_dtype:
             notes.append("bfloat16 on the wire" if rounds else "no wire to round")

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Slot, to_device
+from accel_opt.graph.residency import DeviceState, to_device
 from accel_opt.graph.staging import Passage
 from accel_opt.optim.strategies.engine import Parts, trace_copy
 from accel_opt.optim.strategies.sync_engine import SyncEngine, accumulated, is_empty, require_weight
 from accel_opt.optim.vector import DeviceVector
-from sync.allreduce import AllReduce
-from sync.transports.transport import aligned_zeros
+from accel_opt.sync.allreduce import AllReduce
+from accel_opt.sync.transports.transport import aligned_zeros
 
 if TYPE_CHECKING:
     from accel_opt.optim.strategies.synchronous import Sync
@@ -142,7 +142,7 @@ class ShardedEngine(HostEngine):
     def __init__(self, parts: Parts, options: "Sync") -> None:
         super().__init__(parts, options, sharded=True)
         self._own = self._ranks.spans[parts.world.rank]
-        self._chunk = Slot(to_device(np.zeros(self._own.stop - self._own.start, self.dtype)))
+        self._chunk = DeviceState(to_device(np.zeros(self._own.stop - self._own.start, self.dtype)))
         self._measure = parts.program("chunk_norm", self._trace_measure, reads=[parts.vector])
         holders = [self._chunk, self.rule_state]
         self._apply = parts.program("update_chunk", self._trace_apply, writes=holders, reads=[parts.vector])

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Slot, to_device
+from accel_opt.graph.residency import DeviceState, to_device
 from accel_opt.optim.strategies.engine import Parts
 from accel_opt.optim.strategies.sync_engine import SyncEngine, accumulated, is_empty, require_weight
 from accel_opt.optim.update import keep_if
-from sync.transports.transport import chunks
-from sync.transports.xla import mesh_of
+from accel_opt.sync.transports.transport import chunks
+from accel_opt.sync.transports.xla import mesh_of
 
 if TYPE_CHECKING:
     from accel_opt.optim.strategies.synchronous import Sync
@@ -38,7 +38,7 @@ class MeshEngine(SyncEngine):
         spans = chunks(length, world.size) if sharded else None
         super().__init__(parts, options, spans, route, rounds=bool(options.wire_dtype))
         zeros = np.zeros(length, self.dtype)
-        self._residual = Slot(to_device(zeros) if options.wire_dtype else None)
+        self._residual = DeviceState(to_device(zeros) if options.wire_dtype else None)
         self._sum.put(to_device(zeros) if options.accumulate > 1 else None)
         self._computations = [parts.objective.computation, *parts.update.computations]
         holders = [parts.vector, self.rule_state, self._residual, self._sum]

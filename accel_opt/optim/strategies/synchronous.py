@@ -9,9 +9,9 @@ from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger, s
 from accel_opt.optim.strategies.sync_engine import SyncEngine
 from accel_opt.optim.strategies.sync_host import ReplicatedEngine, ShardedEngine
 from accel_opt.optim.strategies.sync_mesh import MeshEngine
-from sync import World
-from sync.allreduce import HOST_TRANSPORTS
-from sync.transports import xla
+from accel_opt.sync import World
+from accel_opt.sync.allreduce import HOST_TRANSPORTS
+from accel_opt.sync.transports import xla
 
 TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
 

@@ -10,24 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Scope
-from accel_opt.graph.residency import Cell, Slot, to_device, wide_types
+from accel_opt.graph.residency import Container, DeviceState, to_device, wide_types
 from accel_opt.optim import state_dict
 from accel_opt.optim.central_rule import CentralRule
 from accel_opt.optim.rules import Adam, State
 from accel_opt.optim.strategies.engine import Engine, Parts, require_data, start_from_rank_0, trace_copy
 from accel_opt.optim.update import keep_if
 from accel_opt.optim.vector import DeviceVector
-from sync.stores import Counts, Push, Reply
-from sync.stores.membership import Guest, Member
-from sync.stores.shared_memory import SharedMemoryStore
-from sync.timing import Activity
+from accel_opt.sync.stores import Counts, Push, Reply
+from accel_opt.sync.stores.membership import Guest, Member
+from accel_opt.sync.stores.shared_memory import SharedMemoryStore
+from accel_opt.sync.timing import Activity
 
 if TYPE_CHECKING:
     from accel_opt.optim.strategies.asynchronous import Async
 
 
 _Result = TypeVar("_Result")
-_workers: "weakref.WeakKeyDictionary[Cell, weakref.ref[Worker]]" = weakref.WeakKeyDictionary()
+_workers: "weakref.WeakKeyDictionary[Container, weakref.ref[Worker]]" = weakref.WeakKeyDictionary()
 
 
 class Worker(Engine):
@@ -41,9 +41,9 @@ class Worker(Engine):
         self._closed = False
         self._final: Reply | None = None
         self._copy_params = parts.program("copy_params", trace_copy, writes=[parts.vector])
-        cells = list(map(Cell.of, parts.objective.parameters))
+        containers = list(map(Container.of, parts.objective.parameters))
         if parts.world.size > 1 or options.connect:
-            _require_one_centre(cells)
+            _require_one_centre(containers)
         self._membership: Guest | Member
         if options.connect is not None:
             self._membership = Guest(central.schema, options.connect, options.keys)
@@ -59,7 +59,7 @@ class Worker(Engine):
         self.description = f"asynchronous, to a central copy {kind}"
         self._compile()
         self._adopt(first)
-        _workers.update(dict.fromkeys(cells, weakref.ref(self)))
+        _workers.update(dict.fromkeys(containers, weakref.ref(self)))
 
     def _compile(self) -> None:
         """Make the programs of a step."""
@@ -135,11 +135,11 @@ def _communicate(call: Callable[..., _Result], *arguments: Any) -> _Result:
         return call(*arguments)
 
 
-def _require_one_centre(cells: Sequence[Cell]) -> None:
-    for cell in cells:
-        if cell in _workers and (other := _workers[cell]()) and not other._closed:
+def _require_one_centre(containers: Sequence[Container]) -> None:
+    for container in containers:
+        if container in _workers and (other := _workers[container]()) and not other._closed:
             raise ValueError(
-                f"The parameter {cell.name or '(unnamed)'} belongs to another async optimizer. Two central copies "
+                f"The parameter {container.name or '(unnamed)'} belongs to another async optimizer. Two central copies "
                 "would overwrite each other's steps, so give one optimizer both losses."
             )
 
@@ -187,7 +187,7 @@ class _LocalWorker(Worker):
     def _compile(self) -> None:
         parts = self.parts
         self._period = self._options.sync_period or self._options.elastic_period
-        self._sums = Slot(self._no_sums())
+        self._sums = DeviceState(self._no_sums())
         holders = [parts.vector, self.rule_state, self._sums]
         self._step = parts.staged("grad_and_update", self._trace_step, [parts.objective.computation], writes=holders)
 

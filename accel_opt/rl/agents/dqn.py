@@ -21,7 +21,7 @@ from accel_opt.rl.sampler import Policy, Sampler
 from accel_opt.rl.settings import AgentSettings, DqnSettings
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.rl.team import Stream, Team
-from sync import timing, world
+from accel_opt.sync import timing, world
 
 
 class Dqn(Agent):

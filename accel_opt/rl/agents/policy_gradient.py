@@ -22,7 +22,7 @@ from accel_opt.rl.sampler import Policy, Rollout, Sampler
 from accel_opt.rl.settings import AgentSettings, decay
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.rl.team import Stream, Team
-from sync import timing
+from accel_opt.sync import timing
 
 
 class _PolicyGradient(Agent):

@@ -15,7 +15,7 @@ import numpy as np
 
 from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step, nth_seed
 from accel_opt.rl.settings import EnvSettings
-from sync.placement import allowed_cores
+from accel_opt.sync.placement import allowed_cores
 
 _OURS = ("autoreset_mode", "batch_size", "continuous", "grayscale", "life_loss_info")
 # With a size of 0, ale-py hangs.

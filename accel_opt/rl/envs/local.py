@@ -16,7 +16,7 @@ from accel_opt.rl.envs.making import adapt, make_env
 from accel_opt.rl.envs.screening import Screen, mend
 from accel_opt.rl.envs.watchdog import Watchdog
 from accel_opt.rl.settings import EnvSettings
-from sync.waiting import start_up_seconds, timeout_seconds
+from accel_opt.sync.waiting import start_up_seconds, timeout_seconds
 
 
 class LocalEnvs:

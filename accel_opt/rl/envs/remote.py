@@ -23,9 +23,9 @@ from safetensors.numpy import load, save
 from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step
 from accel_opt.rl.envs.local import LocalEnvs
 from accel_opt.rl.settings import EnvSettings
-from sync.ending import signal_when_orphaned
-from sync.launcher import outside_the_job
-from sync.waiting import LONGEST_GAP, Stopwatch, start_up_seconds, timeout_seconds
+from accel_opt.sync.ending import signal_when_orphaned
+from accel_opt.sync.launcher import outside_the_job
+from accel_opt.sync.waiting import LONGEST_GAP, Stopwatch, start_up_seconds, timeout_seconds
 
 _ARRAYS = ("observations", "rewards", "terminated", "truncated")
 _SECONDS_TO_CLOSE = 2

@@ -7,8 +7,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 
-from sync.ending import say_last
-from sync.waiting import LONGEST_GAP, Stopwatch
+from accel_opt.sync.ending import say_last
+from accel_opt.sync.waiting import LONGEST_GAP, Stopwatch
 
 _listeners: list[Callable[[BaseException], None]] = []
 
