@@ -12,7 +12,8 @@ from accel_opt.experiment.sweep.plan import load_plan
 from tests import surface
 from tests.ranks import ROOT
 
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+TOP = [ROOT / "README.md", ROOT / "CHANGELOG.md"]
+PAGES = {page: page.read_text() for page in [*TOP, *sorted((ROOT / "docs").glob("*.md"))]}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 ON_BOTH_LIBRARIES = ("README", "optimizers", "compiler", "agents", "backprop")
 
@@ -92,12 +93,12 @@ def test_the_paths_that_are_named_exist():
 @graphless
 def test_the_readmes_table_has_every_page():
     rows = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[ROOT / "README.md"], re.MULTILINE)
-    assert sorted(ROOT / row for row in rows) == sorted(PAGES.keys() - {ROOT / "README.md"})
+    assert sorted(ROOT / row for row in rows) == sorted(PAGES.keys() - set(TOP))
 
 
 @graphless
 def test_every_public_name_is_described():
-    manual = "".join(text for page, text in PAGES.items() if page.stem != "api")
+    manual = "".join(text for page, text in PAGES.items() if page.stem not in ("api", "CHANGELOG"))
     words = set(re.findall(r"\w+", manual))
     assert [name for names in surface.MODULES.values() for name in names if name not in words] == []
 

@@ -16,7 +16,7 @@ from accel_opt.sync.transports import xla
 TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
 
 # Sharding pays once the update that it spares a rank costs more than two further rounds of waiting. On CPU,
-# benchmarks/allreduce.py shows where that is. On GPU it follows from the model in docs/clusters.md.
+# benchmarks/allreduce.py shows where that is. On GPU it follows from the model in docs/gpus.md.
 _SPARED_ON_CPU = 200_000
 _SPARED_ON_GPU = 4_000_000
 
