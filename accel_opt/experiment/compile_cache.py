@@ -1,21 +1,16 @@
 """Keeps compiled programs between runs, so that a run or a sweep's trial starts sooner."""
 
 import contextlib
-import functools
 import hashlib
-import importlib
 import os
 import platform
 import re
-import secrets
-import stat
-import zlib
 from pathlib import Path
-from typing import Any
 
 import jax
 
-_MOST_BYTES = 256 << 20
+# JAX looks at every entry whenever it adds one, so a larger cache makes each new program slower to store.
+_MOST_BYTES = 64 << 20
 
 
 def _processor() -> str:
@@ -40,78 +35,28 @@ def private_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-class Programs:
-    """A folder of compiled programs that many processes use at once, and any of which may be killed.
+def _remove_unfinished_entries(folder: Path) -> None:
+    """JAX 0.7 to 0.12 write an entry, and then its time of use in a second file.
 
-    It stands in for JAX's own, which writes in place and never replaces a torn entry, and with a size limit takes
-    a lock and reads the whole folder for every write. Here an entry opens with a checksum, and its file's time is
-    that of its last use.
+    A kill or a full disk can leave the first without the second, and JAX then fails to store any other program.
     """
-
-    def __init__(self, folder: Path, most_bytes: int = _MOST_BYTES) -> None:
-        self._path, self._most_bytes = folder, most_bytes  # JAX reads `_path`.
-        #: What may be written before the folder is measured again.
-        self._room = 0
-
-    def get(self, key: str) -> bytes | None:
-        file = self._path / f"{key}.program"
-        try:
-            entry = file.read_bytes()
-        except OSError:
-            return None
-        if entry[:4] != _checksum(program := entry[4:]) or not program:
-            return None  # It is compiled again, and `put` replaces it.
-        with contextlib.suppress(OSError):
-            os.utime(file)
-        return program
-
-    def put(self, key: str, program: bytes) -> None:
-        """On a full disk it does nothing."""
-        if (size := 4 + len(program)) > self._most_bytes:
-            return
-        partial = self._path / f".{secrets.token_hex(8)}.partial"
-        with contextlib.suppress(OSError):
-            if size > self._room:
-                self._make_room(max(size, self._most_bytes // 8))
-            self._room -= size
-            try:
-                partial.write_bytes(_checksum(program) + program)
-                partial.replace(self._path / f"{key}.program")
-            finally:
-                partial.unlink(missing_ok=True)
-
-    def _make_room(self, room: int) -> None:
-        """Remove the files that have been unused for longest, including any that a kill has left."""
-        files = []
-        for path in self._path.iterdir():
-            with contextlib.suppress(OSError):  # Another process may be doing the same.
-                if stat.S_ISREG((status := path.lstat()).st_mode):
-                    files.append((status.st_mtime_ns, status.st_size, path))
-        taken = room
-        for _, size, path in sorted(files, reverse=True):
-            if (taken := taken + size) > self._most_bytes:
-                path.unlink(missing_ok=True)
-        self._room = room
-
-
-def _checksum(program: bytes) -> bytes:
-    return zlib.crc32(program).to_bytes(4, "little")
-
-
-@functools.cache
-def _stand_in_at(folder: Path) -> bool:
-    """Have JAX use ``Programs`` for that folder. It has no public way, so a later release may allow none."""
-    try:
-        internals: Any = importlib.import_module("jax._src.compilation_cache")
-        theirs = internals.get_file_cache
-    except (ImportError, AttributeError):
-        return False
-    internals.get_file_cache = lambda path: (Programs(folder), path) if path == str(folder) else theirs(path)
-    return True
+    with contextlib.suppress(OSError):
+        names = {path.name for path in folder.iterdir()}
+        for key in (name.removesuffix("-cache") for name in names if name.endswith("-cache")):
+            if f"{key}-atime" not in names:
+                (folder / f"{key}-cache").unlink(missing_ok=True)
 
 
 def use_compile_cache() -> None:
-    """Call it before anything is compiled. A cache that the user has given JAX is left as it is."""
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR") and (folder := private_folder()) and _stand_in_at(folder):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    """Call it before anything is compiled. A folder or a size that the user has given JAX is left as it is."""
+    if os.environ.get("JAX_COMPILATION_CACHE_DIR") or jax.config.values["jax_compilation_cache_dir"]:
+        return
+    folder = private_folder()
+    if folder is None:
+        return
+    _remove_unfinished_entries(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # With a limit JAX also locks the folder, so that no process reads an entry while another writes it.
+    if jax.config.values["jax_compilation_cache_max_size"] == -1:
+        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)

@@ -2,14 +2,14 @@
 
 import os
 import stat
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from accel_opt.experiment.compile_cache import Programs, private_folder, use_compile_cache
+from accel_opt.experiment.compile_cache import private_folder, use_compile_cache
+from tests import ranks
 
 pytestmark = pytest.mark.filterwarnings("error:Error (reading|writing) persistent")
 
@@ -20,7 +20,11 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ("XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
-    names = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
+    names = (
+        "jax_compilation_cache_dir",
+        "jax_persistent_cache_min_compile_time_secs",
+        "jax_compilation_cache_max_size",
+    )
     before = {name: jax.config.values[name] for name in names}
     jax.config.update("jax_compilation_cache_dir", None)
     reset_cache()
@@ -30,24 +34,63 @@ def home(tmp_path, monkeypatch):
     reset_cache()
 
 
-def run():
-    """To JAX each call's function is a new one, as in a new process."""
+def run(factor=3):
+    """As a new process would. To JAX each call's function is a new one."""
+    jax.config.update("jax_compilation_cache_dir", None)
+    reset_cache()
     use_compile_cache()
-    assert jax.jit(lambda x: 3 * x + 1)(np.float32(2)) == 7
+    assert jax.jit(lambda x: factor * x + 1)(np.float32(2)) == 2 * factor + 1
 
 
-def test_a_program_is_kept_privately_found_again_and_replaced_when_torn(home):
+def entries(home):
+    return set(home.glob(".cache/accel-opt/*/*lambda*-cache"))
+
+
+def time_of_use(entry):
+    return entry.with_name(entry.name.replace("-cache", "-atime"))
+
+
+def test_a_program_is_kept_privately_and_found_again(home):
     run()
-    [entry] = home.glob(".cache/accel-opt/*/*lambda*")
+    [entry] = entries(home)
     assert [stat.S_IMODE(folder.stat().st_mode) for folder in entry.parents[:2]] == [0o700] * 2
+    written, used = entry.stat().st_mtime_ns, time_of_use(entry).read_bytes()
+    run()
+    assert entry.stat().st_mtime_ns == written and time_of_use(entry).read_bytes() != used
+
+
+def test_a_damaged_entry_costs_a_warning_and_a_compilation(home):
+    run()
+    [entry] = entries(home)
     for length in (entry.stat().st_size // 2, 4, 0):
         os.truncate(entry, length)
-        run()
-        assert entry.stat().st_size > length
-        os.utime(entry, (0, 0))
-        inode = entry.stat().st_ino
-        run()
-        assert entry.stat().st_ino == inode and entry.stat().st_mtime > 0  # It was read, and not written.
+        with pytest.warns(UserWarning, match="Error reading persistent"):
+            run()
+
+
+def test_an_entry_that_a_kill_left_unfinished_is_replaced_and_blocks_no_other(home):
+    run()
+    [entry] = entries(home)
+    os.truncate(entry, 4)
+    time_of_use(entry).unlink()
+    run(factor=5)
+    run()
+    assert len(entries(home)) == 2 and entry.stat().st_size > 4
+
+
+def test_processes_share_the_cache(home):
+    code = """
+        import warnings, jax, numpy as np, accel_opt as ao
+        from accel_opt.experiment.compile_cache import use_compile_cache
+        warnings.filterwarnings("error", "Error (reading|writing) persistent")
+        world = ao.world()
+        use_compile_cache()
+        for factor in range(2, 12):
+            world.barrier()
+            assert jax.jit(lambda x: factor * x)(np.float32(2)) == 2 * factor
+    """
+    assert ranks.run_code(2, code, HOME=home, XDG_CACHE_HOME=home / ".cache") == (0, "")
+    assert len(entries(home)) == 10
 
 
 def test_a_folder_that_others_may_write_to_is_not_used(home, monkeypatch):
@@ -75,21 +118,13 @@ def test_the_users_own_cache_is_left_as_it_is(home, monkeypatch):
     assert jax.config.jax_compilation_cache_dir is None and not list(home.iterdir())
 
 
-def test_the_longest_unused_go_and_the_folder_is_seldom_read(tmp_path, monkeypatch):
-    (tmp_path / ".left by a kill.partial").write_bytes(bytes(100))
-    os.utime(tmp_path / ".left by a kill.partial", (0, 0))
-    programs, scans, iterdir = Programs(tmp_path, most_bytes=8000), [], Path.iterdir
-    monkeypatch.setattr(Path, "iterdir", lambda path: scans.append(path) or iterdir(path))
-    for number in range(200):
-        programs.put(str(number), bytes(96))
-        os.utime(tmp_path / f"{number}.program", (1 + number, 1 + number))
-        assert programs.get("0") == bytes(96)
-    programs.put("too large", bytes(8000))
-    assert len(scans) == 20
-    assert {path.stem for path in iterdir(tmp_path)} == {"0", *map(str, range(121, 200))}
-
-
-def test_a_failed_write_leaves_nothing(tmp_path):
-    (tmp_path / "key.program").mkdir()
-    Programs(tmp_path).put("key", b"code")
-    assert Programs(tmp_path).get("key") is None and [path.name for path in tmp_path.iterdir()] == ["key.program"]
+def test_the_size_is_limited_and_the_longest_unused_go(home):
+    run()
+    assert jax.config.values["jax_compilation_cache_max_size"] == 64 << 20
+    [first] = entries(home)
+    jax.config.update("jax_compilation_cache_max_size", int(2.5 * first.stat().st_size))
+    run(factor=5)
+    [second] = entries(home) - {first}
+    run()
+    run(factor=7)
+    assert len(entries(home)) == 2 and first.exists() and not second.exists()
