@@ -6,13 +6,12 @@ Names load on first use: importing this package starts neither MPI nor a JAX bac
 import importlib as _importlib
 import typing as _typing
 
-from accel_opt import _aesara_import, _read_only_home
+from accel_opt import _aesara_import
 
 __version__ = "0.1.0"
 
 _aesara_import.skip_blas_probe()
 _aesara_import.keep_mpi_unstarted()
-_read_only_home.move_compile_folders()
 
 _HOMES = {
     "compile_function": "accel_opt.graph",

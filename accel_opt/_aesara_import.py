@@ -15,20 +15,20 @@ def skip_blas_probe() -> None:
     it. Nothing compiled by accel-opt goes through Aesara's BLAS.
     """
     flags = os.environ.get("AESARA_FLAGS", "")
-    if "blas__ldflags" not in flags and "blas.ldflags" not in flags and not set_in_rc_file("aesara", "blas", "ldflags"):
+    if "blas__ldflags" not in flags and "blas.ldflags" not in flags and not _set_in_rc_file():
         os.environ["AESARA_FLAGS"] = f"{flags},blas__ldflags=".lstrip(",")
     # It would warn of the empty flags, in every process.
     logging.getLogger("aesara.tensor.blas").addFilter(lambda record: "NumPy C-API" not in record.getMessage())
 
 
-def set_in_rc_file(library: str, section: str, option: str) -> bool:
-    names = os.environ.get(f"{library.upper()}RC", f"~/.{library}rc").split(os.pathsep)
+def _set_in_rc_file() -> bool:
+    names = os.environ.get("AESARARC", "~/.aesararc").split(os.pathsep)
     parser = configparser.RawConfigParser()
     try:
         parser.read(Path(name).expanduser() for name in names)
     except (configparser.Error, RuntimeError):
-        return False  # The library reports a broken file itself, and the other's users should not hear of it.
-    return parser.has_option(section, option)
+        return False  # Aesara reports a broken file itself, and PyTensor's users should not hear of it.
+    return parser.has_option("blas", "ldflags")
 
 
 class _NoMpiForAesara:

@@ -12,7 +12,6 @@ from typing import Any
 import click
 
 import accel_opt
-from accel_opt import _read_only_home
 
 _INTERRUPTED = 130
 
@@ -22,7 +21,6 @@ _INTERRUPTED = 130
 def main() -> None:
     """Train reinforcement-learning agents on one process or, under mpirun, on many."""
     atexit.register(gc.freeze)  # Or Python spends half a second at exit collecting JAX's and the library's objects.
-    _read_only_home.move_matplotlibs_folder()
 
 
 @contextlib.contextmanager
@@ -152,7 +150,7 @@ def serve(
 def sweep(sweep: str, out: Path | None, dry_run: bool, slurm: bool) -> None:
     """Run the trials of SWEEP, a YAML file or the name of a shipped sweep. The same command again finishes them."""
     with _plain_errors():
-        from accel_opt.experiment.sweep.running import run_sweep
+        from accel_opt.experiment.sweeping import run_sweep
 
         raise SystemExit(run_sweep(sweep, out, dry_run=dry_run, slurm=slurm))
 

@@ -76,7 +76,7 @@ def visible_cards(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def allowed_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0))
 
 
 def core_locations() -> dict[int, tuple[int, int]]:
@@ -93,10 +93,9 @@ def core_locations() -> dict[int, tuple[int, int]]:
 
 def pin(cores: Sequence[int]) -> None:
     """Move every thread to ``cores``. XLA sizes its thread pool by them when it starts."""
-    if hasattr(os, "sched_setaffinity"):
-        for thread in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread.name), cores)
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
 
 
 def prepare_jax(card: Card | None) -> None:

@@ -1,7 +1,6 @@
 """What importing does, and does not do, and which graph library it settles on."""
 
 import importlib.util
-import os
 
 import pytest
 
@@ -16,7 +15,7 @@ def test_importing_starts_nothing():
         assert not {"jax", "numpy", "mpi4py", "aesara", "pytensor"} & set(sys.modules)
         [getattr(ao, name) for name in ao.__all__]
         import accel_opt.cli, accel_opt.experiment.doctor, accel_opt.experiment.training, jax
-        from accel_opt.experiment.sweep import running, slurm, slurm_job
+        import accel_opt.experiment.sweeping, accel_opt.experiment.sweep.slurm_job
         assert "mpi4py.MPI" not in sys.modules and not jax._src.xla_bridge.backends_are_initialized()
     """
     assert ranks.run_code(None, code, PMI_SIZE=2) == (0, "")
@@ -62,18 +61,3 @@ def test_a_users_own_sync_stays_theirs(imports, tmp_path):
     (tmp_path / "sync.py").write_text("OWNER = 'the user'")
     code = f"import {imports}; print(ao.world().size, ao.RankError.__name__, sync.OWNER, hasattr(sync, 'job'))"
     assert ranks.run_code(None, code, cwd=tmp_path) == (0, "1 RankError the user False\n")
-
-
-@pytest.mark.graphless
-def test_without_a_home_to_write_to_the_libraries_get_a_private_folder(tmp_path):
-    def flags(home=tmp_path / "none", given="a=1"):
-        code = "import os, accel_opt; print(os.environ['PYTENSOR_FLAGS'], end='')"
-        return ranks.run_code(None, code, HOME=home, TMPDIR=tmp_path, PYTENSOR_FLAGS=given)[1]
-
-    folder = tmp_path / f"accel-opt-{os.geteuid()}"
-    assert flags(home=tmp_path) == "a=1" and flags(given="compiledir=/mine") == "compiledir=/mine"
-    chosen = f"a=1,base_compiledir={folder}/pytensor"
-    assert flags() == chosen == flags(given=chosen) and folder.stat().st_mode & 0o777 == 0o700
-    folder.chmod(0o777)
-    other = flags(given=chosen)
-    assert other.startswith(f"a=1,base_compiledir={tmp_path}/accel-opt-") and f"{folder}/" not in other

@@ -17,11 +17,6 @@ DEEPEST = 32
 MOST_VALUES = 100_000
 
 _TAG = "tag:yaml.org,2002:"
-_HINTS = {
-    "'\\t'": "YAML takes spaces, not tabs.",
-    "'`'": "Remove the lines of a Markdown fence.",
-    "\xa0": "It holds a non-breaking space, as text from a web page often does.",
-}
 
 
 def _refuse(problem: str, mark: Any) -> Exception:
@@ -111,10 +106,8 @@ def parse(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        suspect = f"{error.problem} {text.decode(errors='replace') if isinstance(text, bytes) else text}"
-        hint = next((f" {hint}" for sign, hint in _HINTS.items() if sign in suspect), "")
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise ValueError(f"{source}{line}: {cause}.{hint}") from None
+        raise ValueError(f"{source}{line}: {cause}.") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{source} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}.") from None
     except (ValueError, OverflowError) as error:

@@ -12,7 +12,7 @@ def in_use() -> bool:
 
 def is_narrow() -> bool:
     """Whether a loop over pieces that fit the cache beats one large op. Only that would use a second core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
     return in_use() and cores == 1
 
 

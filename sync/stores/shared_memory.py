@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import mmap
 import os
-import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Self
@@ -108,15 +107,11 @@ class SharedMemoryStore(MemoryStore):
 def _new_file(size: int) -> Iterator[tuple[str, int]]:
     """A path by which other processes can open a new file for as long as this lasts, and its inode.
 
-    On Linux the file never has a name, so no way of ending the job can leave it behind.
+    The file never has a name, so no way of ending the job can leave it behind.
     """
-    with contextlib.ExitStack() as stack:
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("accel-opt")
-            stack.callback(os.close, descriptor)
-            path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        else:
-            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="accel-opt-"))
-            descriptor, path = file.fileno(), file.name
+    descriptor = os.memfd_create("accel-opt")
+    try:
         os.ftruncate(descriptor, size)
-        yield path, os.fstat(descriptor).st_ino
+        yield f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino
+    finally:
+        os.close(descriptor)

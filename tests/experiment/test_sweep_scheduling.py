@@ -15,11 +15,11 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from accel_opt.cli import main
-from accel_opt.experiment import locks
+from accel_opt.experiment import locks, sweeping
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.run_folder import RunFolder
-from accel_opt.experiment.sweep import local, process, running, slurm, slurm_job
+from accel_opt.experiment.sweep import local, process, slurm, slurm_job
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
 from accel_opt.experiment.sweep.packing import Machine
@@ -73,10 +73,9 @@ end("done", 0)
 # Slurm's commands, which log their arguments. The queue is a file.
 SLURM = {
     "sbatch": """test -e refuse && { echo "Invalid partition" >&2; exit 1; }
-        for word; do echo "$word"; done >arguments; env >variables; cat "$word" >>scripts; echo Submitted job 77""",
+        for word; do echo "$word"; done >arguments; env >variables; echo 2 projects left; echo '77;cluster'""",
     "squeue": 'test -n "$SQUEUE_PARTITION" || cat queue',
     "scontrol": 'echo "$@" >>scontrol',
-    "srun": "exit 1",
 }
 
 
@@ -84,7 +83,7 @@ SLURM = {
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(process, "train_command", lambda folder, _: [sys.executable, "-Sc", TRAIN, str(folder.path)])
-    monkeypatch.setattr(running, "write_report", lambda path: type("Report", (), {"page": path}))
+    monkeypatch.setattr(sweeping, "write_report", lambda path: type("Report", (), {"page": path}))
     Path("bin").mkdir()
     Path("queue").touch()
     for name, code in SLURM.items():
@@ -282,16 +281,18 @@ def submit(monkeypatch):
 
 
 def test_slurm_gets_an_array_without_pickles_or_values_and_never_gets_a_trial_twice(monkeypatch):
-    pytest.importorskip("submitit")
     more = "ranks: 2\ncores_per_rank: 3\nset: {device: gpu}\nslurm: {minutes: 30, options: {partition: a b, nice: 1}}"
     write("secret, other", more)
     assert submit(monkeypatch).exit_code == 130
-    script = Path("scripts").read_text()
+    arguments = Path("arguments").read_text()
     wanted = "array=0-1%2 cpus-per-task=6 gpus-per-node=2 time=30 nice=1 requeue signal=B:USR1@90 partition='a b'"
-    assert {f"--{flag}" for flag in shlex.split(wanted)} <= set(shlex.split(script)) and "secret" not in script
-    assert {path.suffix for path in Path("out/slurm").iterdir()} == {".json", ".sh"}
+    assert {f"--{flag}" for flag in shlex.split(wanted)} <= set(arguments.splitlines())
+    assert "secret" not in arguments
+    [batch] = Path("out/slurm").absolute().iterdir()
+    command = shlex.split(re.search("--wrap=(.*)", arguments)[1])
+    assert batch.suffix == ".json" and command == ["exec", sys.executable, "-P", "-m", slurm_job.__name__, str(batch)]
 
-    name = re.search("--job-name=(.*)", script)[1]
+    name = re.search("--job-name=(.*)", arguments)[1]
     Path("queue").write_text(f"77 1 PENDING {name}\n78 N/A RUNNING some other job\n")
     result = submit(monkeypatch)
     assert "Submitted 1 " in result.output and "scancel 77" in result.output
@@ -299,8 +300,16 @@ def test_slurm_gets_an_array_without_pickles_or_values_and_never_gets_a_trial_tw
     assert batches[0] == batches[1][:1]
 
 
+def test_the_jobs_that_version_0_1_submitted_are_watched_and_not_submitted_again(monkeypatch):
+    [trial] = write("a").trials
+    Path("out/slurm").mkdir(parents=True)
+    Path("out/slurm/accel-opt-0123456789ab.json").write_text(f'[{{"id": "{trial.id}", "ranks": 1}}]')
+    Path("out/slurm/70_submission.sh").touch()
+    Path("queue").write_text("70 0 RUNNING accel-opt-0123456789ab\n")
+    assert "scancel 70" in submit(monkeypatch).output and not Path("arguments").exists()
+
+
 def test_a_sweeps_options_win_over_inherited_variables_and_the_sites_account_stays(monkeypatch):
-    pytest.importorskip("submitit")
     for name in ("JOB_NAME", "PARTITION", "EXPORT", "WAIT", "CLUSTERS", "ACCOUNT"):
         monkeypatch.setenv(f"SBATCH_{name}", "inherited")
     write("a", "slurm: {options: {partition: a b}}")
@@ -313,7 +322,6 @@ def test_a_sweeps_options_win_over_inherited_variables_and_the_sites_account_sta
 
 
 def test_slurms_refusal_and_a_job_that_vanishes_are_reported(monkeypatch):
-    pytest.importorskip("submitit")
     monkeypatch.setattr(slurm, "_SETTLE_SECONDS", 0)
     write("a")
     Path("refuse").touch()

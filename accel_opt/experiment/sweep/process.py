@@ -58,8 +58,7 @@ class Attempt:
 
         def prepare() -> None:
             signal.signal(_SAVE_AND_STOP, signal.SIG_DFL)
-            if hasattr(os, "sched_setaffinity"):
-                os.sched_setaffinity(0, lease.cores)
+            os.sched_setaffinity(0, lease.cores)
             # Even a sweep that is killed outright leaves no trial training, and loses none of their steps.
             signal_when_orphaned(_SAVE_AND_STOP, parent)
 

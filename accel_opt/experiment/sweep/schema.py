@@ -73,7 +73,7 @@ def _option(value: Any) -> Any:
         return value
     if value is False or not isinstance(value, str | int | float):
         raise ValueError("it must be text, a number, or true for an option without a value")
-    # It becomes part of a comment in the batch script, and a line break would end the comment.
+    # Slurm prints it in listings that have a line for each job.
     if not str(value).isprintable():
         raise ValueError("it must be one line of printable text")
     return str(value)

@@ -1,19 +1,16 @@
-"""Submits a sweep's trials to Slurm as job arrays, and watches them.
-
-submitit writes and submits the batch script. Its `submit` would pickle a callable for the job to load, so the
-script is given a command instead, which finds its trial in a JSON file.
-"""
+"""Submits a sweep's trials to Slurm as job arrays, and watches them. A job finds its trial in a JSON file."""
 
 import json
+import os
+import re
 import secrets
 import shlex
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from accel_opt._atomic import write_atomically
 from accel_opt.experiment.config import ConfigError
@@ -29,24 +26,41 @@ _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 1.0, 30.0
 _SETTLE_SECONDS = 30.0
 
 
+class _Job(NamedTuple):
+    array: str
+    task: int
+    state: str
+
+    def __str__(self) -> str:
+        return f"job {self.array}_{self.task}"
+
+
 def check_cluster(folder: SweepFolder) -> None:
-    try:
-        import submitit  # noqa: F401
-    except ImportError:
-        raise ConfigError("--slurm needs submitit. Install the extra `slurm`.") from None
-    if missing := [name for name in ("sbatch", "squeue", "srun") if not shutil.which(name)]:
+    if missing := [name for name in ("sbatch", "squeue") if not shutil.which(name)]:
         raise ConfigError(f"--slurm needs {missing[0]}, which is not on PATH. Run it on a cluster's login node.")
     path = str(folder.path.absolute())
     if not path.isprintable() or set(path) & set("%\\"):
         raise ConfigError(f"Slurm would misread the path {path!r}. Choose an --out without %, \\ or line breaks.")
 
 
-def _sbatch(script: Path) -> list[str]:
-    """SBATCH_* variables override a script's options, such as the name by which its jobs are found. Arguments win."""
-    directives = [line for line in script.read_text().splitlines() if line.startswith("#SBATCH ")]
-    options = [option for line in directives for option in shlex.split(line)[1:]]
+def _sbatch(options: Mapping[str, object]) -> str:
+    """Submit an array and return its id. The options go as arguments, since those win over SBATCH_* variables."""
+    arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
     # No option undoes these two: sbatch would wait for the jobs, or send them where squeue does not look.
-    return ["env", "-u", "SBATCH_WAIT", "-u", "SBATCH_CLUSTERS", "sbatch", *options, str(script)]
+    variables = {name: value for name, value in os.environ.items() if name not in ("SBATCH_WAIT", "SBATCH_CLUSTERS")}
+    reply = subprocess.run(
+        ["sbatch", "--parsable", *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        env=variables,
+    )
+    # A site's wrapper may print lines of its own, and a cluster's name may follow the id.
+    found = re.search(r"^(\d+)(;.*)?$", reply.stdout, re.MULTILINE)
+    if reply.returncode or not found:
+        reason = " ".join((reply.stderr or reply.stdout).split()) or "sbatch gave no job id"
+        raise ConfigError(f"Slurm refused the jobs ({reason}). Fix `slurm` in the sweep file.")
+    return found[1]
 
 
 class SlurmRunner:
@@ -85,7 +99,8 @@ class SlurmRunner:
                     self._board.draw()
                 due, pause = time.monotonic() + pause, min(pause * 1.2, _LAST_POLL_SECONDS)
             time.sleep(0.1)
-        if arrays := sorted({job.partition("_")[0] for job, _ in queue.values()}) if watched else None:
+        if watched and queue:
+            arrays = sorted({job.array for job in queue.values()})
             self._board.say(f"The jobs go on. To end them: scancel {' '.join(arrays)}")
 
     def _gpus(self, trial: Trial) -> int:
@@ -93,13 +108,13 @@ class SlurmRunner:
         by_device = {"cpu": 0, "auto": gpus or 0, "gpu": trial.ranks if gpus is None else gpus}
         return by_device[trial.config.device]
 
-    def _follow(self, trial: Trial, job: tuple[str, str] | None) -> bool:
+    def _follow(self, trial: Trial, job: _Job | None) -> bool:
         """Show how the trial stands, and return whether more may come of it."""
         folder = self._folder.trial(trial.id)
         if job:
             self._left.pop(trial.id, None)
-            state = "running" if job[1] in ("RUNNING", "COMPLETING") else "queued"
-            self._board.update(trial, folder.progress(state, f"job {job[0]}"))
+            state = "running" if job.state in ("RUNNING", "COMPLETING") else "queued"
+            self._board.update(trial, folder.progress(state, str(job)))
             return True
         status = folder.status()
         if status.state not in ("done", "failed") and not folder.summary():
@@ -109,10 +124,7 @@ class SlurmRunner:
         self._board.update(trial, status)
         return False
 
-    def _submit(self, trials: Sequence[Trial], cores: int, gpus: int) -> dict[str, tuple[str, str]]:
-        import submitit
-        from submitit.core.utils import FailedJobError, FailedSubmissionError
-
+    def _submit(self, trials: Sequence[Trial], cores: int, gpus: int) -> dict[str, _Job]:
         # The array is named after its file, which is written first. However this process ends, the next call
         # can tell from the queue alone which trials are in it.
         name = f"accel-opt-{secrets.token_hex(6)}"
@@ -123,36 +135,33 @@ class SlurmRunner:
             self._folder.trial(trial.id).forget_failure()
 
         settings = self._plan.settings.slurm
-        options: dict[str, Any] = {"export": "ALL", "requeue": True, "signal": f"B:USR1@{settings.save_seconds}"}
-        executor: Any = submitit.SlurmExecutor(self._batches)
-        executor._make_submission_command = _sbatch
-        executor.update_parameters(
-            job_name=name,
-            time=settings.minutes,
-            ntasks_per_node=1,
-            cpus_per_task=cores,
-            gpus_per_node=gpus or None,
-            array_parallelism=settings.at_once,
-            stderr_to_stdout=True,
-            use_srun=False,
-            wckey=None,
-            additional_parameters=options | settings.options,
-        )
-        executor.parameters["map_count"] = len(trials)
         # With exec, the signal for the batch shell reaches the process that knows what to do with it.
         command = shlex.join(["exec", sys.executable, "-P", "-m", "accel_opt.experiment.sweep.slurm_job", str(batch)])
-        try:
-            array = executor._submit_command(command).job_id
-        except (FailedJobError, FailedSubmissionError) as error:
-            reason = " ".join(str(error).split())
-            raise ConfigError(f"Slurm refused the jobs ({reason}). Mend `slurm` in the sweep file.") from None
+        options: dict[str, object] = {
+            "job-name": name,
+            "array": f"0-{len(trials) - 1}%{min(len(trials), settings.at_once)}",
+            "time": settings.minutes,
+            "nodes": 1,
+            "ntasks-per-node": 1,
+            "cpus-per-task": cores,
+            "export": "ALL",
+            "requeue": True,
+            "signal": f"B:USR1@{settings.save_seconds}",
+            "output": self._batches / "%A_%a.log",
+            "open-mode": "append",
+            "wrap": command,
+        }
+        if gpus:
+            options["gpus-per-node"] = gpus
+        array = _sbatch(options | settings.options)
         self._board.say(f"Submitted {len(trials):,} as the job array {array}.")
-        for index, trial in enumerate(trials):
-            self._board.update(trial, Status("queued", note=f"job {array}_{index}"))
-        return {trial.id: (f"{array}_{index}", "PENDING") for index, trial in enumerate(trials)}
+        jobs = {trial.id: _Job(array, task, "PENDING") for task, trial in enumerate(trials)}
+        for trial in trials:
+            self._board.update(trial, Status("queued", note=str(jobs[trial.id])))
+        return jobs
 
-    def _queue(self) -> dict[str, tuple[str, str]]:
-        """The job and its state for each trial in the queue. submitit would ask sacct, which not every site runs."""
+    def _queue(self) -> dict[str, _Job]:
+        """The job of each trial in the queue. It asks squeue, since not every site runs sacct."""
         command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%F %K %T %j"]
         try:
             # In its own session, Ctrl-C does not make it look as if Slurm had failed.
@@ -164,12 +173,12 @@ class SlurmRunner:
         if reply.returncode:
             raise ConfigError(f"squeue failed: {' '.join(reply.stderr.split())}.")
         ours = {file.stem: file for file in self._batches.glob("accel-opt-*.json")}
-        batches: dict[str, list[dict[str, Any]]] = {}
+        trial_ids: dict[str, list[str]] = {}
         queue = {}
         for fields in (line.split(maxsplit=3) for line in reply.stdout.splitlines()):
             if len(fields) == 4 and fields[3] in ours:
-                array, index, state, name = fields
-                if name not in batches:
-                    batches[name] = json.loads(ours[name].read_bytes())
-                queue[batches[name][int(index)]["id"]] = f"{array}_{index}", state
+                array, task, state, name = fields
+                if name not in trial_ids:
+                    trial_ids[name] = [entry["id"] for entry in json.loads(ours[name].read_bytes())]
+                queue[trial_ids[name][int(task)]] = _Job(array, int(task), state)
         return queue
