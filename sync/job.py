@@ -49,7 +49,8 @@ class World:
             ending.unlink_mpi_segments()
         self._place()
         if mpi:
-            self._no_mesh = mesh.start_if_suited(self)
+            sharers = self._card.sharers if self._card else 0
+            self._no_mesh = mesh.start_if_suited(self, sharers=sharers, timeout=self._watch.timeout)
 
     def _divide(self, node: Any) -> None:
         """Take the ranks of the communicator ``node`` for those that share this one's memory."""
@@ -81,7 +82,7 @@ class World:
         Ranks with a GPU each have done so already.
         """
         if self._no_mesh:
-            mesh.start(self)
+            mesh.start(self, timeout=self._watch.timeout)
             self._no_mesh = None
 
     @property

@@ -2,29 +2,36 @@
 
 import importlib.util
 import os
-import pkgutil
 import signal
 import socket
 import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol, TypedDict
 
-if TYPE_CHECKING:
-    from .job import World
+from .address import meeting_point
 
 _TOO_LATE = "JAX had started before the ranks could join"
-# What JAX has no public way for: to tell whether it has started, and to keep gloo on loopback.
-_INTERNALS = (
-    "jax._src.xla_bridge:backends_are_initialized",
-    "jax._src.xla_bridge:make_cpu_client",
-    "jax._src.xla_bridge:register_backend_factory",
-    "jax._src.distributed:global_state.client",
-    "jax._src.lib:_jax.make_gloo_tcp_collectives",
-)
-_WITHOUT = "Install JAX 0.12 or older, or go through the host with ACCEL_OPT_MESH=0 and transport='host'."
 
 
-def obstacle(ranks: Sequence[Mapping[str, Any]]) -> str | None:
+class Ranks(Protocol):
+    """What a mesh needs of the job."""
+
+    rank: int
+    size: int
+
+    def gather(self, value: Any, *, name: str) -> list[Any]: ...
+
+
+class Facts(TypedDict):
+    #: The rank's ACCEL_OPT_MESH.
+    setting: str
+    #: How many ranks use its GPU. 0 if it has none.
+    sharers: int
+    #: Whether its JAX has started.
+    started: bool
+
+
+def obstacle(ranks: Sequence[Facts]) -> str | None:
     """Why ranks with these facts do not form a mesh of their own accord, or None if they do."""
     settings = {rank["setting"] for rank in ranks}
     if unknown := settings - {"", "0", "1"}:
@@ -35,20 +42,19 @@ def obstacle(ranks: Sequence[Mapping[str, Any]]) -> str | None:
         return "a rank has no GPU"
     if "1" not in settings and any(rank["sharers"] > 1 for rank in ranks):
         return "ranks share a GPU"
-    if lack := next((rank["lack"] for rank in ranks if rank["lack"]), None):
-        return lack
     return _TOO_LATE if any(rank["started"] for rank in ranks) else None
 
 
-def start_if_suited(world: "World") -> str | None:
-    """Collective. Returns the obstacle, if there is one."""
-    mine = {
-        "setting": os.environ.get("ACCEL_OPT_MESH", ""),
-        "sharers": world._card.sharers if world._card and _can_use_gpus() else 0,
-    }
-    reason = obstacle(world.gather(mine | _state_of_jax(), name="the choice of a mesh"))
+def start_if_suited(world: Ranks, *, sharers: int, timeout: float) -> str | None:
+    """Collective. ``sharers`` counts the ranks on this one's GPU. Returns the obstacle, if there is one."""
+    mine = Facts(
+        setting=os.environ.get("ACCEL_OPT_MESH", ""),
+        sharers=sharers if _can_use_gpus() else 0,
+        started=_jax_has_started(),
+    )
+    reason = obstacle(world.gather(mine, name="the choice of a mesh"))
     if reason is None:
-        start(world)
+        start(world, timeout=timeout)
     return reason
 
 
@@ -58,26 +64,17 @@ def _can_use_gpus() -> bool:
     return jax.config.values["jax_platforms"] != "cpu" and importlib.util.find_spec("jax_plugins") is not None
 
 
-def _state_of_jax() -> dict[str, Any]:
-    """What this JAX lacks for a mesh, if anything, and else whether it has started."""
-    for name in _INTERNALS:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            return {"lack": f"this JAX has no {name.replace(':', '.')}", "started": None}
-    return {"lack": None, "started": pkgutil.resolve_name(_INTERNALS[0])()}
+def _jax_has_started() -> bool:
+    from jax._src import xla_bridge  # JAX 0.7 to 0.12 have no public way to tell.
+
+    return xla_bridge.backends_are_initialized()
 
 
-def start(world: "World") -> None:
+def start(world: Ranks, *, timeout: float) -> None:
     """Collective."""
     import jax
 
-    from .stores.membership import meeting_point
-
-    ranks = world.gather({"host": socket.gethostname()} | _state_of_jax(), name="start_mesh()")
-    hosts, lacks, started = ([rank[key] for rank in ranks] for key in ("host", "lack", "started"))
-    if lack := next(filter(None, lacks), None):
-        raise RuntimeError(f"XLA's collectives cannot be used: {lack}. {_WITHOUT}")
+    hosts, started = zip(*world.gather([socket.gethostname(), _jax_has_started()], name="start_mesh()"), strict=True)
     if any(started):
         raise RuntimeError(
             f"XLA's collectives cannot be used: {_TOO_LATE} (on rank {started.index(True)}). Call "
@@ -102,7 +99,7 @@ def start(world: "World") -> None:
         world.rank,
         cluster_detection_method="deactivate",
         coordinator_bind_address=f"{interface}:{port}",
-        initialization_timeout=int(min(max(world._watch.timeout, 10), 3600)),
+        initialization_timeout=int(min(max(timeout, 10), 3600)),
     )
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # JAX has taken it over, and would ignore the signal.
@@ -120,15 +117,13 @@ def _prepare_environment(host: str) -> None:
 
 
 def _keep_gloo_on_loopback() -> None:
-    """XLA's CPU collectives listen at the host's own address, and JAX has no public setting for that."""
+    """XLA's CPU collectives listen at the host's own address, and JAX 0.7 to 0.12 have no setting for that."""
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
-    def make_client() -> Any:
-        try:
-            client: Any = distributed.global_state.client
-            return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, "127.0.0.1"))
-        except TypeError as error:
-            raise RuntimeError(f"This JAX cannot keep XLA's collectives on loopback ({error}). {_WITHOUT}") from error
+    def make_client() -> _jax.Client:
+        coordinator = distributed.global_state.client
+        assert coordinator is not None
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(coordinator, "127.0.0.1"))
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

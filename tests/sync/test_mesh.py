@@ -3,11 +3,10 @@
 import contextlib
 import os
 import socket
-import types
 
 import jax
 import pytest
-from jax._src import xla_bridge
+from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
 from accel_opt.sync import World, mesh
@@ -20,9 +19,7 @@ def world(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: pytest.fail("It went on to join."))
     monkeypatch.setattr(xla_bridge, "backends_are_initialized", lambda: False)
     monkeypatch.setattr(xla_bridge, "register_backend_factory", lambda *_, **__: None)
-    world = World()
-    world._watch = types.SimpleNamespace(timeout=10)
-    return world
+    return World()
 
 
 def test_two_meshes_in_one_slurm_job_get_a_port_each(world, monkeypatch):
@@ -35,23 +32,17 @@ def test_two_meshes_in_one_slurm_job_get_a_port_each(world, monkeypatch):
 
     monkeypatch.setattr(jax.distributed, "initialize", coordinate)
     with contextlib.ExitStack() as stack:
-        mesh.start(world)
-        mesh.start(world)
+        mesh.start(world, timeout=10)
+        mesh.start(world, timeout=10)
     assert len(set(addresses)) == 2
 
 
-@pytest.mark.parametrize(
-    ("module", "name"), [(_jax, "make_gloo_tcp_collectives"), (xla_bridge, "backends_are_initialized")]
-)
-def test_a_jax_without_a_private_function_forms_no_mesh_and_says_so(world, module, name, monkeypatch):
-    monkeypatch.delattr(module, name)
-    assert mesh.start_if_suited(world).endswith(name)
-    with pytest.raises(RuntimeError, match=f"this JAX has no .*{name}. .*transport='host'"):
-        mesh.start(world)
-
-
-def test_a_private_function_with_other_arguments_is_explained(world, monkeypatch):
-    monkeypatch.setattr(_jax, "make_gloo_tcp_collectives", lambda: None)
-    monkeypatch.setattr(xla_bridge, "register_backend_factory", lambda _, factory, **__: factory())
-    with pytest.raises(RuntimeError, match="cannot keep XLA's collectives on loopback.*ACCEL_OPT_MESH=0"):
-        mesh._keep_gloo_on_loopback()
+def test_on_one_host_gloo_listens_on_loopback(world, monkeypatch):
+    factories = {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: None)
+    monkeypatch.setattr(distributed.global_state, "client", "coordinator")
+    monkeypatch.setattr(xla_bridge, "register_backend_factory", lambda name, make, **_: factories.update({name: make}))
+    monkeypatch.setattr(xla_bridge, "make_cpu_client", lambda collectives: collectives)
+    monkeypatch.setattr(_jax, "make_gloo_tcp_collectives", lambda *arguments: arguments)
+    mesh.start(world, timeout=10)
+    assert factories["cpu"]() == ("coordinator", "127.0.0.1")

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from accel_opt.sync.address import meeting_point
 from accel_opt.sync.stores import Schema
-from accel_opt.sync.stores.membership import meeting_point
 from tests import ranks
 
 pytestmark = pytest.mark.graphless

@@ -71,9 +71,8 @@ def test_a_nodes_spans_adjoin():
         ({"sharers": 0, "setting": "1"}, None),
         ({"setting": "0"}, "ACCEL_OPT_MESH is 0"),
         ({"started": True}, "JAX had started before the ranks could join"),
-        ({"lack": "this JAX has no such thing"}, "this JAX has no such thing"),
     ],
 )
 def test_ranks_with_a_gpu_each_form_a_mesh(second, expected):
-    first = {"setting": "", "sharers": 1, "started": False, "lack": None}
+    first = {"setting": "", "sharers": 1, "started": False}
     assert mesh.obstacle([first, first | second]) == expected
