@@ -1,4 +1,4 @@
-"""Checks of arguments, with messages that name the argument and the mend."""
+"""Checks of arguments, with messages that name the argument and the fix."""
 
 import difflib
 import math

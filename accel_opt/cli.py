@@ -189,7 +189,7 @@ def evaluate(run: Path, episodes: int | None, seed: int | None, video: Path | No
 
 @main.command()
 def doctor() -> None:
-    """Check the graph library, the devices, MPI and its launcher, and say how to mend what fails."""
+    """Check the graph library, the devices, MPI and its launcher, and say how to fix what fails."""
     from accel_opt.experiment.doctor import examine
 
     if not examine(click.echo):

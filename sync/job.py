@@ -61,14 +61,14 @@ class World:
         self._windows = []
 
     def _place(self) -> None:
-        cards = placement.identify(placement.visible_cards(), placement.usable_cards())
-        mine = [socket.gethostname(), placement.allowed_cores(), cards]
+        gpus = placement.identify(placement.visible_gpus(), placement.usable_gpus())
+        mine = [socket.gethostname(), placement.allowed_cores(), gpus]
         everyone = self.gather(mine, name="the placement of ranks")
         neighbours = [rank for rank, (host, _, _) in enumerate(everyone) if host == mine[0]]
         position = neighbours.index(self.rank)
         self._card = None
         if self.size > 1:
-            self._card = placement.card_for(position, [everyone[rank][2] for rank in neighbours])
+            self._card = placement.gpu_for(position, [everyone[rank][2] for rank in neighbours])
             allowed = [everyone[rank][1] for rank in neighbours]
             cores = placement.cores_for(position, allowed, placement.core_locations())
             # On CPU, ranks with unequal numbers of threads could round differently, also on different nodes.

@@ -7,7 +7,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-# JAX's own default share of a card's memory.
+# JAX's own default share of a GPU's memory.
 _MEMORY_FRACTION = 0.75
 
 
@@ -31,48 +31,48 @@ def cores_for(
 
 
 @dataclasses.dataclass(frozen=True)
-class Card:
-    #: Position among the cards that the rank can see.
+class Gpu:
+    #: Position among the GPUs that the rank can see.
     index: int
     #: How many ranks use it, this one included.
     sharers: int
 
 
-def card_for(local_rank: int, visible: Sequence[Sequence[str]]) -> Card | None:
+def gpu_for(local_rank: int, visible: Sequence[Sequence[str]]) -> Gpu | None:
     """One rank's GPU, given the ones that each rank on its node can see."""
 
     def choice(rank: int) -> str | None:
-        same_view = [other for other, cards in enumerate(visible) if cards == visible[rank]]
+        same_view = [other for other, gpus in enumerate(visible) if gpus == visible[rank]]
         return visible[rank][same_view.index(rank) % len(visible[rank])] if visible[rank] else None
 
     chosen = choice(local_rank)
     if chosen is None:
         return None
-    return Card(visible[local_rank].index(chosen), sum(choice(rank) == chosen for rank in range(len(visible))))
+    return Gpu(visible[local_rank].index(chosen), sum(choice(rank) == chosen for rank in range(len(visible))))
 
 
 def identify(visible: Sequence[str], usable: Sequence[str]) -> list[str]:
-    """Names for the ``visible`` cards that mean the same to every rank on the node.
+    """Names for the ``visible`` GPUs that mean the same to every rank on the node.
 
     CUDA counts only the ``usable`` devices. Where Slurm confines each task to its own, all call theirs 0.
     """
-    return [usable[int(card)] if card.isdigit() and int(card) < len(usable) else card for card in visible]
+    return [usable[int(gpu)] if gpu.isdigit() and int(gpu) < len(usable) else gpu for gpu in visible]
 
 
-def usable_cards() -> list[str]:
+def usable_gpus() -> list[str]:
     """The device files of the GPUs that this process's cgroup lets it open."""
     files = sorted(Path("/dev").glob("nvidia[0-9]*"), key=lambda file: (len(file.name), file.name))
     return [file.name for file in files if os.access(file, os.R_OK | os.W_OK)]
 
 
-def visible_cards(environ: Mapping[str, str] = os.environ) -> list[str]:
+def visible_gpus(environ: Mapping[str, str] = os.environ) -> list[str]:
     """The indices or UUIDs of the GPUs that this process may use, found without starting CUDA."""
     if "CUDA_VISIBLE_DEVICES" not in environ:
-        return [str(index) for index, _ in enumerate(usable_cards())]
-    cards = [card.strip() for card in environ["CUDA_VISIBLE_DEVICES"].split(",")]
-    # CUDA stops reading the list at the first entry that is no card, such as -1.
-    end = next((n for n, card in enumerate(cards) if not (card.isdigit() or card[:4] in ("GPU-", "MIG-"))), None)
-    return cards[:end]
+        return [str(index) for index, _ in enumerate(usable_gpus())]
+    gpus = [gpu.strip() for gpu in environ["CUDA_VISIBLE_DEVICES"].split(",")]
+    # CUDA stops reading the list at the first entry that is no GPU, such as -1.
+    end = next((n for n, gpu in enumerate(gpus) if not (gpu.isdigit() or gpu[:4] in ("GPU-", "MIG-"))), None)
+    return gpus[:end]
 
 
 def allowed_cores() -> list[int]:
@@ -98,7 +98,7 @@ def pin(cores: Sequence[int]) -> None:
             os.sched_setaffinity(int(thread.name), cores)
 
 
-def prepare_jax(card: Card | None) -> None:
+def prepare_jax(gpu: Gpu | None) -> None:
     """Settings that JAX reads once, when its back end starts. The user's own settings win."""
     import jax
 
@@ -106,20 +106,20 @@ def prepare_jax(card: Card | None) -> None:
     # other thread computes it, which would only add latency.
     overlaps = os.environ.get("JAX_CPU_ENABLE_ASYNC_DISPATCH", "").lower() in ("1", "true", "yes", "on")
     jax.config.update("jax_cpu_enable_async_dispatch", overlaps)
-    if card is None:
+    if gpu is None:
         return
-    jax.config.update("jax_cuda_visible_devices", os.environ.get("JAX_CUDA_VISIBLE_DEVICES") or str(card.index))
-    if card.sharers > 1:
-        share_card(1 / card.sharers, os.environ)
+    jax.config.update("jax_cuda_visible_devices", os.environ.get("JAX_CUDA_VISIBLE_DEVICES") or str(gpu.index))
+    if gpu.sharers > 1:
+        share_gpu(1 / gpu.sharers, os.environ)
 
 
-def share_card(share: float, environ: MutableMapping[str, str]) -> None:
-    """Have JAX take that share of what it would take of a card by itself, unless the user has set a fraction."""
+def share_gpu(share: float, environ: MutableMapping[str, str]) -> None:
+    """Have JAX take that share of what it would take of a GPU by itself, unless the user has set a fraction."""
     if "XLA_CLIENT_MEM_FRACTION" not in environ:
         environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{_MEMORY_FRACTION * share:.3f}")
 
 
-def select_device(kind: str, card: Card | None) -> Any:
+def select_device(kind: str, gpu: Gpu | None) -> Any:
     """Start JAX's back end, and make this rank's device the default. ``kind`` is auto, cpu or gpu."""
     import jax
 
@@ -133,7 +133,7 @@ def select_device(kind: str, card: Card | None) -> Any:
             "CUDA_VISIBLE_DEVICES, or use device=cpu."
         ) from error
     # There are several only if the back end started before `prepare_jax` could hide the others.
-    index = card.index % len(devices) if card and devices[0].platform == "gpu" else 0
+    index = gpu.index % len(devices) if gpu and devices[0].platform == "gpu" else 0
     if devices[index] != jax.local_devices()[0]:
         jax.config.update("jax_default_device", devices[index])
     return devices[index]

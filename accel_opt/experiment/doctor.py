@@ -21,18 +21,20 @@ def check_graph_library() -> str:
     slope = compile_function([x], lib.grad((x**2).sum(), x))([1, 2])
     if slope.tolist() != [2, 4]:
         raise RuntimeError(f"the gradient of x² at [1, 2] came out as {slope}")
-    order = ". Import accel_opt before aesara in your programs" * (lib.__name__ == "aesara")
-    return f"{lib.__name__} {lib.__version__} compiles a gradient with JAX {jax.__version__}{order}"
+    found = f"{lib.__name__} {lib.__version__} compiles a gradient with JAX {jax.__version__}"
+    if lib.__name__ == "aesara":
+        found += ". Import accel_opt before aesara in your programs"
+    return found
 
 
 def check_devices() -> str:
     import jax
 
-    from accel_opt.sync.placement import allowed_cores, visible_cards
+    from accel_opt.sync.placement import allowed_cores, visible_gpus
 
-    devices, cards = jax.local_devices(), visible_cards()
-    if cards and devices[0].platform == "cpu":
-        raise RuntimeError(f"the GPUs {', '.join(cards)} are visible, but JAX has only the CPU")
+    devices, gpus = jax.local_devices(), visible_gpus()
+    if gpus and devices[0].platform == "cpu":
+        raise RuntimeError(f"the GPUs {', '.join(gpus)} are visible, but JAX has only the CPU")
     return f"{len(devices)} x {devices[0].device_kind}, and {len(allowed_cores())} cores"
 
 
@@ -96,9 +98,9 @@ def examine(say: Callable[[str], None]) -> bool:
         if world().rank:
             return True
 
-    def report(name: str, result: tuple[bool, str], mend: str) -> bool:
+    def report(name: str, result: tuple[bool, str], fix: str) -> bool:
         passed, text = result
-        say(f"{'ok' if passed else 'FAILED':7}{name}: {text}" + ("" if passed else f"\n       Mend: {mend}"))
+        say(f"{'ok' if passed else 'FAILED':7}{name}: {text}" + ("" if passed else f"\n       Fix: {fix}"))
         return passed
 
     library = "Reinstall accel-opt. Aesara needs Python 3.11 or 3.12 and the extra `aesara`; ACCEL_OPT_GRAPH chooses."

@@ -58,6 +58,7 @@ def run_sweep(source: str | Path, out: Path | None = None, *, dry_run: bool = Fa
 
 def _introduce(plan: Plan, folder: SweepFolder, board: Board) -> None:
     ranks = " or ".join(map(str, plan.settings.ranks))
-    board.say(f"{board.tally()}. Each has {ranks} rank{'s' * (ranks != '1')}. Folder: {folder.path}")
+    noun = "rank" if ranks == "1" else "ranks"
+    board.say(f"{board.tally()}. Each has {ranks} {noun}. Folder: {folder.path}")
     if plan.repeats:
         board.say(f"Left out {plan.repeats:,} that would repeat another trial exactly.")

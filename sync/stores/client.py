@@ -132,8 +132,10 @@ class RemoteStore(Store):
         """Make a request whose reply has ``count`` rows."""
         response, frame = self._exchange(kind, rows, **fields)
         applied = response.status == Status.APPLIED
+        if applied and fields.get("with_change"):
+            count += 1
         try:
-            taken = wire.decode(frame, count + (applied and fields.get("with_change", False)), self._schema)
+            taken = wire.decode(frame, count, self._schema)
         except MessageError as error:
             raise self._unreadable(error) from error
         counts = Counts(response.pushes, response.steps, response.dropped, response.tally)

@@ -134,7 +134,9 @@ class Server:
     def _check_key(self, version: bytes, request: bytes, _: bytes, peer: bytes, *rest: bytes) -> None:
         """Answer ZeroMQ's question whether to admit a client (ZAP, RFC 27)."""
         _, mechanism, *credentials = rest
-        known = self._keys and mechanism == b"CURVE" and z85.encode(credentials[0]) in self._keys.clients
+        known = False
+        if self._keys and mechanism == b"CURVE":
+            known = z85.encode(credentials[0]) in self._keys.clients
         if not known:
             self._note_refusal(f"The key of the client at {peer.decode(errors='replace')} is unknown.")
         self._gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])

@@ -20,7 +20,7 @@ def _switchboard():
 
 
 class Walk(gym.Env):
-    """Pays 1 for a step towards the middle. A single NaN replaces a 0, so a run that mends it is unchanged."""
+    """Pays 1 for a step towards the middle. A single NaN replaces a 0, so a run that fixes it is unchanged."""
 
     observation_space, action_space = gym.spaces.Box(-9, 9, (2,)), gym.spaces.Discrete(2)
 

@@ -14,7 +14,7 @@ def test_a_sound_installation_passes_with_a_real_all_reduce():
 def test_each_fault_is_named_with_its_mend():
     faults = {"ACCEL_OPT_GRAPH": "theano", "JAX_PLATFORMS": "abacus", "MPI4PY_LIBMPI": "/nowhere/libmpi.so"}
     status, output = ranks.run(None, "-m", "accel_opt", "doctor", **faults)
-    assert status == 1 and output.count("FAILED") == output.count("Mend:") == 3, output
+    assert status == 1 and output.count("FAILED") == output.count("Fix:") == 3, output
     assert "'theano'" in output and "abacus" in output and "extra `mpich`" in output
 
 

@@ -43,7 +43,7 @@ def end(status, code, **more):
     (out / "summary.json").write_text(json.dumps({"status": status, "steps": 9, "seconds": time.time(), **more}))
     sys.exit(code)
 
-if os.path.exists("mended"):
+if os.path.exists("fixed"):
     end("done", 0)
 if act == "raise":
     end("failed", 1, error="OSError: the simulator broke")
@@ -106,14 +106,14 @@ def starts():
     return [json.loads(line) for line in Path("starts").read_text().splitlines()] if Path("starts").exists() else []
 
 
-def test_cores_and_cards_are_never_lent_twice():
+def test_cores_and_gpus_are_never_lent_twice():
     machine = Machine([4, 5, 6, 7, 9], ["GPU-a", "GPU-b", "3"])
     pair, single = machine.lend(2, 2), machine.lend(1, 1)
-    assert (pair.cores, pair.cards, single.cores, single.cards) == ((4, 5), ("GPU-a", "GPU-b"), (6,), ("3",))
+    assert (pair.cores, pair.gpus, single.cores, single.gpus) == ((4, 5), ("GPU-a", "GPU-b"), (6,), ("3",))
     assert machine.lend(1, 1) is None and machine.lend(3, 0) is None
     assert machine.lend(2, 0).cores == (7, 9) and machine.full
     machine.take_back(pair)
-    assert machine.lend(1, 1).cards == ("GPU-a",)
+    assert machine.lend(1, 1).gpus == ("GPU-a",)
 
 
 def test_a_trial_larger_than_the_machine_runs_alone():
@@ -122,15 +122,15 @@ def test_a_trial_larger_than_the_machine_runs_alone():
     assert machine.lend(4, 4) is None
     machine.take_back(small)
     large = machine.lend(4, 4)
-    assert (large.cores, large.cards, machine.full) == ((0, 1), ("0",), True)
+    assert (large.cores, large.gpus, machine.full) == ((0, 1), ("0",), True)
 
 
-def test_trials_that_share_cards_spread_out_and_divide_the_memory():
+def test_trials_that_share_gpus_spread_out_and_divide_the_memory():
     machine = Machine(range(9), ["0", "1"], trials_per_gpu=2)
     leases = [machine.lend(1, 1) for _ in range(5)]
-    assert [lease and lease.cards for lease in leases] == [("0",), ("1",), ("0",), ("1",), None]
+    assert [lease and lease.gpus for lease in leases] == [("0",), ("1",), ("0",), ("1",), None]
     assert process.environment(leases[0], 1)["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.375"
-    assert Machine(range(9), ["0"], trials_per_gpu=2).lend(3, 3).card_share == pytest.approx(1 / 6)
+    assert Machine(range(9), ["0"], trials_per_gpu=2).lend(3, 3).gpu_share == pytest.approx(1 / 6)
 
 
 def test_each_trial_runs_on_what_it_was_lent(monkeypatch):
@@ -163,7 +163,7 @@ def test_failures_stop_no_other_are_listed_with_their_logs_and_are_tried_again()
     assert "no such simulator" in Path(listed[1][2]).read_text()
     assert "1 done, 3 failed" in sweep("--dry-run").output
 
-    Path("mended").touch()
+    Path("fixed").touch()
     assert sweep().exit_code == 0
     assert sorted(start["act"] for start in starts()[4:]) == ["die", "raise", "refuse"]
     assert not list(Path("out").rglob("failure.json"))

@@ -106,10 +106,10 @@ def test_cores(allowed, expected):
         (["", "-1", "1,-1,2"], [None, None, (0, 1)]),
     ],
 )
-def test_cards(settings, expected):
-    visible = [placement.visible_cards({"CUDA_VISIBLE_DEVICES": setting}) for setting in settings]
-    cards = [placement.card_for(rank, visible) for rank in range(len(visible))]
-    assert [card and (card.index, card.sharers) for card in cards] == expected
+def test_gpus(settings, expected):
+    visible = [placement.visible_gpus({"CUDA_VISIBLE_DEVICES": setting}) for setting in settings]
+    gpus = [placement.gpu_for(rank, visible) for rank in range(len(visible))]
+    assert [gpu and (gpu.index, gpu.sharers) for gpu in gpus] == expected
 
 
 def test_hyperthreads_of_one_core_go_to_one_rank():
@@ -121,16 +121,16 @@ def test_hyperthreads_of_one_core_go_to_one_rank():
 @pytest.mark.parametrize(
     ("usable", "sharers"), [([["nvidia2"], ["nvidia3"]], 1), ([["nvidia2", "nvidia3"]] * 2, 2), ([[], []], 2)]
 )
-def test_ranks_that_each_see_a_card_0_share_it_only_if_it_is_the_same(usable, sharers):
+def test_ranks_that_each_see_a_gpu_0_share_it_only_if_it_is_the_same(usable, sharers):
     visible = [placement.identify(["0"], files) for files in usable]
-    assert [placement.card_for(rank, visible) for rank in range(2)] == [placement.Card(0, sharers)] * 2
+    assert [placement.gpu_for(rank, visible) for rank in range(2)] == [placement.Gpu(0, sharers)] * 2
 
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 @pytest.mark.parametrize(
-    ("card", "environ", "overlaps", "visible", "added"),
+    ("gpu", "environ", "overlaps", "visible", "added"),
     [
         (None, {}, False, None, {}),
         (None, {"JAX_CPU_ENABLE_ASYNC_DISPATCH": "True"}, True, None, {}),
@@ -142,13 +142,13 @@ FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
         ((0, 3), {"XLA_CLIENT_MEM_FRACTION": "0.1"}, False, "0", {}),  # JAX refuses the two together.
     ],
 )
-def test_jax_gets_one_card_and_a_share_of_it_unless_the_user_has_chosen(
-    card, environ, overlaps, visible, added, monkeypatch
+def test_jax_gets_one_gpu_and_a_share_of_it_unless_the_user_has_chosen(
+    gpu, environ, overlaps, visible, added, monkeypatch
 ):
     settings = {}
     monkeypatch.setattr(os, "environ", dict(environ))
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-    placement.prepare_jax(card and placement.Card(*card))
+    placement.prepare_jax(gpu and placement.Gpu(*gpu))
     assert settings.keys() <= jax.config.values.keys()
     assert (settings["jax_cpu_enable_async_dispatch"], settings.get("jax_cuda_visible_devices")) == (overlaps, visible)
     assert os.environ == environ | added

@@ -126,5 +126,5 @@ def _rank(groups: list[Group]) -> None:
     groups.sort(key=lambda group: (-group.score[0] if group.scores else np.inf, group.label))
     for index, group in enumerate(groups):
         if group.scores:
-            tied = index and group.score[0] == groups[index - 1].score[0]
+            tied = index > 0 and group.score[0] == groups[index - 1].score[0]
             group.place = groups[index - 1].place if tied else index + 1

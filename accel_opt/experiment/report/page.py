@@ -42,7 +42,8 @@ def ranking_rows(groups: Sequence[Group]) -> list[list[str]]:
         centre, low, high = map(_figure, group.score)
         counts = map(str, (len(group.scores), group.count("failed"), group.unfinished))
         rate = f"{group.steps_per_second:,.0f}" if group.steps_per_second else ""
-        rows.append([str(group.place or ""), group.label, centre, low and f"{low} to {high}", *counts, rate])
+        interval = f"{low} to {high}" if low else ""
+        rows.append([str(group.place or ""), group.label, centre, interval, *counts, rate])
     return rows
 
 

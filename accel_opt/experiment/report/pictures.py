@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from accel_opt.experiment.report.groups import METRICS, Group
 from accel_opt.experiment.report.runs import ACTIVITIES
+from accel_opt.experiment.sweep import labels
 
 Rankings = Mapping[str, Sequence[Group]]
 
@@ -122,7 +123,9 @@ def _draw_ranking(axes: Axes, groups: Sequence[Group]) -> None:
         axes.plot(scores, [row] * len(scores), "o", color="#333333", markersize=3, alpha=0.7, zorder=3)
         axes.plot([centre], [row], "|", color=colour, markersize=15, markeredgewidth=3)
         failures = group.count("failed")
-        note = f"{len(scores)} seed{'s' * (len(scores) != 1)}" + (f", {failures} failed" if failures else "")
+        note = labels.count(len(scores), "seed")
+        if failures:
+            note += f", {failures} failed"
         axes.text(1.01, row, note, transform=axes.get_yaxis_transform(), va="center", fontsize=8.5)
     _label_rows(axes, shown)
     axes.set_xlabel(f"{METRICS[groups[0].metric]} (IQM, 95% interval, each seed)")

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
-from accel_opt.experiment.sweep.labels import printable
+from accel_opt.experiment.sweep.labels import count, printable
 from accel_opt.experiment.sweep.plan import Plan, Trial
 
 # In the order of their claim to a line, when the terminal is too short for all.
@@ -61,7 +61,7 @@ class Board:
     def tally(self) -> str:
         counts = collections.Counter(status.state for status in self.statuses.values())
         parts = ", ".join(f"{counts[state]:,} {state}" for state in reversed(_STYLES) if counts[state])
-        return f"{len(self.statuses):,} trial{'s' * (len(self.statuses) != 1)}: {parts}"
+        return f"{count(len(self.statuses), 'trial')}: {parts}"
 
     def list_all(self) -> None:
         with contextlib.suppress(OSError):

@@ -19,7 +19,7 @@ _LOOK_SECONDS = 1.0
 def check_machine(plan: Plan, machine: Machine) -> None:
     if any(trial.ranks > 1 for trial in plan.trials):
         find_mpirun()
-    if not machine.cards and any(trial.config.device == "gpu" for trial in plan.trials):
+    if not machine.gpus and any(trial.config.device == "gpu" for trial in plan.trials):
         raise ConfigError(
             "device is gpu, but JAX has none here. Install the extra `cuda` and check CUDA_VISIBLE_DEVICES, "
             "set device to cpu, or use --slurm."

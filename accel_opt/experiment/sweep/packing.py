@@ -15,50 +15,51 @@ from accel_opt.sync import placement
 @dataclasses.dataclass(frozen=True)
 class Lease:
     cores: tuple[int, ...]
-    cards: tuple[str, ...] = ()
-    #: The part of a card that each rank may fill, where other trials use the same card.
-    card_share: float | None = None
+    gpus: tuple[str, ...] = ()
+    #: The part of a GPU that each rank may fill, where other trials use the same GPU.
+    gpu_share: float | None = None
     #: Its part of the machine's memory, in bytes.
     memory: float = math.inf
 
 
 class Machine:
     def __init__(
-        self, cores: Sequence[int], cards: Sequence[str] = (), trials_per_gpu: int = 1, memory: float = math.inf
+        self, cores: Sequence[int], gpus: Sequence[str] = (), trials_per_gpu: int = 1, memory: float = math.inf
     ) -> None:
-        self.cores, self.cards = list(cores), list(cards)
+        self.cores, self.gpus = list(cores), list(gpus)
         self._trials_per_gpu, self._memory = trials_per_gpu, memory
         self._leases: list[Lease] = []
 
     @classmethod
     def here(cls, trials_per_gpu: int) -> Self:
-        # Without JAX's plugin for them, cards would only limit how many trials run on the CPU.
-        cards = placement.visible_cards() if importlib.util.find_spec("jax_plugins") else []
-        return cls(_idlest_first(placement.allowed_cores()), cards, trials_per_gpu, available_bytes())
+        # Without JAX's plugin for them, GPUs would only limit how many trials run on the CPU.
+        gpus = placement.visible_gpus() if importlib.util.find_spec("jax_plugins") else []
+        return cls(_idlest_first(placement.allowed_cores()), gpus, trials_per_gpu, available_bytes())
 
     @property
     def full(self) -> bool:
         return sum(len(lease.cores) for lease in self._leases) == len(self.cores)
 
-    def lend(self, cores: int, cards: int, trials: int = 1) -> Lease | None:
+    def lend(self, cores: int, gpus: int, trials: int = 1) -> Lease | None:
         """For one of ``trials`` that have yet to finish. None if too little is free.
 
         Whoever asks for more than there is gets all of it, for the ranks to share.
         """
-        n_cores, n_cards = min(cores, len(self.cores)), min(cards, len(self.cards))
+        n_cores, n_gpus = min(cores, len(self.cores)), min(gpus, len(self.gpus))
         taken = {core for lease in self._leases for core in lease.cores}
-        users = {card: sum(card in lease.cards for lease in self._leases) for card in self.cards}
+        users = {gpu: sum(gpu in lease.gpus for lease in self._leases) for gpu in self.gpus}
         free_cores = [core for core in self.cores if core not in taken]
-        free_cards = sorted((card for card in users if users[card] < self._trials_per_gpu), key=users.__getitem__)
-        if len(free_cores) < n_cores or len(free_cards) < n_cards:
+        free_gpus = sorted((gpu for gpu in users if users[gpu] < self._trials_per_gpu), key=users.__getitem__)
+        if len(free_cores) < n_cores or len(free_gpus) < n_gpus:
             return None
-        shared = n_cards and self._trials_per_gpu > 1
-        share = 1 / (self._trials_per_gpu * math.ceil(cards / n_cards)) if shared else None
+        share = None
+        if n_gpus and self._trials_per_gpu > 1:
+            share = 1 / (self._trials_per_gpu * math.ceil(gpus / n_gpus))
         at_once = min(trials, len(self.cores) // n_cores)
-        if n_cards:
-            at_once = min(at_once, len(self.cards) * self._trials_per_gpu // n_cards)
+        if n_gpus:
+            at_once = min(at_once, len(self.gpus) * self._trials_per_gpu // n_gpus)
         memory = self._memory / at_once
-        self._leases.append(Lease(tuple(sorted(free_cores[:n_cores])), tuple(free_cards[:n_cards]), share, memory))
+        self._leases.append(Lease(tuple(sorted(free_cores[:n_cores])), tuple(free_gpus[:n_gpus]), share, memory))
         return self._leases[-1]
 
     def take_back(self, lease: Lease) -> None:

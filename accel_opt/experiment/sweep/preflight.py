@@ -37,8 +37,8 @@ def _fault_in_id(env_id: str) -> str | None:
     try:
         namespace, name, version = parse_env_id(env_id)
         if needs := _PACKAGES.get(str(namespace)):
-            package, mend = needs
-            return None if importlib.util.find_spec(package) else f"env.id {env_id!r} needs {package}. {mend}."
+            package, fix = needs
+            return None if importlib.util.find_spec(package) else f"env.id {env_id!r} needs {package}. {fix}."
         if version is not None or find_highest_version(namespace, name) is None:
             gym.spec(env_id)
     except gym.error.Error as error:

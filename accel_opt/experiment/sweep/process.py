@@ -37,10 +37,10 @@ def environment(lease: Lease, ranks: int) -> dict[str, str]:
     variables = launcher.outside_the_job() if launcher.announced_size() else dict(os.environ)
     variables["PYTHONUNBUFFERED"] = "1"
     variables[memory.SHARE] = str(lease.memory)
-    if lease.cards:
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(lease.cards)
-    if lease.card_share:
-        placement.share_card(lease.card_share, variables)
+    if lease.gpus:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(lease.gpus)
+    if lease.gpu_share:
+        placement.share_gpu(lease.gpu_share, variables)
     return _LAUNCHER_DEFAULTS | variables if ranks > 1 else variables
 
 
@@ -64,7 +64,7 @@ class Attempt:
 
         folder.forget_failure()
         with folder.output_file.open("a", encoding="utf-8", errors="replace") as output:
-            place = f"cores {list(lease.cores)}" + (f", GPUs {list(lease.cards)}" if lease.cards else "")
+            place = f"cores {list(lease.cores)}" + (f", GPUs {list(lease.gpus)}" if lease.gpus else "")
             print(f"== {time.strftime('%F %T')}, {place}: {shlex.join(command)}", file=output, flush=True)
             # In a session of its own, a trial hears of Ctrl-C once, from the sweep.
             self._process = subprocess.Popen(

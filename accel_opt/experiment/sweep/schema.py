@@ -149,13 +149,13 @@ class SlurmSettings(_Section):
     @pydantic.field_validator("options")
     @classmethod
     def _not_ours(cls, options: dict[str, Any]) -> dict[str, Any]:
-        mends = {"time": "slurm.minutes", "signal": "slurm.save_seconds", "array": "slurm.at_once"}
-        mends |= {"cpus-per-task": "cores_per_rank", "gpus-per-node": "slurm.gpus"}
-        mends |= dict.fromkeys(["nodes", "ntasks", "ntasks-per-node"], "ranks")
+        fixes = {"time": "slurm.minutes", "signal": "slurm.save_seconds", "array": "slurm.at_once"}
+        fixes |= {"cpus-per-task": "cores_per_rank", "gpus-per-node": "slurm.gpus"}
+        fixes |= dict.fromkeys(["nodes", "ntasks", "ntasks-per-node"], "ranks")
         options = {name.replace("_", "-"): value for name, value in options.items()}
         for name in options:
-            if name in mends or name in ("job-name", "output", "error", "wrap"):
-                raise ValueError(f"the sweep sets {name} itself" + (f". Use {mends[name]}" if name in mends else ""))
+            if name in fixes or name in ("job-name", "output", "error", "wrap"):
+                raise ValueError(f"the sweep sets {name} itself" + (f". Use {fixes[name]}" if name in fixes else ""))
         return options
 
     @pydantic.model_validator(mode="after")
