@@ -26,6 +26,7 @@ _HOMES = {
     "save_parameters": "accel_opt.optim.parameter_files",
     "NonFiniteError": "accel_opt.optim.progress",
     "Channel": "accel_opt.channel",
+    "DeviceEnv": "accel_opt.rl.envs.device_env",
     "ParameterServer": "accel_opt.optim.serving",
     "create_keys": "accel_opt.sync.stores.access",
     "Async": "accel_opt.optim.strategies",
@@ -58,6 +59,7 @@ if _typing.TYPE_CHECKING:
     from accel_opt.optim.strategies import Async as Async
     from accel_opt.optim.strategies import Single as Single
     from accel_opt.optim.strategies import Sync as Sync
+    from accel_opt.rl.envs.device_env import DeviceEnv as DeviceEnv
     from accel_opt.sync import RankError as RankError
     from accel_opt.sync import world as world
     from accel_opt.sync.stores.access import create_keys as create_keys

@@ -5,6 +5,7 @@ import importlib
 
 import gymnasium as gym
 
+GYMNAX = "gymnax/"
 _NAMESPACES = {"ale": "ALE", "minatar": "MinAtar"}
 
 
@@ -16,6 +17,8 @@ def register_minatar() -> None:
 def as_registered(env_id: str) -> str:
     """``env_id`` in its own letter case. One that is unknown, or follows a user's module, stays as it is."""
     namespace, slash, name = env_id.partition("/")
+    if env_id.lower().startswith(GYMNAX):
+        return GYMNAX + name  # Importing gymnax takes seconds, so the name is looked up only when it is made.
     if slash and (namespace := _NAMESPACES.get(namespace.lower(), "")):
         env_id = f"{namespace}/{name}"
         with contextlib.suppress(ImportError):  # A run's report can be read without its environment.

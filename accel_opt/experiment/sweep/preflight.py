@@ -10,7 +10,11 @@ from accel_opt import _user_code
 from accel_opt.experiment.config import Config, ConfigError
 
 # Namespaces whose ids are registered only when a run imports their package.
-_PACKAGES = {"ALE": ("ale_py", "Install the extra `atari`"), "MinAtar": ("minatar", "Run `pip install minatar`")}
+_PACKAGES = {
+    "ALE": ("ale_py", "Install the extra `atari`"),
+    "MinAtar": ("minatar", "Run `pip install minatar`"),
+    "gymnax": ("gymnax", "Install the extra `gymnax`"),
+}
 
 
 def check(config: Config, ranks: int, source: str) -> None:

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import gymnasium as gym
 import numpy as np
 
+from accel_opt.rl.envs.adapting import adapt
 from accel_opt.rl.envs.interface import Outcomes, Plans, Step, nth_seed
-from accel_opt.rl.envs.making import adapt, make_env
+from accel_opt.rl.envs.making import make_env
 from accel_opt.rl.envs.screening import Screen, mend
 from accel_opt.rl.envs.watchdog import Watchdog
 from accel_opt.rl.settings import EnvSettings

@@ -1,20 +1,15 @@
-"""Makes one Gymnasium environment from its settings, and adapts its spaces to arrays."""
+"""Makes one Gymnasium environment from its settings."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box
 
 from accel_opt import _user_code
-from accel_opt.rl.env_ids import register_minatar
-from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.env_ids import GYMNAX, register_minatar
+from accel_opt.rl.envs.device_env import users_maker
 from accel_opt.rl.settings import EnvSettings, WrapperSettings
-
-_MOST_COMBINED_ACTIONS = 4096
 
 
 class _ForgetStickyAction(gym.Wrapper):
@@ -44,10 +39,16 @@ def _mend(env_id: str, error: Exception) -> str:
     module, colon, _ = env_id.partition(":")
     if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
         return _user_code.hiding(module) if colon else f" For one of your own, name its module: my_module:{env_id}."
+    if colon and isinstance(error, TypeError) and "must inherit" in str(error):
+        return " If it is a function that makes a DeviceEnv, say so in its return annotation."
     return " Run `pip install minatar`." if getattr(error, "name", None) == "minatar" else ""
 
 
-def make_env(settings: EnvSettings) -> gym.Env:
+def _make_bare(settings: EnvSettings) -> gym.Env:
+    if settings.id.startswith(GYMNAX) or users_maker(settings.id):
+        from accel_opt.rl.envs.device import hosted  # It imports JAX, which other workers do without.
+
+        return hosted.make(settings)
     is_minatar = settings.id.startswith("MinAtar/")
     try:
         if is_minatar:
@@ -56,7 +57,11 @@ def make_env(settings: EnvSettings) -> gym.Env:
     except (gym.error.Error, ImportError, TypeError, KeyError, ValueError, AssertionError) as error:
         cause = f"{error}{_mend(settings.id, error)}"
         raise ValueError(f"Cannot make the environment {settings.id!r} (env.id, env.kwargs): {cause}") from error
-    env = _ForgetStickyAction(env) if is_minatar else env
+    return _ForgetStickyAction(env) if is_minatar else env
+
+
+def make_env(settings: EnvSettings) -> gym.Env:
+    env = _make_bare(settings)
     for wrapper in settings.wrappers:
         env = _wrap(env, wrapper)
     if not isinstance(env.observation_space, Box):
@@ -73,33 +78,3 @@ def _wrap(env: gym.Env, wrapper: WrapperSettings) -> gym.Env:
         return _user_code.find(name)(env, **wrapper.kwargs)
     except (ImportError, AttributeError, TypeError, KeyError, ValueError, AssertionError) as error:
         raise ValueError(f"Cannot apply the wrapper {wrapper.name!r} (env.wrappers): {error}") from error
-
-
-def adapt(env: gym.Env) -> tuple[Spaces, Callable[[Any], Any]]:
-    """The environment's spaces as an agent sees them, and a function from an agent's action to its own."""
-    observed = env.observation_space
-    if not isinstance(observed, Box):
-        raise ValueError(f"Observations in {observed} have no fixed size. Add a wrapper that makes them a Box.")
-    is_bytes = observed.dtype in (np.uint8, np.bool_)
-    scale = 1 / 255 if is_bytes and observed.high.max() == 255 else 1.0
-    discrete, size, translate = _actions(env.action_space)
-    stacked = isinstance(env, gym.wrappers.FrameStackObservation)
-    return Spaces(observed.shape, "uint8" if is_bytes else "float32", scale, discrete, size, stacked), translate
-
-
-def _actions(space: gym.Space) -> tuple[bool, int, Callable[[Any], Any]]:
-    if isinstance(space, Discrete):
-        start = int(space.start)
-        return True, int(space.n), lambda action: int(action) + start
-    if isinstance(space, Box):
-        low, high = space.low, space.high
-        return False, low.size, lambda action: action.reshape(low.shape).clip(low, high).astype(low.dtype)
-    if isinstance(space, MultiDiscrete | MultiBinary):
-        counts, starts = (space.nvec, space.start) if isinstance(space, MultiDiscrete) else (np.full(space.shape, 2), 0)
-        if (size := math.prod(counts.ravel().tolist())) <= _MOST_COMBINED_ACTIONS:
-            table = np.array(list(np.ndindex(*counts.ravel()))).reshape(size, *counts.shape) + starts
-            return True, size, lambda action: table[action].astype(space.dtype)
-    raise ValueError(
-        f"The action space {space} is not supported. It must be Discrete, Box, or a MultiDiscrete or MultiBinary "
-        f"of at most {_MOST_COMBINED_ACTIONS} combinations."
-    )
