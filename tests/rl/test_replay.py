@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from accel_opt.rl.replay import PrioritizedReplay, Replay
-from accel_opt.rl.sum_tree import SumTree
+from accel_opt.rl.replay.sum_tree import SumTree
 from tests.envs import Counter
 
 pytestmark = pytest.mark.graphless

@@ -6,31 +6,16 @@ observations that followed. An episode of T steps with stacks of k frames thus t
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from accel_opt import _checks
+from accel_opt.rl.replay.store import Batch, ring_length
+from accel_opt.rl.replay.sum_tree import SumTree
 from accel_opt.rl.state import State
-from accel_opt.rl.sum_tree import SumTree
-
-__all__ = ["Batch", "PrioritizedReplay", "Replay"]
 
 _STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "valid")
-
-
-class Batch(NamedTuple):
-    observations: np.ndarray
-    actions: np.ndarray
-    #: The discounted sum of k ≤ n_step rewards, ending early with the episode.
-    rewards: np.ndarray
-    #: γᵏ, or 0 if the episode terminated.
-    discounts: np.ndarray
-    next_observations: np.ndarray
-    #: Importance weights: all 1 under uniform sampling.
-    weights: np.ndarray
-    #: For ``update_priorities``.
-    indices: np.ndarray
 
 
 class Replay:
@@ -58,9 +43,7 @@ class Replay:
     ) -> None:
         self._shape, self._n_step = tuple(observation_shape), _checks.count("n_step", n_step)
         self._depth = self._shape[0] if stacked else 1
-        self._ring = _checks.count("capacity", capacity) // _checks.count("n_envs", n_envs)
-        if self._ring < (least := 2 * (self._depth + n_step)):
-            raise ValueError(f"A replay of {capacity} frames is too small here: it needs {least * n_envs} or more.")
+        self._ring = ring_length(capacity, n_envs, n_step, self._depth)
         size = self._ring * n_envs
         self._frames = np.zeros((size, *self._shape[stacked:]), dtype)
         self._actions, self._rewards = np.zeros(size, np.int32), np.zeros(size, np.float32)

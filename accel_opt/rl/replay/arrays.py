@@ -1,0 +1,278 @@
+"""The store inside an agent's state: pure functions of JAX arrays, for compiled rounds.
+
+All environments advance together, so the ring is in order of time: slot = place · n_envs + environment. The slots
+that can be drawn are then always the first so many, and one cursor serves all. A step waits outside the
+ring until its n-step window is complete, so sampling only has to read whole transitions.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.typing import DTypeLike
+
+from accel_opt import _checks
+from accel_opt.rl.replay import array_tree
+from accel_opt.rl.replay.store import (
+    LEAST_PRIORITY,
+    Array,
+    Batch,
+    Transitions,
+    check_priorities,
+    check_shapes,
+    ring_length,
+)
+
+# The columns of a transition's scalars. Only steps that wait have the last.
+_ACTION, _REWARD, _DISCOUNT, _ENDED = range(4)
+
+
+class ArrayState(NamedTuple):
+    #: (slot, 2, ...): the observation, and the one that its target bootstraps from.
+    observations: jax.Array
+    #: (slot, 3) in float32: action, n-step reward and discount.
+    scalars: jax.Array
+    #: The latest n_step − 1 single steps: (time, environment, 2, ...) and (time, environment, 4).
+    waiting_observations: jax.Array
+    waiting_scalars: jax.Array
+    #: The place that is written next.
+    cursor: jax.Array
+    #: The places that can be drawn. It starts at 1 − n_step, and stops at the ring's length.
+    filled: jax.Array
+    largest_priority: jax.Array
+    #: Over priority^alpha. Under uniform sampling it has no levels.
+    tree: array_tree.Tree
+
+
+class ArrayStore:
+    """A ``Store`` whose methods can be traced. Donate the state, and its arrays are updated in place.
+
+    Args:
+        capacity: Transitions to keep, over all environments.
+        alpha: Draws are in proportion to priority^alpha, or uniform if it is None.
+    """
+
+    def __init__(
+        self,
+        *,
+        capacity: int,
+        observation_shape: tuple[int, ...],
+        dtype: DTypeLike = np.float32,
+        n_envs: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        alpha: float | None = None,
+    ) -> None:
+        self._ring = ring_length(capacity, n_envs, n_step)
+        self._size = self._ring * n_envs
+        if self._size > 2**30:
+            raise ValueError(f"A replay of {capacity} transitions is too large: one rank can index {2**30} at most.")
+        self._shape, self._dtype = tuple(observation_shape), jax.dtypes.canonicalize_dtype(np.dtype(dtype))
+        self._n_envs, self._n_step, self._gamma = n_envs, n_step, np.float32(gamma)
+        self._alpha = None if alpha is None else _checks.real("alpha", alpha)
+
+    def bytes_needed(self, steps: int | None = None) -> int:
+        """The whole ring is there from the start, so ``steps`` changes nothing."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(self.init)))
+
+    def init(self) -> ArrayState:
+        waiting = (self._n_step - 1, self._n_envs)
+        return ArrayState(
+            observations=jnp.zeros((self._size, 2, *self._shape), self._dtype),
+            scalars=jnp.zeros((self._size, 3), jnp.float32),
+            waiting_observations=jnp.zeros((*waiting, 2, *self._shape), self._dtype),
+            waiting_scalars=jnp.zeros((*waiting, 4), jnp.float32),
+            # The blanks that wait at first go to the ring's end, and are overwritten before they could be drawn.
+            cursor=jnp.array((1 - self._n_step) % self._ring, jnp.int32),
+            filled=jnp.array(1 - self._n_step, jnp.int32),
+            largest_priority=jnp.ones((), jnp.float32),
+            tree=() if self._alpha is None else array_tree.empty(self._size),
+        )
+
+    def add(self, state: ArrayState, transitions: Transitions) -> ArrayState:
+        check_shapes(transitions, self._n_envs, self._shape)
+        steps = len(transitions.actions)
+        observations, scalars = self._packed(transitions)
+        if self._n_step > 1:
+            observations = jnp.concatenate([state.waiting_observations, observations])
+            scalars = jnp.concatenate([state.waiting_scalars, scalars])
+            state = state._replace(waiting_observations=observations[steps:], waiting_scalars=scalars[steps:])
+            observations, scalars = self._windows(observations, scalars)
+
+        times = np.arange(steps, dtype=np.int32)[-self._ring :]  # Earlier ones would be overwritten at once.
+        observations, scalars = observations[-self._ring :], scalars[-self._ring :, :, :_ENDED]
+        masses = jnp.full(scalars.shape[:2], self._masses(state.largest_priority))
+        if self._n_step > 1:
+            real = state.filled + times >= 0
+            observations, scalars, masses = (
+                _where(real, x, jnp.zeros_like(x)) for x in (observations, scalars, masses)
+            )
+        state = self._write(state, lax.rem(state.cursor + times, np.int32(self._ring)), observations, scalars, masses)
+        return state._replace(
+            cursor=lax.rem(state.cursor + steps, np.int32(self._ring)),
+            filled=jnp.minimum(state.filled + steps, self._ring),
+        )
+
+    def _packed(self, transitions: Transitions) -> tuple[jax.Array, jax.Array]:
+        before, actions, rewards, terminated, truncated, after = transitions
+        discounts = jnp.where(terminated, np.float32(0), self._gamma)
+        columns = (actions, rewards, discounts, jnp.logical_or(terminated, truncated))
+        return (
+            jnp.stack([jnp.asarray(x, self._dtype) for x in (before, after)], axis=2),
+            jnp.stack([jnp.asarray(x, jnp.float32) for x in columns], axis=2),
+        )
+
+    def _windows(self, observations: jax.Array, scalars: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The n-step transitions that start at all but the last n_step − 1 of these single steps."""
+        steps = len(scalars) - (self._n_step - 1)
+        actions, rewards, discounts, ended = jnp.unstack(scalars[:steps], axis=2)
+        going, reached = ended == 0, observations[:steps, :, 1]
+        for ahead in range(1, self._n_step):
+            step = scalars[ahead : ahead + steps]
+            rewards = jnp.where(going, rewards + discounts * step[..., _REWARD], rewards)
+            discounts = jnp.where(going, discounts * step[..., _DISCOUNT], discounts)
+            reached = _where(going, observations[ahead : ahead + steps, :, 1], reached)
+            going &= step[..., _ENDED] == 0
+        pairs = jnp.stack([observations[:steps, :, 0], reached], axis=2)
+        return pairs, jnp.stack([actions, rewards, discounts], axis=2)
+
+    def _write(
+        self, state: ArrayState, places: jax.Array, observations: jax.Array, scalars: jax.Array, masses: jax.Array
+    ) -> ArrayState:
+        slots = _at_least_two((places[:, None] * self._n_envs + np.arange(self._n_envs, dtype=np.int32)).ravel())
+
+        def write(ring: jax.Array, block: jax.Array) -> jax.Array:
+            rows = block.reshape(-1, *ring.shape[1:])
+            return ring.at[slots].set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+
+        return state._replace(
+            observations=write(state.observations, observations),
+            scalars=write(state.scalars, scalars),
+            tree=array_tree.with_leaves(state.tree, write(state.tree[0], masses), slots) if state.tree else (),
+        )
+
+    def _masses(self, priorities: jax.Array) -> jax.Array:
+        """Bounded, so that no sum overflows in float32 and no ratio vanishes."""
+        return jnp.clip(jnp.maximum(priorities, LEAST_PRIORITY) ** (self._alpha or 0.0), 1e-18, 1e18)
+
+    def sample(self, state: ArrayState, key: jax.Array, shape: tuple[int, int], beta: "float | Array") -> Batch:
+        if state.tree:
+            fractions = jax.random.uniform(key, (len(state.tree), math.prod(shape)), jnp.float32)
+            slots, masses = (x.reshape(shape) for x in array_tree.draw(state.tree, fractions))
+            weights = (masses.min(axis=-1, keepdims=True) / masses) ** jnp.asarray(beta, jnp.float32)
+        else:
+            slots, weights = uniform_below(key, shape, state.filled * self._n_envs), jnp.ones(shape, jnp.float32)
+        pairs, scalars = (
+            ring.at[slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for ring in (state.observations, state.scalars)
+        )
+        before, after = jnp.unstack(pairs, axis=len(shape))
+        actions, rewards, discounts = jnp.unstack(scalars, axis=-1)
+        return Batch(before, actions.astype(jnp.int32), rewards, discounts, after, weights, slots)
+
+    def update_priorities(self, state: ArrayState, indices: Array, priorities: Array) -> ArrayState:
+        if not state.tree:
+            return state
+        check_priorities(indices, priorities)
+        slots = _at_least_two(jnp.asarray(indices, jnp.int32).ravel())
+        values = _at_least_two(jnp.asarray(priorities, jnp.float32).ravel())
+        usable = jnp.isfinite(values) & (slots >= 0) & (slots < state.filled * self._n_envs)
+        leaves = state.tree[0]
+        targets = jnp.where(usable, slots, len(leaves))
+        # Which of two writes to one place stays is up to the device, but their maximum is not.
+        leaves = leaves.at[targets].set(0, mode="drop", wrap_negative_indices=False)
+        leaves = leaves.at[targets].max(self._masses(values), mode="drop", wrap_negative_indices=False)
+        return state._replace(
+            tree=array_tree.with_leaves(state.tree, leaves, jnp.where(usable, slots, 0)),
+            largest_priority=jnp.maximum(state.largest_priority, jnp.where(usable, values, 0).max()),
+        )
+
+    def cut_short(self, state: ArrayState, env: int) -> ArrayState:
+        if self._n_step == 1:
+            return state
+        return state._replace(waiting_scalars=state.waiting_scalars.at[-1, env, _ENDED].set(1))
+
+    def to_arrays(self, state: ArrayState) -> dict[str, np.ndarray]:
+        """What has been written, with the environment as every array's first axis.
+
+        On a CPU these are strided views of the state. Let go of them before the state is next donated, or that
+        call has to copy the ring.
+        """
+        filled = max(int(state.filled), 0)
+        rings = {"observations": state.observations, "scalars": state.scalars}
+        if state.tree:
+            rings["masses"] = state.tree[0]
+        arrays = {
+            name: np.asarray(ring)[: filled * self._n_envs].reshape(filled, self._n_envs, *ring.shape[1:])
+            for name, ring in rings.items()
+        }
+        arrays |= {name: np.asarray(getattr(state, name)) for name in ("waiting_observations", "waiting_scalars")}
+        shared = {
+            name: np.full(self._n_envs, getattr(state, name)) for name in ("cursor", "filled", "largest_priority")
+        }
+        return {name: array.swapaxes(0, 1) for name, array in arrays.items()} | shared
+
+    def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> ArrayState:
+        """Undoes ``to_arrays``. The environments may come from several stores that have taken the same steps."""
+        cursor, filled = self._position(arrays)
+
+        def stored(name: str, length: int, shape: tuple[int, ...]) -> np.ndarray:
+            wanted, found = (self._n_envs, length, *shape), arrays[name].shape if name in arrays else "none"
+            if found != wanted:
+                raise ValueError(f"The stored replay's {name} must have shape {wanted}, not {found}.")
+            return arrays[name].swapaxes(0, 1)
+
+        def ring(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+            whole = np.zeros((self._ring, self._n_envs, *shape), dtype)
+            whole[: max(filled, 0)] = stored(name, max(filled, 0), shape)
+            return jnp.array(whole.reshape(self._size, *shape))
+
+        pair, waiting = (2, *self._shape), self._n_step - 1
+        return ArrayState(
+            observations=ring("observations", pair, self._dtype),
+            scalars=ring("scalars", (3,), np.float32),
+            waiting_observations=jnp.array(stored("waiting_observations", waiting, pair), self._dtype),
+            waiting_scalars=jnp.array(stored("waiting_scalars", waiting, (4,)), jnp.float32),
+            cursor=jnp.array(cursor, jnp.int32),
+            filled=jnp.array(filled, jnp.int32),
+            largest_priority=jnp.array(arrays["largest_priority"].max(), jnp.float32),
+            tree=() if self._alpha is None else array_tree.build(ring("masses", (), np.float32)),
+        )
+
+    def _position(self, arrays: Mapping[str, np.ndarray]) -> tuple[int, int]:
+        positions = set(zip(arrays["cursor"].tolist(), arrays["filled"].tolist(), strict=True))
+        if len(positions) != 1:
+            raise ValueError("The stored replay's environments have not all taken the same number of steps.")
+        cursor, filled = positions.pop()
+        if not (
+            0 <= cursor < self._ring and filled <= self._ring and filled in (self._ring, cursor, cursor - self._ring)
+        ):
+            raise ValueError(f"The stored replay does not fit a ring of {self._ring} steps for each environment.")
+        return cursor, filled
+
+
+def uniform_below(key: jax.Array, shape: tuple[int, ...], limit: jax.Array) -> jax.Array:
+    """Integers in [0, limit), from one draw where ``jax.random.randint`` makes three."""
+    bits, spare = jax.random.bits(key, (2, *shape), jnp.uint32)
+    span = jnp.maximum(limit, 1).astype(jnp.uint32)
+    # Bits in the last, partial multiple of the span would favour small results, so those get a second try.
+    whole = bits - lax.rem(bits, span) <= -span
+    return lax.rem(jnp.where(whole, bits, spare), span).astype(jnp.int32)
+
+
+def _at_least_two(vector: jax.Array) -> jax.Array:
+    """Repeats a lone element, so that a scatter stays one.
+
+    XLA turns a scatter to one index into a dynamic_update_slice, and on a CPU under JAX 0.7.1 that rewrites the whole
+    array, though no copy shows in the program. JAX 0.10.2 does not need this.
+    """
+    return jnp.broadcast_to(vector, (max(len(vector), 2),))
+
+
+def _where(leading: jax.Array, chosen: jax.Array, otherwise: jax.Array) -> jax.Array:
+    """``jnp.where`` for a condition on the leading axes."""
+    return jnp.where(jnp.expand_dims(leading, range(leading.ndim, chosen.ndim)), chosen, otherwise)

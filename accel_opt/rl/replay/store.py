@@ -1,0 +1,87 @@
+"""What an agent asks of a replay, wherever the transitions are kept."""
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from accel_opt import _checks
+
+if TYPE_CHECKING:
+    import jax
+
+Array: TypeAlias = "np.ndarray | jax.Array"
+S = TypeVar("S")
+
+#: Smaller priorities count as this one, so that every transition can still be drawn and has a finite weight.
+LEAST_PRIORITY = 1e-18
+
+
+class Transitions(NamedTuple):
+    """Steps of all environments. Each array begins with the axes (time, environment)."""
+
+    observations: Array
+    actions: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    #: The true ones, from before any reset.
+    next_observations: Array
+
+
+class Batch(NamedTuple):
+    observations: Array
+    actions: Array
+    #: The discounted sum of k ≤ n_step rewards, ending early with the episode.
+    rewards: Array
+    #: γᵏ, or 0 if the episode terminated.
+    discounts: Array
+    next_observations: Array
+    #: Importance weights: all 1 under uniform sampling.
+    weights: Array
+    #: For ``update_priorities``.
+    indices: Array
+
+
+class Store(Protocol[S]):
+    """A ring of discrete-action transitions for each environment, with a state of type ``S``."""
+
+    def bytes_needed(self, steps: int | None = None) -> int:
+        """The memory in use once ``steps`` transitions have been added, or when full. Asking allocates nothing."""
+
+    def init(self) -> S: ...
+
+    def add(self, state: S, transitions: Transitions) -> S:
+        """Any number of steps. Each can be drawn n_step − 1 steps later at most, with the largest priority seen."""
+
+    def sample(self, state: S, key: "jax.Array", shape: tuple[int, int], beta: "float | Array") -> Batch:
+        """(updates, rows) transitions, drawn with replacement. At least n_step steps must have been added.
+
+        Under priorities, the weights are probability^−beta, over their maximum in each minibatch (the last axis).
+        """
+
+    def update_priorities(self, state: S, indices: Array, priorities: Array) -> S:
+        """Non-finite priorities leave the old ones in place. An index that is repeated gets the largest of its own."""
+
+    def cut_short(self, state: S, env: int) -> S:
+        """End one environment's episode as a time limit would."""
+
+
+def ring_length(capacity: int, n_envs: int, n_step: int, depth: int = 1) -> int:
+    """Each environment's share of the capacity. ``depth`` is the number of frames in an observation."""
+    ring = _checks.count("capacity", capacity) // _checks.count("n_envs", n_envs)
+    if ring < (least := 2 * (depth + _checks.count("n_step", n_step))):
+        raise ValueError(f"A replay of {capacity} frames is too small here: it needs {least * n_envs} or more.")
+    return ring
+
+
+def check_shapes(transitions: Transitions, n_envs: int, observation_shape: tuple[int, ...]) -> None:
+    leading = (*np.shape(transitions.observations)[:1], n_envs)
+    for name, column in zip(transitions._fields, transitions, strict=True):
+        wanted = leading + observation_shape if name.endswith("observations") else leading
+        if np.shape(column) != wanted:
+            raise ValueError(f"{name} must have shape {wanted}, not {np.shape(column)}.")
+
+
+def check_priorities(indices: Array, priorities: Array) -> None:
+    if np.shape(indices) != np.shape(priorities):
+        raise ValueError(f"Got priorities of shape {np.shape(priorities)} for indices of {np.shape(indices)}.")
