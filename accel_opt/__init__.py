@@ -24,7 +24,7 @@ _HOMES = {
     "Solver": "accel_opt.optim.solver",
     "load_parameters": "accel_opt.optim.parameter_files",
     "save_parameters": "accel_opt.optim.parameter_files",
-    "NonFiniteError": "accel_opt.optim.progress",
+    "NonFiniteError": "accel_opt.optim.faults",
     "Channel": "accel_opt.channel",
     "DeviceEnv": "accel_opt.rl.envs.device_env",
     "ParameterServer": "accel_opt.optim.serving",
@@ -46,6 +46,7 @@ if _typing.TYPE_CHECKING:
     from accel_opt.backprop import recompute_grad as recompute_grad
     from accel_opt.channel import Channel as Channel
     from accel_opt.graph import compile_function as compile_function
+    from accel_opt.optim.faults import NonFiniteError as NonFiniteError
     from accel_opt.optim.kfac import KfacLayer as KfacLayer
     from accel_opt.optim.kfac import KfacOptimizer as KfacOptimizer
     from accel_opt.optim.optimizers import A2cOptimizer as A2cOptimizer
@@ -53,7 +54,6 @@ if _typing.TYPE_CHECKING:
     from accel_opt.optim.optimizers import PpoOptimizer as PpoOptimizer
     from accel_opt.optim.parameter_files import load_parameters as load_parameters
     from accel_opt.optim.parameter_files import save_parameters as save_parameters
-    from accel_opt.optim.progress import NonFiniteError as NonFiniteError
     from accel_opt.optim.serving import ParameterServer as ParameterServer
     from accel_opt.optim.solver import Solver as Solver
     from accel_opt.optim.strategies import Async as Async

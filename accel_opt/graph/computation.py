@@ -1,5 +1,6 @@
 """A graph with its givens, updates and shared variables resolved: a pure function of its state."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -150,9 +151,14 @@ class Computation:
         return set(self._lowered.static_inputs)
 
     def __call__(self, arrays: Sequence[Any], scope: Scope) -> tuple[list[Any], Scope]:
-        results = self._lowered(*arrays, *(scope[container.number] for container in self.reads))
+        with warnings.catch_warnings():
+            # Within a user's 32-bit code, the graph's 64-bit values are meant to be narrowed.
+            warnings.filterwarnings("ignore", "Explicitly requested dtype")
+            results = self._lowered(*arrays, *(scope[container.number] for container in self.reads))
         changes = {
-            container.number: value if container in self.streams else value.astype(container.type.dtype)
+            container.number: value
+            if container in self.streams
+            else value.astype(jax.dtypes.canonicalize_dtype(container.type.dtype))
             for container, value in zip(self._updated, results[self._n_outputs :], strict=True)
         }
         changes |= {container.number: unrelated_key(scope[container.number]) for container in self._advanced}

@@ -23,8 +23,12 @@ class Feed:
         self._fixed = [[(a, n) for a, n in enumerate(shape) if n is not None] for shape in self._shapes]
         self._static = sorted(position for position in static if position < len(inputs))
 
-    def __call__(self, values: Sequence[Any], *, stacked: bool = False) -> list[Any]:
-        """The values as arrays of the inputs' dtypes. If ``stacked``, all but scalars have one more axis."""
+    def __call__(self, values: Sequence[Any], *, stacked: bool = False, ambient: bool = False) -> list[Any]:
+        """The values as arrays of the inputs' dtypes. If ``stacked``, all but scalars have one more axis.
+
+        With ``ambient`` they are for the caller's own JAX, which may be in 32 bits.
+        """
+        dtypes = list(map(jax.dtypes.canonicalize_dtype, self._dtypes)) if ambient else self._dtypes
         if len(values) != len(self.labels):
             raise ValueError(
                 f"Expected {len(self.labels)} arrays, one for each of [{', '.join(self.labels)}], "
@@ -32,8 +36,8 @@ class Feed:
             )
         arrays = []
         for position, value in enumerate(values):
-            if type(value) is not np.ndarray or value.dtype != self._dtypes[position]:
-                value = self._cast(value, position)
+            if type(value) is not np.ndarray or value.dtype != dtypes[position]:
+                value = _cast(value, dtypes[position], self.labels[position])
             shape = value.shape[1:] if stacked else value.shape
             fixed = self._fixed[position]
             if len(shape) != len(self._shapes[position]) or (fixed and any(shape[a] != n for a, n in fixed)):
@@ -49,20 +53,24 @@ class Feed:
             arrays[position] = Static(int(arrays[position]))
         return arrays
 
-    def _cast(self, value: Any, position: int) -> Any:
-        dtype, name = self._dtypes[position], self.labels[position]
-        if isinstance(value, jax.Array) and value.dtype == dtype:
-            return value
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{name} must be a rectangular array: {error}") from error
-        if array.dtype.kind not in ("biufc" if dtype.kind == "c" else "biuf"):
-            raise TypeError(f"{name} must hold {dtype} values, but the array holds {array.dtype}.")
-        if dtype.kind in "fc" or np.can_cast(array.dtype, dtype):
-            return array.astype(dtype, copy=False)
-        with np.errstate(invalid="ignore"):
-            cast = array.astype(dtype)
-        if not np.array_equal(cast, array):
-            raise ValueError(f"{name} is {dtype}, which cannot hold the {array.dtype} values given for it.")
-        return cast
+
+def _cast(value: Any, dtype: np.dtype, name: str) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        if dtype.kind in "biu" and not np.can_cast(value.dtype, dtype, "same_kind"):
+            raise TypeError(f"{name} must hold {dtype} values, but the array holds {value.dtype}. Cast it.")
+        return value.astype(dtype)
+    if isinstance(value, jax.Array) and value.dtype == dtype:
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from error
+    if array.dtype.kind not in ("biufc" if dtype.kind == "c" else "biuf"):
+        raise TypeError(f"{name} must hold {dtype} values, but the array holds {array.dtype}.")
+    if dtype.kind in "fc" or np.can_cast(array.dtype, dtype):
+        return array.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    if not np.array_equal(cast, array):
+        raise ValueError(f"{name} is {dtype}, which cannot hold the {array.dtype} values given for it.")
+    return cast

@@ -1,7 +1,7 @@
 """``compile_function``: the library's ``function``, run by XLA."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,10 +9,29 @@ from accel_opt.graph.computation import Computation, Pairs, Scope, check_inputs
 from accel_opt.graph.library import Variable, require_variable
 from accel_opt.graph.staging import StagedProgram
 
+#: A variable, or a list or dict of them.
+Outputs: TypeAlias = Variable | Sequence[Variable] | Mapping[str, Variable] | None
+
+
+def listed_outputs(outputs: Outputs) -> tuple[list[Variable], Callable[[list[Any]], Any]]:
+    """The variables, and a function that gives their values the same form."""
+    keys = list(outputs) if isinstance(outputs, Mapping) else None
+    single = outputs is not None and not isinstance(outputs, Mapping | list | tuple)
+    listed = [outputs] if single else list(outputs.values() if isinstance(outputs, Mapping) else outputs or ())
+    for position, output in enumerate(listed):
+        require_variable(output, f"output {position}")
+
+    def arrange(values: list[Any]) -> Any:
+        if single:
+            return values[0]
+        return values[: len(listed)] if keys is None else dict(zip(keys, values, strict=False))
+
+    return listed, arrange
+
 
 def compile_function(
     inputs: Sequence[Variable],
-    outputs: Variable | Sequence[Variable] | Mapping[str, Variable] | None = None,
+    outputs: Outputs = None,
     updates: Pairs = None,
     givens: Pairs = None,
     log_name: str | None = None,
@@ -29,11 +48,7 @@ def compile_function(
     Raises:
         LoweringError: If the graph holds an op that cannot run under XLA.
     """
-    keys = list(outputs) if isinstance(outputs, Mapping) else None
-    single = outputs is not None and not isinstance(outputs, Mapping | list | tuple)
-    listed = [outputs] if single else list(outputs.values() if isinstance(outputs, Mapping) else outputs or ())
-    for position, output in enumerate(listed):
-        require_variable(output, f"output {position}")
+    listed, arrange = listed_outputs(outputs)
     computation = Computation(check_inputs(inputs), listed, updates=updates, givens=givens)
 
     def body(scope: Scope, _: Any, *arrays: Any) -> tuple[Scope, Sequence[Any], Any]:
@@ -45,9 +60,6 @@ def compile_function(
     feed = computation.feed
 
     def function(*arrays: Any) -> Any:
-        values = program.fetch(*feed(arrays))
-        if single:
-            return values[0]
-        return values[: len(listed)] if keys is None else dict(zip(keys, values, strict=False))
+        return arrange(program.fetch(*feed(arrays)))
 
     return function

@@ -6,7 +6,7 @@ what lets ``T.arange(x.shape[0])``, reshapes and trip counts be static, as XLA n
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -60,7 +60,7 @@ class Rule:
 
     function: Callable[..., Any]
     #: The arguments that decide a shape, and so have to be known while tracing.
-    static: Iterable[int] = ()
+    static: Collection[int] = ()
     #: Whether numpy computes the node instead when all its arguments are known.
     folds: bool = True
 
@@ -146,6 +146,13 @@ def is_known(value: object) -> bool:
     return not isinstance(value, jax.Array)
 
 
+def require_fit(value: np.ndarray, name: str) -> None:
+    """Where JAX is in 32 bits, it would wrap larger integers without a word."""
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype) if value.dtype.kind in "iu" else value.dtype
+    if dtype != value.dtype and not np.array_equal(value.astype(dtype), value):
+        raise OverflowError(f"{name} does not fit {dtype}, and JAX is in 32 bits. Set jax_enable_x64.")
+
+
 class Lowered:
     """A graph, rewritten, as a pure function that JAX can trace: arrays in, a list of arrays out."""
 
@@ -202,6 +209,9 @@ class Lowered:
         if (rule is None or rule.folds) and all(map(is_known, given)):
             return fold(node, given)
         rule = rule or rule_for(node, self._precision)
+        for position, value in enumerate(given):
+            if isinstance(value, np.ndarray) and position not in rule.static:
+                require_fit(value, "A constant in the graph")
         results = rule.function(*map(self._cast, given, node.inputs))
         if len(node.outputs) == 1 and not isinstance(results, list | tuple):
             results = [results]
@@ -213,6 +223,7 @@ class Lowered:
         dtype = self._precision(variable.type.dtype)
         if is_known(value):
             return np.asarray(value, dtype)
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
         return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
 
     def _blame(self, node: Node, given: list[Any], values: dict[Variable, Any], error: Exception) -> str:

@@ -29,19 +29,6 @@ def _over(buffer: np.ndarray) -> Any:
     return array if array.unsafe_buffer_pointer() == buffer.ctypes.data else buffer
 
 
-class Passage:
-    """Passes programs a host buffer whose contents change between calls, but never during one."""
-
-    def __init__(self) -> None:
-        self._buffer: Any = None
-        self._argument: Any = None
-
-    def __call__(self, buffer: np.ndarray) -> Any:
-        if buffer is not self._buffer:
-            self._buffer, self._argument = buffer, _over(buffer)
-        return self._argument
-
-
 def _lasting(like: np.ndarray) -> tuple[np.ndarray, Any]:
     """A buffer to write to, and the argument that shows its contents."""
     room = np.zeros(like.nbytes + _ALIGNMENT, np.uint8)

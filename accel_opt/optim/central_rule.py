@@ -3,18 +3,17 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.residency import wide_types
-from accel_opt.optim.rules import Adam, Rule, State
+from accel_opt.optim.async_options import AsyncOptions
+from accel_opt.optim.rule import Rule, RuleState
+from accel_opt.optim.rules import Adam, ElementwiseRule
 from accel_opt.sync.stores import Push, Reply, Schema
-
-if TYPE_CHECKING:
-    from accel_opt.optim.strategies.asynchronous import Async
 
 
 class CentralRule:
@@ -24,8 +23,8 @@ class CentralRule:
     chunk's clock. Under elastic averaging the rule's state is each worker's own, and the store has none.
     """
 
-    def __init__(self, options: "Async", rule: Any, shapes: Sequence[Sequence[int]], dtype: np.dtype) -> None:
-        if not isinstance(rule, Rule):
+    def __init__(self, options: AsyncOptions, rule: Rule, shapes: Sequence[Sequence[int]], dtype: np.dtype) -> None:
+        if not isinstance(rule, ElementwiseRule):
             raise ValueError(
                 f"The async strategy cannot run the callable update_method {rule.name}: it applies a rule chunk by "
                 "chunk. Use a built-in rule's name, or the strategy 'single' or 'sync'."
@@ -50,7 +49,7 @@ class CentralRule:
             n_chunks=options.n_update_chunks,
             max_staleness=options.max_staleness,
             meaning=f"shapes {[tuple(map(int, shape)) for shape in shapes]}; {manner}"
-            + f"; {options.label}" * bool(options.label),
+            + (f"; {options.label}" if options.label else ""),
         )
 
         def update_chunk(*arguments: Any) -> Any:
@@ -96,11 +95,11 @@ class CentralRule:
             chunk, pushed = (np.zeros((count, length), self._dtype) for count in (schema.rows, schema.push_rows))
             self(chunk, Push(pushed, seen=0), 0)
 
-    def _state(self, rows: Any, clock: Any) -> State:
+    def _state(self, rows: Any, clock: Any) -> RuleState:
         vectors = dict(zip(self._vectors, rows[1:], strict=True))
         return {slot: vectors.get(slot, clock) for slot in self._slots}
 
-    def state_in(self, reply: Reply) -> State:
+    def state_in(self, reply: Reply) -> RuleState:
         """The central part of the rule's state, from a reply that has every row."""
         state = self._state(reply.rows, np.array(reply.clock, np.int64))
         if isinstance(self._rule, Adam):
@@ -110,7 +109,7 @@ class CentralRule:
                     state[slot][span] *= (1 - beta**reply.clock) / (1 - beta**clock) if clock else 1
         return state
 
-    def rows_of(self, theta: np.ndarray, state: State) -> tuple[np.ndarray, int]:
+    def rows_of(self, theta: np.ndarray, state: RuleState) -> tuple[np.ndarray, int]:
         """The store's rows and its clock."""
         clock = next((int(state[slot]) for slot in self._slots if slot not in self._vectors), 0)
         return np.stack([theta, *(state[slot] for slot in self._vectors)]), clock

@@ -1,38 +1,34 @@
 """Update rules that users write as Lasagne does: a function that builds an update graph."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from accel_opt.graph.computation import Computation, Pairs, Scope, as_mapping
-from accel_opt.graph.library import T, Variable, is_stream, is_variable
+from accel_opt.graph.computation import Computation, Pairs, as_mapping
+from accel_opt.graph.library import T, is_stream, is_variable
 from accel_opt.optim.objective import Objective
+from accel_opt.optim.rule import Applied, Rule, Step, keep_if
 
 
-class CustomRule:
+class CustomRule(Rule):
     """Lowers ``method(grads, params, learning_rate, **arguments)``.
 
     Whatever else it updates is its state. That stays in the shared variables that the method made.
     """
 
-    def __init__(
-        self,
-        method: Callable[..., Any],
-        arguments: Mapping[str, Any],
-        parameters: Sequence[Variable],
-        objective: Objective,
-    ) -> None:
+    def __init__(self, method: Callable[..., Any], arguments: Mapping[str, Any], objective: Objective) -> None:
         self.name = getattr(method, "__name__", type(method).__name__)
-        self._layout = objective.layout
+        self._layout, parameters = objective.layout, objective.parameters
         grads = [parameter.type() for parameter in parameters]
         rate = T.scalar("learning_rate", dtype=self._layout.dtype.name)
         self._check_call(method, arguments)
         result = method(list(grads), list(parameters), rate, **arguments)
         updates = as_mapping(self._updates_in(result), f"the updates from {self.name}")
         following = [updates.pop(parameter, parameter) for parameter in parameters]
-        self.computation = Computation(
+        self._computation = Computation(
             [rate], following, updates=updates, bound=[*grads, *parameters], precision=objective.precision
         )
+        self.computations = [self._computation]
         self.variables = [variable for variable in updates if not is_stream(variable)]
 
     def _check_call(self, method: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
@@ -57,6 +53,8 @@ class CustomRule:
             raise TypeError(f"{self.name} must return updates (a dict, or a list of pairs) or (updates, steps).")
         return result
 
-    def step(self, scope: Scope, theta: Any, g: Any, rate: Any) -> tuple[Any, Scope]:
-        following, changes = self.computation([rate, *self._layout.split(g), *self._layout.split(theta)], scope)
-        return self._layout.join(following), changes
+    def apply(self, step: Step) -> Applied:
+        arrays = [step.rate, *self._layout.split(step.gradient), *self._layout.split(step.theta)]
+        following, changes = self._computation(arrays, step.scope)
+        theta = keep_if(step.ok, self._layout.join(following), step.theta)
+        return Applied(theta, step.state, keep_if(step.ok, changes, step.scope), step.fault)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.computation import Computation, Pairs, Scope, as_mapping, check_inputs
@@ -13,6 +14,7 @@ from accel_opt.graph.library import Variable, is_shared, is_variable, require_va
 from accel_opt.graph.lowering import Precision
 from accel_opt.graph.residency import Container
 from accel_opt.graph.rewrite import gradients, source_of
+from accel_opt.optim import pieces
 from accel_opt.optim.vector import Layout
 
 
@@ -81,24 +83,25 @@ class Objective:
         self.data = {Container.of(source) for source in sources if is_shared(source)}
         self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
 
-    def gradient(self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any = None) -> tuple[Any, Any, Scope]:
-        """Trace the gradient, the outputs and the changes to the scope, on rows ``pick`` of the arrays."""
-        parts, outputs, changes = self.gradient_parts(scope, theta, arrays, pick)
-        return self.layout.join(parts), outputs, changes
-
-    def gradient_parts(self, scope: Scope, theta: Any, arrays: Sequence[Any], pick: Any) -> tuple[Any, Any, Scope]:
-        """The same, with a gradient for each parameter."""
-        if pick is not None:
-            arrays = jax.tree.map(lambda array: array[pick] if array.ndim else array, list(arrays))
+    def gradient(
+        self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]
+    ) -> tuple[jax.Array, list[jax.Array], Scope]:
+        """Trace the gradient, the outputs and the changes to the scope."""
         results, changes = self.computation([*arrays, *self.layout.split(theta)], scope)
         outputs, parts = results[: len(self.outputs)], results[len(self.outputs) :]
         parts = [part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)]
-        return parts, outputs, changes
+        return pieces.remember(self.layout.join(parts), parts), outputs, changes
 
-    def check(self, arrays: Sequence[Any], picks: np.ndarray | None = None) -> None:
+    def outputs_of_nothing(self) -> list[jax.Array]:
+        """Those of a rank without rows."""
+        dtypes = [jax.dtypes.canonicalize_dtype(self.precision(output.dtype)) for output in self.outputs]
+        return [jnp.zeros((0,) * output.ndim, dtype) for output, dtype in zip(self.outputs, dtypes, strict=True)]
+
+    def check(self, arrays: Sequence[Any], picks: np.ndarray | None = None) -> dict[int, int]:
         """Raise if the arrays do not fit the graph, before anything has changed.
 
-        XLA would clamp an index that is out of range, so inputs that serve as indices are checked here.
+        XLA would clamp an index that is out of range, so inputs that serve as indices are checked here. For those
+        on the device it returns the length of the axis, by position.
         """
         signature = (None if picks is None else picks.ndim, *[getattr(a, "shape", a) for a in arrays])
         limits = self._limits.get(signature)
@@ -111,6 +114,7 @@ class Objective:
                     f"{self.computation.feed.labels[position]} indexes an axis of length {length}, but its "
                     f"values run from {index.min()} to {index.max()}."
                 )
+        return {position: n for position, n in limits.items() if isinstance(arrays[position], jax.Array)}
 
     def _check_shapes(self, arrays: Sequence[Any], picks: np.ndarray | None) -> dict[int, int]:
         def outline(array: Any) -> Any:

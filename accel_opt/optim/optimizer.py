@@ -4,16 +4,20 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
+import jax
 import numpy as np
 
 from accel_opt import _checks
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable
 from accel_opt.optim import state_dict, strategies
+from accel_opt.optim.agent_learner import AgentLearner, AsyncLearner
 from accel_opt.optim.custom_rule import CustomRule
+from accel_opt.optim.learner import Learner
 from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.progress import Progress
-from accel_opt.optim.rules import Rule, make_rule
+from accel_opt.optim.rule import Rule
+from accel_opt.optim.rules import make_rule
 from accel_opt.optim.statistics import Diversity, Probe, Statistics, read_report
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
 from accel_opt.optim.update import Update
@@ -93,15 +97,35 @@ class Optimizer:
         parameters = parameters_of(target)
         self._progress.multiply_by(lr_mult)
         objective = Objective(inputs, outputs, parameters, givens, scale_conv, self._bfloat16)
-        method = self._method
-        rule = method if isinstance(method, Rule) else CustomRule(method, self._method_args, parameters, objective)
-        update = Update(rule, self._clip, objective.layout, self._with_statistics)
+        update = Update(self._make_rule(objective), self._clip, objective.layout, self._with_statistics)
         vector = DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
         try:
             self._started = self._strategy._start(Parts(objective, update, vector, self._progress, self._world))
         except BaseException:
             vector.release()
             raise
+
+    def _make_rule(self, objective: Objective) -> Rule:
+        method = self._method
+        return method if isinstance(method, Rule) else CustomRule(method, self._method_args, objective)
+
+    @staticmethod
+    def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> Any:
+        """What a step returns, given the objective's outputs and the gradient's norm."""
+        return outputs[0], norm
+
+    def learner(self) -> Learner:
+        """This optimizer as pure functions of an explicit state. They leave it as it is, until their ``commit``."""
+        if isinstance(self._strategy, strategies.Async):
+            raise ValueError(
+                "The async strategy has no learner: its step changes a central copy, and so is no pure function. "
+                "Use the strategy 'single' or 'sync', or call optimize()."
+            )
+        return Learner(self._engine(), self._results)
+
+    def _agent_learner(self) -> AgentLearner:
+        kind = AsyncLearner if isinstance(self._strategy, strategies.Async) else AgentLearner
+        return kind(self._engine(), self._results)
 
     def _engine(self, *, even_if_closed: bool = False) -> Engine:
         if self._started is None:

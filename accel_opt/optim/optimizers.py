@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from accel_opt import _checks
@@ -39,6 +40,10 @@ class DqnOptimizer(Optimizer):
         """Compile the step. ``target`` is a list of shared variables, or has ``get_params``."""
         outputs = [scalar_loss(loss, "loss"), require_variable(priority_expr, "priority_expr")]
         self._initialize(inputs, outputs, target, givens, lr_mult, self._scale_conv)
+
+    @staticmethod
+    def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return outputs[1], outputs[0]
 
     def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.floating]:
         """Take a step. Returns this rank's priorities and loss, from before it."""

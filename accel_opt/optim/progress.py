@@ -1,29 +1,28 @@
-"""Counts steps, sets the learning rate by them, and stops a run whose gradients stay non-finite."""
+"""An optimizer's counts of steps, and the learning rate that follows from them."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from accel_opt import _checks
 from accel_opt.graph import compile_function
-from accel_opt.graph.library import is_shared, is_variable
+from accel_opt.graph.library import Variable, is_shared, is_variable
+from accel_opt.schedules import Schedule
 
 logger = logging.getLogger("accel_opt")
 
+#: A number, a scalar variable or a schedule.
+Factor = float | Variable | Schedule
 
-class NonFiniteError(FloatingPointError):
-    """Too many gradients in a row were NaN or infinite. None of them was applied."""
 
-
-def _reader(value: Any, name: str) -> Callable[[int], Any]:
-    """A number, a scalar variable or a schedule, as a function of the step."""
+def _reader(value: Factor, name: str) -> Callable[[int], float]:
     if is_variable(value):
-        if value.ndim != 0:
-            raise ValueError(f"{name} must be a scalar, but {value} has {value.ndim} axes.")
-        read = (lambda: value.get_value(borrow=True)) if is_shared(value) else compile_function([], value)
+        variable: Variable = value
+        if variable.ndim != 0:
+            raise ValueError(f"{name} must be a scalar, but {variable} has {variable.ndim} axes.")
+        read = (lambda: variable.get_value(borrow=True)) if is_shared(variable) else compile_function([], variable)
         return lambda step: read()
     if callable(value):
         return value
@@ -32,39 +31,35 @@ def _reader(value: Any, name: str) -> Callable[[int], Any]:
 
 
 class Progress:
-    def __init__(self, learning_rate: Any, patience: int | None) -> None:
+    def __init__(self, learning_rate: Factor, patience: int | None) -> None:
         self.steps = self.skipped = self.skipped_in_a_row = 0
-        self._patience = None if patience is None else _checks.count("max_nonfinite", patience)
-        self._rate, self._multiplier = _reader(learning_rate, "learning_rate"), _reader(1, "lr_mult")
+        self.patience = None if patience is None else _checks.count("max_nonfinite", patience)
+        #: The rate is their product.
+        self.factors = [learning_rate, 1]
+        self._readers = [_reader(learning_rate, "learning_rate"), _reader(1, "lr_mult")]
         #: Whether the rate depends on the step.
         self.scheduled = callable(learning_rate) and not is_variable(learning_rate)
 
-    def multiply_by(self, lr_mult: Any) -> None:
-        self._multiplier = _reader(lr_mult, "lr_mult")
+    def multiply_by(self, lr_mult: Factor) -> None:
+        self.factors[1], self._readers[1] = lr_mult, _reader(lr_mult, "lr_mult")
         self.scheduled |= callable(lr_mult) and not is_variable(lr_mult)
+
+    def fix(self, rate: float) -> None:
+        """Take this rate from now on."""
+        self.factors, self._readers, self.scheduled = [rate, 1], [lambda step: rate, lambda step: 1], False
 
     def rate(self, ahead: int = 0) -> float:
         """The learning rate of the next step that is applied, or of one so many later."""
         step = self.steps + ahead
-        if not math.isfinite(rate := float(self._rate(step)) * float(self._multiplier(step))):
+        if not math.isfinite(rate := float(self._readers[0](step)) * float(self._readers[1](step))):
             raise ValueError(f"learning_rate times lr_mult is not finite at step {step}: {rate}.")
         return rate
 
     def rates(self, count: int, dtype: np.dtype) -> np.ndarray:
         return np.array(list(map(self.rate, range(count))) if self.scheduled else [self.rate()] * count, dtype)
 
-    def record(self, norms: Iterable[float]) -> None:
-        longest = 0
-        for norm in norms:
-            if math.isfinite(norm):
-                self.steps, self.skipped_in_a_row = self.steps + 1, 0
-                continue
-            if not self.skipped:
-                logger.warning("Skipped step %d: its gradient is not finite. See skipped_steps.", self.steps)
-            self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
-            longest = max(longest, self.skipped_in_a_row)
-        if self._patience and longest >= self._patience:
-            raise NonFiniteError(
-                f"{longest} gradients in a row were NaN or infinite, and none was applied. Check the inputs and "
-                "the loss, or lower the learning rate. max_nonfinite sets this limit."
-            )
+    def advance(self, steps: int, skipped: int, in_a_row: int) -> None:
+        """Add so many updates, and so many gradients that were not finite."""
+        if skipped > 0 and not self.skipped:
+            logger.warning("Skipped a step near %d: its gradient is not finite. See skipped_steps.", self.steps)
+        self.steps, self.skipped, self.skipped_in_a_row = self.steps + steps, self.skipped + skipped, in_a_row

@@ -1,4 +1,4 @@
-"""Update rules: pure, elementwise functions of a flat vector and named state.
+"""The built-in rules: pure, elementwise functions of a flat vector and named state.
 
 Being elementwise, a rule gives the same result on the whole vector as on its chunks, one by one.
 """
@@ -6,23 +6,23 @@ Being elementwise, a rule gives the same result on the whole vector as on its ch
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from accel_opt import _checks
-
-State: TypeAlias = dict[str, Any]
+from accel_opt.optim.rule import Applied, Rule, RuleState, Step, keep_if
 
 _FRACTIONS = ("momentum", "rho", "beta1", "beta2")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rule:
+class ElementwiseRule(Rule):
     """θ ← θ − η·direction. ``weight_decay`` adds wd·θ to the gradient, before its norm is taken."""
 
-    name: ClassVar[str]
+    elementwise = True
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
@@ -37,50 +37,55 @@ class Rule:
 
     @property
     def gradient_decay(self) -> float:
-        """The multiple of θ that is added to the gradient."""
         return self.weight_decay
 
-    def initial_state(self, zeros: np.ndarray) -> State:
-        """Vectors like ``zeros``, and scalars."""
-        return {}
+    @property
+    def description(self) -> str:
+        return str(self)
 
-    def accumulate(self, state: State, g: Any) -> State:
+    def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
         """The state after seeing ``g``."""
         return state
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         """The direction, given the state that has seen ``g``."""
         raise NotImplementedError
 
-    def step(self, theta: Any, state: State, g: Any, rate: Any) -> tuple[Any, State]:
+    def step(self, theta: jax.Array, state: RuleState, g: jax.Array, rate: jax.Array) -> tuple[jax.Array, RuleState]:
         state = self.accumulate(state, g)
         return theta - rate * self.direction(state, g, theta), state
 
+    def apply(self, step: Step) -> Applied:
+        # The direction reads the guarded state. If it needed the old one, XLA would copy that before updating it.
+        state = keep_if(step.ok, self.accumulate(step.state, step.gradient), step.state)
+        following = step.theta - step.rate * self.direction(state, step.gradient, step.theta)
+        return Applied(keep_if(step.ok, following, step.theta), state, {}, step.fault)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sgd(Rule):
+class Sgd(ElementwiseRule):
     """θ ← θ − ηg."""
 
     name = "sgd"
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         return g
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Momentum(Rule):
+class Momentum(ElementwiseRule):
     """b ← μb + g;  θ ← θ − ηb."""
 
     name = "momentum"
     momentum: float = 0.9
 
-    def initial_state(self, zeros: np.ndarray) -> State:
+    def initial_state(self, zeros: np.ndarray) -> RuleState:
         return {"velocity": zeros}
 
-    def accumulate(self, state: State, g: Any) -> State:
+    def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
         return {"velocity": self.momentum * state["velocity"] + g}
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         return state["velocity"]
 
 
@@ -90,30 +95,30 @@ class Nesterov(Momentum):
 
     name = "nesterov"
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         return g + self.momentum * state["velocity"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Adagrad(Rule):
+class Adagrad(ElementwiseRule):
     """a ← a + g²;  θ ← θ − ηg/√(a + ε)."""
 
     name = "adagrad"
     epsilon: float = 1e-6
     initial_accumulator: float = 0.0
 
-    def initial_state(self, zeros: np.ndarray) -> State:
+    def initial_state(self, zeros: np.ndarray) -> RuleState:
         return {"accumulator": zeros + self.initial_accumulator}
 
-    def accumulate(self, state: State, g: Any) -> State:
+    def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
         return {"accumulator": state["accumulator"] + g * g}
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         return g / jnp.sqrt(state["accumulator"] + self.epsilon)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RmsProp(Rule):
+class RmsProp(ElementwiseRule):
     """a ← ρa + (1 − ρ)g²;  θ ← θ − ηg/√(a + ε).
 
     ``epsilon_outside`` divides by √a + ε, as PyTorch does. ``centered`` takes the square of the gradient's
@@ -128,11 +133,11 @@ class RmsProp(Rule):
     centered: bool = False
     momentum: float = 0.0
 
-    def initial_state(self, zeros: np.ndarray) -> State:
-        extras = ["mean"] * self.centered + ["velocity"] * bool(self.momentum)
+    def initial_state(self, zeros: np.ndarray) -> RuleState:
+        extras = [slot for slot, used in (("mean", self.centered), ("velocity", self.momentum)) if used]
         return {"accumulator": zeros + self.initial_accumulator, **dict.fromkeys(extras, zeros)}
 
-    def accumulate(self, state: State, g: Any) -> State:
+    def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
         new = {"accumulator": self.rho * state["accumulator"] + (1 - self.rho) * g * g}
         if self.centered:
             new["mean"] = self.rho * state["mean"] + (1 - self.rho) * g
@@ -140,10 +145,10 @@ class RmsProp(Rule):
             new["velocity"] = self.momentum * state["velocity"] + self._scaled(new, g)
         return new
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         return state["velocity"] if self.momentum else self._scaled(state, g)
 
-    def _scaled(self, state: State, g: Any) -> Any:
+    def _scaled(self, state: RuleState, g: jax.Array) -> jax.Array:
         square = state["accumulator"]
         if self.centered:
             square = jnp.maximum(square - state["mean"] ** 2, 0)  # Rounding can take it below 0.
@@ -151,7 +156,7 @@ class RmsProp(Rule):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Adam(Rule):
+class Adam(ElementwiseRule):
     """m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  θ ← θ − η·√(1 − β₂ᵗ)/(1 − β₁ᵗ)·m/(√v + ε).
 
     ``epsilon_after_correction`` adds ε to the bias-corrected root instead, as PyTorch and optax do.
@@ -163,22 +168,23 @@ class Adam(Rule):
     epsilon: float = 1e-8
     epsilon_after_correction: bool = False
 
-    def initial_state(self, zeros: np.ndarray) -> State:
+    def initial_state(self, zeros: np.ndarray) -> RuleState:
         return {"m": zeros, "v": zeros, "t": np.zeros((), np.int64)}
 
-    def accumulate(self, state: State, g: Any) -> State:
+    def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
+        t = state["t"]
         m = self.beta1 * state["m"] + (1 - self.beta1) * g
         v = self.beta2 * state["v"] + (1 - self.beta2) * g * g
-        return {"m": m, "v": v, "t": state["t"] + 1}
+        return {"m": m, "v": v, "t": t + (t < jnp.iinfo(t.dtype).max)}
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         t = state["t"].astype(g.dtype)
         root = jnp.sqrt(_one_minus_power(self.beta2, t))
         epsilon = self.epsilon * root if self.epsilon_after_correction else self.epsilon
         return root / _one_minus_power(self.beta1, t) * state["m"] / (jnp.sqrt(state["v"]) + epsilon)
 
 
-def _one_minus_power(beta: float, t: Any) -> Any:
+def _one_minus_power(beta: float, t: jax.Array) -> jax.Array:
     """1 − βᵗ, without the cancellation that costs float32 three digits at β = 0.999."""
     return -jnp.expm1(t * math.log(beta)) if beta else jnp.ones_like(t)
 
@@ -193,14 +199,16 @@ class AdamW(Adam):
     def gradient_decay(self) -> float:
         return 0.0
 
-    def direction(self, state: State, g: Any, theta: Any) -> Any:
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         return super().direction(state, g, theta) + self.weight_decay * theta
 
 
-RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW)}
+RULES: dict[str, type[ElementwiseRule]] = {
+    rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW)
+}
 
 
-def make_rule(name: str, arguments: Mapping[str, Any]) -> Rule:
+def make_rule(name: str, arguments: Mapping[str, Any]) -> ElementwiseRule:
     """The rule of that name, in any letter case."""
     rule = RULES.get(name.lower())
     if rule is None:

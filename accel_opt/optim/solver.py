@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from accel_opt import _checks
@@ -80,6 +81,10 @@ class Solver(Optimizer):
         arguments = _rule_arguments(solver_name, momentum, weight_decay, options.pop("update_method_args", None))
         super().__init__(base_lr, update_method=solver_name, update_method_args=arguments, **options)
         self._initialize(inputs, [loss], self.parameters, givens, 1 if fixed else lr_policy)
+
+    @staticmethod
+    def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> jax.Array:
+        return outputs[0]
 
     def step(self, arrays: Sequence[Any] = (), weight: float | None = None) -> np.floating:
         """Take a step. Returns this rank's loss from before it, without the weight decay."""

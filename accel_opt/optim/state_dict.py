@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from accel_opt.optim.custom_rule import CustomRule
 from accel_opt.optim.progress import Progress
-from accel_opt.optim.rules import Rule, State
+from accel_opt.optim.rule import Rule, RuleState
 from accel_opt.optim.vector import Layout
 
 FORMAT = 1
@@ -25,12 +24,11 @@ _UNSENT = "sync/"
 StateDict = dict[str, np.ndarray]
 
 
-def _custom_variables(rule: Rule | CustomRule) -> dict[str, Any]:
-    variables = rule.variables if isinstance(rule, CustomRule) else []
-    return {f"custom/{position}:{variable.name or ''}": variable for position, variable in enumerate(variables)}
+def _custom_variables(rule: Rule) -> dict[str, Any]:
+    return {f"custom/{position}:{variable.name or ''}": variable for position, variable in enumerate(rule.variables)}
 
 
-def pack(layout: Layout, rule: Rule | CustomRule, progress: Progress, theta: np.ndarray, state: State) -> StateDict:
+def pack(layout: Layout, rule: Rule, progress: Progress, theta: np.ndarray, state: RuleState) -> StateDict:
     packed = {"format": FORMAT} | {name: getattr(progress, name) for name in _COUNTERS}
     for prefix, value in [
         ("params", theta),
@@ -79,8 +77,8 @@ def unsent_in(given: Mapping[str, Any], layout: Layout) -> StateDict:
 
 
 def unpack(
-    packed: StateDict, layout: Layout, rule: Rule | CustomRule, progress: Progress, slots: State
-) -> tuple[np.ndarray, State]:
+    packed: StateDict, layout: Layout, rule: Rule, progress: Progress, slots: RuleState
+) -> tuple[np.ndarray, RuleState]:
     """Restore the counters and a callable's state, and return the vector and the rule's ``slots``."""
 
     def joined(prefix: str) -> np.ndarray:

@@ -61,6 +61,17 @@ class DeviceMesh:
 
         return call
 
+    def is_active(self) -> bool:
+        """Whether the function that is being traced is one from ``jit``."""
+        try:
+            jax.lax.axis_size(_AXIS)
+        except NameError:
+            return False
+        return True
+
+    def rank(self) -> jax.Array:
+        return jax.lax.axis_index(_AXIS)
+
     def total(self, values: Any) -> Any:
         return jax.lax.psum(values, _AXIS)
 

@@ -52,7 +52,7 @@ def case_transfers(world):
         finally:
             Program.__call__ = call
         large = [line for line in lines if any(f"{n}]" in line or f"({n}" in line for n in sizes(world))]
-        found[mode] = {"steps": len(losses), "calls": len(calls), "small": len(lines) - len(large), "large": len(large)}
+        found[mode] = {"steps": len(losses), "calls": len(calls), "large": len(large)}
     return found
 
 

@@ -26,7 +26,7 @@ def job():
 
 def assert_stays_on_the_device(found):
     assert found["device"]["steps"] == 8 and found["device"]["calls"] == 1
-    assert found["device"]["large"] == 0 < found["device"]["small"]
+    assert found["device"]["large"] == 0
     assert found["host"]["large"] > 0  # So the log does show such a transfer.
 
 

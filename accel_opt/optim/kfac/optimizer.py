@@ -3,20 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
-from accel_opt.graph.computation import Pairs, as_mapping, check_inputs
+from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable
 from accel_opt.graph.rewrite import stabilize_log_softmax
-from accel_opt.optim.kfac.curvature import Curvature, count_in
 from accel_opt.optim.kfac.layers import register
 from accel_opt.optim.kfac.options import Options
-from accel_opt.optim.kfac.rule import kfac_updates
+from accel_opt.optim.kfac.rule import KfacRule, count_in
 from accel_opt.optim.kfac.sites import Sites
 from accel_opt.optim.kfac.state import State
-from accel_opt.optim.objective import scalar_loss
+from accel_opt.optim.objective import Objective, scalar_loss
 from accel_opt.optim.optimizers import A2cOptimizer
+from accel_opt.optim.rule import Rule
 from accel_opt.optim.strategies import Single, Sync
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.vector import Layout, parameters_of
@@ -73,8 +70,7 @@ class KfacOptimizer(A2cOptimizer):
             cold_iter=cold_iter,
             cold_clip=cold_clip,
         )
-        self._patience, self._rule = max_nonfinite, _Method(self._options)
-        super().__init__(learning_rate, update_method=self._rule, max_nonfinite=max_nonfinite, **options)
+        super().__init__(learning_rate, max_nonfinite=max_nonfinite, **options)
         _require_supported(self._strategy)
 
     def initialize(  # type: ignore[override]
@@ -98,52 +94,20 @@ class KfacOptimizer(A2cOptimizer):
                 precondition. Other parameters take the plain gradient.
         """
         self._require_uninitialized()
-        inputs, parameters, givens = check_inputs(inputs), parameters_of(target), as_mapping(givens, "givens")
+        parameters = parameters_of(target)
         # This rebuilds part of the graph, so it comes before the layers are looked for.
-        (fisher_loss,) = stabilize_log_softmax([scalar_loss(fisher_loss, "fisher_loss")])
+        (self._fisher_loss,) = stabilize_log_softmax([scalar_loss(fisher_loss, "fisher_loss")])
         layout = Layout(parameters)
-        self._state = self._rule.state = State(register(layers, Sites(fisher_loss), parameters, layout), layout)
-        self._curvature = Curvature(inputs, fisher_loss, givens, self._state, self._options, self._patience)
+        self._state = State(register(layers, Sites(self._fisher_loss), parameters, layout), layout)
         super().initialize(inputs, losses, constraints, parameters, givens, lr_mult)
-        if isinstance(self._strategy, Sync) and self._world.size > 1:
-            self._curvature.join(self._world)
 
-    def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.floating, np.floating]:
-        """Update the factors and take a step. Returns this rank's loss from before it, and the gradient's norm."""
-        (fed, share), before = self._batch(arrays, weight), self.steps
-        # Recent GPUs would multiply in TF32, whose error the small eigenvalues magnify.
-        with jax.default_matmul_precision("highest"):
-            try:
-                self._curvature.observe(arrays, share)
-                loss, norm = self._keep_report(self._engine().step(fed, share))
-            finally:
-                self._curvature.settle(keep=self.steps > before)  # A step that is dropped changes nothing.
-        if isinstance(self._strategy, Sync) and self._world.size > 1 and self._world.device.platform != "cpu":
-            # Each GPU picks its kernels for the products by its own timings, and they round differently.
-            vector = self._engine().parts.vector
-            vector.assign(self._world.broadcast(vector.peek(), name="K-FAC's step"))
-        self._curvature.complain()
-        return loss[()], norm[()]
-
-    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Take a step for each index of the arrays' extra first axis, and stack the results."""
-        results, reports = [], []
-        for step in range(self._count_steps(self._feed(arrays, stacked=True))):
-            results.append(self.optimize([array[step] if np.ndim(array) else array for array in arrays], weight))
-            reports.append(self._report)
-        self._report = np.array(reports)
-        losses, norms = map(np.array, zip(*results, strict=True))
-        return losses, norms
+    def _make_rule(self, objective: Objective) -> Rule:
+        return KfacRule(objective, self._fisher_loss, self._state, self._options, self._progress.patience)
 
     @property
     def skipped_statistics(self) -> int:
         """The number of steps whose batch was left out of the factors, for NaN or infinite statistics."""
         return count_in(self._state.skipped) if self._started else 0
-
-    def _close(self, *, orderly: bool) -> None:
-        if orderly and self._started:
-            self._curvature.close()
-        super()._close(orderly=orderly)
 
 
 def _require_supported(strategy: Strategy) -> None:
@@ -159,16 +123,3 @@ def _require_supported(strategy: Strategy) -> None:
     ]:
         if is_set:
             raise ValueError(f"K-FAC cannot run under sync with {option}: {cause}. Leave that option out.")
-
-
-class _Method:
-    """The callable rule. It holds no reference to the optimizer, which frees its parameters when it is dropped."""
-
-    __name__ = "K-FAC"
-    state: State
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-
-    def __call__(self, grads: Sequence[Variable], params: Sequence[Variable], rate: Variable) -> Pairs:
-        return kfac_updates(grads, params, rate, self.state, self._options)

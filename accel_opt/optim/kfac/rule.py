@@ -1,82 +1,73 @@
-"""K-FAC's step, as an update graph."""
+"""K-FAC as a rule: it observes each batch's curvature, and then steps by its update graph."""
 
+import contextlib
+import functools
+import logging
 from collections.abc import Sequence
 
-import numpy as np
+import jax
 
-from accel_opt.graph.library import T, Variable
-from accel_opt.optim.kfac.layers import Block
+from accel_opt.graph import cpu
+from accel_opt.graph.computation import Scope
+from accel_opt.graph.library import Variable
+from accel_opt.graph.residency import Container
+from accel_opt.optim.custom_rule import CustomRule
+from accel_opt.optim.kfac.curvature import Curvature, number_of
 from accel_opt.optim.kfac.options import Options
 from accel_opt.optim.kfac.state import State
+from accel_opt.optim.kfac.updates import kfac_updates
+from accel_opt.optim.objective import Objective
+from accel_opt.optim.rule import Applied, Step, keep_if
+from accel_opt.optim.state import Fault
+
+logger = logging.getLogger("accel_opt")
+
+_LEFT_OUT = "Left a batch out of K-FAC's factors: its statistics are not finite. See skipped_statistics."
+_NOT_DECOMPOSED = "K-FAC's factors have no finite decomposition, so the last one stays. Scale the inputs down."
 
 
-def kfac_updates(
-    grads: Sequence[Variable], params: Sequence[Variable], rate: Variable, state: State, options: Options
-) -> dict[Variable, Variable]:
-    """u = F⁻¹g;  ν = min(1, √(clip_kl/(η²⟨u,g⟩)));  b ← μb + νu;  θ ← θ − η(1 − μ)b.
-
-    While cold, the clipped gradient takes the place of νu.
-    """
-    if options.weight_decay:
-        grads = [g + options.weight_decay * param for g, param in zip(grads, params, strict=True)]
-    norm = T.sqrt(_total([T.sum(g * g) for g in grads]))
-    # A huge gradient would overflow ⟨u,g⟩. Its length is taken out first, and comes back as the cap on ν.
-    length = T.maximum(norm, 1)
-    directions, curvature = _precondition([g / length for g in grads], state)
-    natural = T.minimum(length, T.sqrt(options.clip_kl / curvature) / abs(rate))
-    clipped = options.cold_clip / T.maximum(norm, options.cold_clip)
-
-    warm = state.decompositions > 0
-    # The cold phase's velocity knows no KL bound, so it is not carried over.
-    momentum = T.switch(warm & T.eq(state.natural_steps, 0), 0, np.asarray(options.momentum, rate.dtype))
-    updates = {variable: variable for variable in state.variables}
-    updates[state.natural_steps] = state.natural_steps + warm
-    for param, g, u, velocity in zip(params, grads, directions, state.velocities, strict=True):
-        updates[velocity] = momentum * velocity + T.switch(warm, natural * u, clipped * g)
-        updates[param] = param - rate * (1 - options.momentum) * updates[velocity]
-    return updates
+def count_in(variable: Variable) -> int:
+    return int(Container.of(variable).peek())
 
 
-def _total(terms: Sequence[Variable]) -> Variable:
-    return sum(terms[1:], terms[0])
+class KfacRule(CustomRule):
+    def __init__(
+        self, objective: Objective, fisher_loss: Variable, state: State, options: Options, patience: int | None
+    ) -> None:
+        super().__init__(functools.partial(kfac_updates, state=state, options=options), {}, objective)
+        self.name, self.variables = "K-FAC", state.variables
+        self._state, self._options, self._patience = state, options, patience
+        self._curvature = Curvature(objective, fisher_loss, state, options)
+        self.computations = [*self.computations, self._curvature.computation]
+        self.observed_size = sum(size * size for size in state.sizes)
+        self._warnings = {_LEFT_OUT: state.skipped, _NOT_DECOMPOSED: state.failed_decompositions}
 
+    @property
+    def description(self) -> str:
+        layers = [(a.weights, a.bias, a.joint, a.spatial_average, a.view) for a in self._state.layers]
+        return f"K-FAC with {self._options} on {layers}"
 
-def _precondition(grads: Sequence[Variable], state: State) -> tuple[list[Variable], Variable]:
-    """u for each parameter, and ⟨u,g⟩. That is summed in the eigenbasis, where no term can be negative."""
-    in_blocks = {position for block in state.blocks for position in block.parameters}
-    directions = list(grads)
-    terms = [T.sum(g * g) for position, g in enumerate(grads) if position not in in_blocks]
-    for block, spectrum in zip(state.blocks, state.spectra, strict=True):
-        sizes, bases = [state.sizes[n] for n in block.factors], [state.bases[n] for n in block.factors]
-        rotated = _along_each_axis(_stacked(grads, block, state), sizes, bases)
-        scaled = rotated / spectrum
-        terms.append(T.sum(scaled * rotated))
-        u = _along_each_axis(scaled, sizes, [basis.T for basis in bases]).reshape((-1, sizes[-1]))
-        for position, part in zip(
-            block.parameters, [u] if len(block.parameters) == 1 else [u[:-1], u[-1:]], strict=True
-        ):
-            directions[position] = (part.T if _outputs_first(position, state) else part).reshape(
-                state.layout.shapes[position]
-            )
-    return directions, _total(terms)
+    def precision(self) -> contextlib.AbstractContextManager[object]:
+        """Recent GPUs would multiply in TF32, whose error the small eigenvalues magnify."""
+        return jax.default_matmul_precision("highest")
 
+    def observe(self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]) -> tuple[jax.Array, Scope]:
+        return self._curvature.statistics(scope, theta, arrays)
 
-def _outputs_first(position: int, state: State) -> bool:
-    return any(layer.weights == position and layer.site.outputs_first for layer in state.layers)
+    def apply(self, step: Step) -> Applied:
+        scope, fault = self._curvature.absorb(step)
+        theta, state, changes, _ = super().apply(step._replace(scope=scope))
+        if step.ranks.size > 1 and not cpu.in_use():
+            # Each GPU picks its kernels for the products by its own timings, and they round differently.
+            theta, fault = step.ranks.from_rank_0(lambda: theta, theta, fault)
+        if self._patience:
+            in_a_row = scope[number_of(self._state.skipped_in_a_row)]
+            fault = Fault.OBSERVED.where(step.ok & (in_a_row >= self._patience), fault)
+        ok = step.ok & (fault != Fault.COLLECTIVE)
+        return Applied(keep_if(ok, theta, step.theta), state, keep_if(ok, changes, step.scope), fault)
 
-
-def _stacked(grads: Sequence[Variable], block: Block, state: State) -> Variable:
-    """The block's gradient as a matrix with a column for each output."""
-    n_out = state.sizes[block.factors[-1]]
-    parts = [
-        grads[n].reshape((n_out, -1)).T if _outputs_first(n, state) else grads[n].reshape((-1, n_out))
-        for n in block.parameters
-    ]
-    return T.concatenate(parts, axis=0)
-
-
-def _along_each_axis(array: Variable, sizes: Sequence[int], matrices: Sequence[Variable]) -> Variable:
-    """(M₁ ⊗ M₂ ⊗ …)ᵀ times the flattened array. Each product moves its axis to the end, so they come full circle."""
-    for size, matrix in zip(sizes, matrices, strict=True):
-        array = T.dot(array.reshape((size, -1)).T, matrix)
-    return array.reshape((-1,))
+    def warn(self) -> None:
+        for warning, counter in list(self._warnings.items()):
+            if count_in(counter):
+                logger.warning(warning)
+                del self._warnings[warning]

@@ -3,27 +3,37 @@
 import abc
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt._count import Count
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.program import Program
 from accel_opt.graph.residency import Container, DeviceState, to_device, wide_types
 from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
+from accel_opt.optim.faults import error_for
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.progress import Progress
-from accel_opt.optim.rules import State
-from accel_opt.optim.update import Update, keep_if
+from accel_opt.optim.rule import RuleState
+from accel_opt.optim.stages import Stages
+from accel_opt.optim.state import LearnerState, Unsent
+from accel_opt.optim.update import Update
 from accel_opt.optim.vector import DeviceVector, Vector
 from accel_opt.sync import World
+from accel_opt.sync.collectives import Collectives
 from accel_opt.sync.stores import Staleness
 
 logger = logging.getLogger("accel_opt")
+
+#: The vector, the rule's state and what is unsent.
+Held: TypeAlias = tuple[Any, RuleState, Unsent]
+#: What the body of a step's program returns.
+Traced: TypeAlias = tuple[Scope, Sequence[Any], list[jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +46,10 @@ class Parts:
     progress: Progress
     world: World
 
-    def side_effects(self, scope: Scope, changes: Scope, report: Any, counts: Any = True) -> Scope:
-        """What the loss itself updates, undone if its gradient is not finite. Random streams move on regardless."""
-        streams = {container.number for container in self.objective.computation.streams}
-        ok = jnp.isfinite(report[0]) & counts
-        return {n: value if n in streams else keep_if(ok, value, scope[n]) for n, value in changes.items()}
+    def stages(self, ranks: Collectives | None = None, *, sharded: bool = False, accumulate: int = 1) -> Stages:
+        return Stages(
+            self.objective, self.update, self.progress.patience, ranks, sharded=sharded, accumulate=accumulate
+        )
 
     def program(self, name: str, body: Any, computations: Any = (), **holders: Any) -> Program:
         return Program(name, body, computations, settle=isinstance(self.vector, DeviceVector), **holders)
@@ -50,23 +59,63 @@ class Parts:
 
 
 class Engine(abc.ABC):
-    """A step's results are the objective's outputs and then the update's report, as numpy arrays."""
+    """Holds a learner's state where ``optimize`` needs it: in the shared variables, on the device and in the counts.
+
+    A step's results are the objective's outputs and then the update's norms, as numpy arrays.
+    """
 
     #: How gradients travel, for people.
     description = "none: this process steps by itself"
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
+    def __init__(self, parts: Parts, stages: Stages) -> None:
+        self.parts, self.stages = parts, stages
         self.dtype = parts.objective.layout.dtype
         self.rule_state = DeviceState(self._to_hold(parts.update.initial_state()))
+        self.unsent = DeviceState(jax.tree.map(to_device, stages.nothing_unsent()))
         self.worker, self.staleness, self.tallied = parts.world.rank, Staleness(), 0
 
-    def _to_hold(self, state: State) -> State:
+    def _to_hold(self, state: RuleState) -> RuleState:
         """What this rank keeps of the rule's state, on the device."""
         return jax.tree.map(to_device, state)
 
+    def held(self) -> Held:
+        return self.parts.vector.peek(), self.rule_state.value, self.unsent.value
+
+    def state_in(self, scope: Scope, held: Held, in_a_row: jax.Array | int = 0) -> LearnerState:
+        """Within a program: the state, with counts that begin at this call."""
+        (theta, rule, unsent), update, zero = held, self.parts.update, jnp.int32(0)
+        shared = {key: scope[container.number] for key, container in self.stages.variables.containers.items()}
+        norms = jnp.zeros(update.n_norms, self.dtype) if update.statistics else None
+        return LearnerState(theta, rule, shared, Count(zero, zero), zero, jnp.int32(in_a_row), zero, unsent, norms)
+
+    def to_keep(self, state: LearnerState) -> tuple[Scope, Held]:
+        """Undoes ``state_in``."""
+        return self.stages.variables.written(state), (state.params, state.rule, state.unsent)
+
+    def adopt(self, state: LearnerState) -> None:
+        """Take copies of a learner's vector, rule state and counts."""
+        self.parts.vector.assign(np.asarray(state.params))
+        dtypes = jax.tree.map(lambda array: array.dtype, self.held()[1:])
+        rule, unsent = jax.tree.map(
+            lambda x, dtype: to_device(np.asarray(x, dtype)), (state.rule, state.unsent), dtypes
+        )
+        self.rule_state.put(rule)
+        self.unsent.put(unsent)
+        progress = self.parts.progress
+        steps, skipped = int(state.steps) - progress.steps, int(state.skipped) - progress.skipped
+        progress.advance(steps, skipped, int(state.skipped_in_a_row))
+
+    def raise_fault(self, fault: int) -> None:
+        self.parts.update.rule.warn()
+        if fault:
+            self.stages.ranks.raise_failure()
+            raise error_for(fault, self.parts.progress.patience)
+
+    def check_replicas(self, vector: Callable[[], jax.Array | np.ndarray], steps: int) -> None:
+        """After so many updates: if that is due, raise unless all who step together hold the same vector."""
+
     @abc.abstractmethod
-    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+    def step(self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
         """One step on ``array[pick]`` of each array, or on all of it."""
 
     def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
@@ -76,7 +125,7 @@ class Engine(abc.ABC):
         results = [self.step(arrays, weight, np.asarray(pick)) for weight, pick in zip(weights, picks, strict=True)]
         return [np.stack(column) for column in zip(*results, strict=True)]
 
-    def agree(self, value: Any, name: str) -> None:
+    def agree(self, value: object, name: str) -> None:
         """Raise on every rank if the strategy needs ``value`` to be the same on all, and it is not."""
 
     def have_data(self, weights: np.ndarray) -> np.ndarray:
@@ -92,11 +141,11 @@ class Engine(abc.ABC):
         parts = self.parts
         return state_dict.pack(parts.objective.layout, parts.update.rule, parts.progress, *self.read())
 
-    def read(self) -> tuple[np.ndarray, State]:
+    def read(self) -> tuple[np.ndarray, RuleState]:
         """Copies of the vector and the rule's state."""
         return np.array(self.parts.vector.peek()), jax.tree.map(np.array, self.rule_state.value)
 
-    def write(self, theta: np.ndarray, state: State) -> None:
+    def write(self, theta: np.ndarray, state: RuleState) -> None:
         self.parts.vector.assign(theta)
         self.rule_state.put(self._to_hold(state))
 

@@ -1,16 +1,15 @@
 """Finds out whether the ranks still hold the same parameters, and if not, which rank and which of them."""
 
 import collections
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph.computation import Scope
-from accel_opt.optim.strategies.engine import Parts
-from accel_opt.sync import RankError
+from accel_opt.graph.residency import wide_types
+from accel_opt.optim.vector import Layout
+from accel_opt.sync import RankError, World
 
 
 def dissent(checksums: Sequence[Sequence[int]], keys: Sequence[str]) -> dict[int, list[str]]:
@@ -23,29 +22,29 @@ def dissent(checksums: Sequence[Sequence[int]], keys: Sequence[str]) -> dict[int
 class ReplicaCheck:
     """One checksum per parameter is computed on the device, and only those travel."""
 
-    def __init__(self, parts: Parts, period: int | None) -> None:
-        self._parts, self._period = parts, period if parts.world.size > 1 else None
-        #: Since the last check.
-        self.updates = 0
-        self._checksums = parts.program("checksums", self._trace_checksums, reads=[parts.vector])
+    def __init__(self, world: World, layout: Layout, period: int | None) -> None:
+        self._world, self._layout, self._period = world, layout, period if world.size > 1 else None
+        self._checked_at = 0
+        self._checksums = jax.jit(self._trace_checksums)
 
-    def _trace_checksums(self, scope: Scope, held: Any) -> tuple[Scope, Any, Any]:
+    def _trace_checksums(self, vector: jax.Array) -> jax.Array:
         """Odd multipliers are invertible modulo a power of 2, so a change to any one value always shows."""
-        kind = np.dtype(f"u{held[0].dtype.itemsize}")
-        terms = jax.lax.bitcast_convert_type(held[0], kind) * (2 * jnp.arange(len(held[0]), dtype=kind) + 1)
+        kind = np.dtype(f"u{vector.dtype.itemsize}")
+        terms = jax.lax.bitcast_convert_type(vector, kind) * (2 * jnp.arange(len(vector), dtype=kind) + 1)
         terms ^= terms >> (4 * kind.itemsize)  # Or two flipped signs would cancel.
         terms *= kind.type(0x9E3779B1)
-        return {}, [], jnp.stack([jnp.sum(terms[span], dtype=kind) for span in self._parts.objective.layout.spans])
+        return jnp.stack([jnp.sum(terms[span], dtype=kind) for span in self._layout.spans])
 
-    def check_if_due(self) -> None:
-        if self._period is None or self.updates < self._period:
+    def check_if_due(self, vector: Callable[[], jax.Array | np.ndarray], steps: int) -> None:
+        if self._period is None or abs(steps - self._checked_at) < self._period:
             return
-        self.updates, parts = 0, self._parts
-        everyone = parts.world.gather(np.asarray(self._checksums()), name="the comparison of replicas")
-        if found := dissent(everyone, parts.objective.layout.keys):
+        self._checked_at = steps
+        with wide_types():
+            checksums = np.asarray(self._checksums(vector()))
+        if found := dissent(self._world.gather(checksums, name="the comparison of replicas"), self._layout.keys):
             named = "; ".join(f"rank {rank} differs in {', '.join(keys[:5])}" for rank, keys in list(found.items())[:5])
             raise RankError(
-                f"The replicas have drifted apart by step {parts.progress.steps}: {named}. Either only some ranks "
+                f"The replicas have drifted apart by step {steps}: {named}. Either only some ranks "
                 "change the parameters between steps, or their hardware or numbers of cores differ. For the "
                 "latter, use ao.Sync(sharded=True), under which one rank computes each value for all."
             )

@@ -1,142 +1,90 @@
-"""What the engines of synchronous training share: counting accumulated calls, checks, and state."""
+"""What stepping together adds: checks between the ranks, and a state dict that is the same on all."""
 
-import abc
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
-from accel_opt.graph.residency import DeviceState, to_device
+from accel_opt.graph.residency import to_device
+from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
-from accel_opt.optim.objective import rows_of
-from accel_opt.optim.rules import State
-from accel_opt.optim.strategies.engine import Engine, Parts, copy_from_rank_0
+from accel_opt.optim.rule import RuleState
+from accel_opt.optim.stages import Stages
+from accel_opt.optim.strategies.engine import Parts, copy_from_rank_0
 from accel_opt.optim.strategies.replicas import ReplicaCheck
-from accel_opt.optim.update import keep_if
-
-if TYPE_CHECKING:
-    from accel_opt.optim.strategies.synchronous import Sync
+from accel_opt.optim.strategies.stepping import StepEngine
 
 
-def accumulated(earlier: Any, earlier_weight: Any, g: Any, weight: Any) -> Any:
-    """The weighted sum, while tracing. What has weight 0 is masked out, as it may be stale or NaN."""
-    zeros = jnp.zeros_like(g)
-    new = keep_if(weight > 0, weight * g, zeros)
-    return new if earlier is None else keep_if(earlier_weight > 0, earlier, zeros) + new
+class SyncEngine(StepEngine):
+    """``rounded_for`` has the ranks whose residuals this one keeps."""
 
+    def __init__(self, parts: Parts, stages: Stages, check_every: int | None, rounded_for: Sequence[int]) -> None:
+        super().__init__(parts, stages)
+        read = [container for computation in parts.update.rule.computations for container in computation.reads]
+        copy_from_rank_0(parts.world, read, "the rule's variables")
+        self._replicas, self._rounded_for = ReplicaCheck(parts.world, parts.objective.layout, check_every), rounded_for
 
-def is_empty(arrays: Sequence[Any]) -> bool:
-    return not rows_of(arrays)
+    def _fetch(
+        self, program: StagedProgram, numbers: np.ndarray, picks: np.ndarray | None, arrays: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        self.check_replicas(self.parts.vector.peek, self.parts.progress.steps)
+        with self.stages.ranks.watching():
+            return program.fetch(numbers, picks, *arrays)
 
+    def check_replicas(self, vector: Callable[[], jax.Array | np.ndarray], steps: int) -> None:
+        self._replicas.check_if_due(vector, steps)
 
-def require_weight(total: float) -> None:
-    if not total:
-        raise ValueError("Every rank's batch is empty, or has weight 0: there is no gradient to step by.")
-
-
-class SyncEngine(Engine):
-    """Beside its gradient a rank sends its weight, and the learning rate (from all but rank 0, 0).
-
-    The sums so yield the weighted mean, and one rate for all, whatever each rank's own schedule says.
-    With ``spans``, a rank holds the rule's state for its own span alone, padded to the width of the first.
-    """
-
-    def __init__(self, parts: Parts, options: "Sync", spans: list[slice] | None, route: str, rounds: bool) -> None:
-        self._options, self._spans, self._rounds = options, spans, rounds
-        super().__init__(parts)
-        cells = [cell for computation in parts.update.computations for cell in computation.reads]
-        copy_from_rank_0(parts.world, cells, "the rule's variables")
-        self._length = parts.objective.layout.size
-        self._replicas = ReplicaCheck(parts, options.check_every)
-        #: The calls that have been accumulated, this rank's weight in them, and its weighted sum of gradients.
-        self._calls, self._weight = 0, 0.0
-        self._sum = DeviceState(None)
-        notes = [route, f"update sharded {parts.world.size} ways" if spans else "update replicated"]
-        if options.wire_dtype:
-            notes.append("bfloat16 on the wire" if rounds else "no wire to round")
-        if options.accumulate > 1:
-            notes.append(f"{options.accumulate} gradients per update")
-        self.description = ", ".join(notes)
-
-    def _to_hold(self, state: State) -> State:
-        if not self._spans:
+    def _to_hold(self, state: RuleState) -> RuleState:
+        if not self.stages.sharded:
             return super()._to_hold(state)
-        own = self._spans[self.parts.world.rank]
-        return super()._to_hold(
-            {slot: self._held(value[own]) if value.ndim else value for slot, value in state.items()}
-        )
+        ranks = self.stages.ranks
+        own = ranks.spans[self.parts.world.rank]
+        return super()._to_hold({slot: _padded(v[own], ranks.width) if v.ndim else v for slot, v in state.items()})
 
-    def _held(self, chunk: np.ndarray) -> np.ndarray:
-        """A chunk of the rule's state as the update takes it."""
-        return chunk
-
-    def _padded(self, chunk: np.ndarray) -> np.ndarray:
-        assert self._spans
-        return np.pad(chunk, (0, max(span.stop - span.start for span in self._spans) - len(chunk)))
-
-    def _count_call(self, weight: float) -> tuple[float, bool]:
-        """This rank's weight in the earlier calls since the last update, and whether this call makes the next."""
-        earlier, due = self._weight, self._calls + 1 >= self._options.accumulate
-        self._calls, self._weight = (0, 0.0) if due else (self._calls + 1, earlier + weight)
-        return earlier, due
-
-    def _rate(self) -> float:
-        return 0.0 if self.parts.world.rank else self.parts.progress.rate()
-
-    def _rates(self, count: int) -> np.ndarray:
-        return np.zeros(count, self.dtype) if self.parts.world.rank else self.parts.progress.rates(count, self.dtype)
-
-    def _outputs_of_nothing(self) -> list[np.ndarray]:
-        objective = self.parts.objective
-        return [np.zeros((0,) * output.ndim, objective.precision(output.dtype)) for output in objective.outputs]
-
-    @abc.abstractmethod
-    def _read_residual(self) -> np.ndarray: ...
-
-    @abc.abstractmethod
-    def _write_residual(self, rows: np.ndarray) -> None:
-        """Take this rank's part of the residuals that any number of ranks had."""
-
-    def _own_row(self, rows: np.ndarray) -> np.ndarray:
-        """Only the sum over ranks matters, so rank 0 takes it all if the rows are from another number of them."""
-        world = self.parts.world
-        return rows[world.rank] if len(rows) == world.size else rows.sum(axis=0) * (world.rank == 0)
-
-    def _stack(self, array: Any) -> np.ndarray:
+    def _stack(self, array: jax.Array | np.ndarray) -> np.ndarray:
         return self.parts.world._stack(array, name="state_dict()")
 
-    def read(self) -> tuple[np.ndarray, State]:
+    def read(self) -> tuple[np.ndarray, RuleState]:
         theta, state = super().read()
-        for slot, chunk in state.items() if self._spans else ():
-            if chunk.ndim:
+        spans = self.stages.ranks.spans
+        for slot, chunk in state.items():
+            if self.stages.sharded and chunk.ndim:
+                rows = self._stack(_padded(chunk, max(span.stop - span.start for span in spans)))
                 state[slot] = whole = np.empty_like(theta)
-                for span, row in zip(self._spans or (), self._stack(self._padded(chunk)), strict=True):
+                for span, row in zip(spans, rows, strict=True):
                     whole[span] = row[: span.stop - span.start]
         return theta, state
 
     def pack(self) -> state_dict.StateDict:
-        unsent = {"residual": self._stack(self._read_residual())} if self._rounds else {}
-        if self._calls:
-            own = self._sum.value if self._weight else np.zeros(self._length, self.dtype)
-            unsent |= {
-                "accumulated": self._stack(own),
-                "weights": self._stack(self._weight),
-                "calls": np.array(self._calls),
-            }
+        accumulated, weight, calls, residual = jax.tree.map(np.asarray, self.unsent.value)
+        unsent = {} if residual is None else {"residual": self._stack(residual)}
+        if calls:
+            unsent["accumulated"] = self._stack(accumulated if weight else np.zeros_like(accumulated))
+            unsent["weights"], unsent["calls"] = self._stack(np.array(weight, np.float64)), np.array(calls, np.int64)
         return state_dict.with_unsent(super().pack(), unsent)
 
     def write_unsent(self, unsent: state_dict.StateDict) -> None:
-        if self._rounds:
-            self._write_residual(unsent.get("residual", np.zeros((1, self._length))).astype(self.dtype))
-        self._calls, self._weight = 0, 0.0
-        if self._options.accumulate == 1:
+        empty = self.stages.nothing_unsent()
+        restored: dict[str, Any] = {}
+        if empty.residual is not None and "residual" in unsent:
+            restored["residual"] = self._own_part(unsent["residual"], self._rounded_for)
+        if empty.calls is None:
             super().write_unsent(unsent)
         elif "accumulated" in unsent:
-            self._calls, self._weight = int(unsent["calls"]), float(self._own_row(unsent["weights"]))
-            self._sum.put(to_device(self._own_row(unsent["accumulated"]).astype(self.dtype)))
+            own = [self.parts.world.rank]
+            restored["accumulated"] = self._own_part(unsent["accumulated"], own)
+            restored["weight"], restored["calls"] = self._own_part(unsent["weights"], own), np.int32(unsent["calls"])
+        self.unsent.put(jax.tree.map(to_device, empty._replace(**restored)))
 
-    def agree(self, value: Any, name: str) -> None:
+    def _own_part(self, rows: np.ndarray, ranks: Sequence[int]) -> np.ndarray:
+        """Only the sum over ranks matters, so rank 0 takes it all if the rows are from another number of them."""
+        world = self.parts.world
+        if len(rows) != world.size:
+            ranks = range(0 if world.rank else len(rows))
+        return rows[list(ranks)].sum(axis=0).astype(self.dtype)
+
+    def agree(self, value: object, name: str) -> None:
         self.parts.world.require_same(value, name=name)
 
     def have_data(self, weights: np.ndarray) -> np.ndarray:
@@ -144,3 +92,11 @@ class SyncEngine(Engine):
 
     def tally(self, amount: int) -> int:
         return super().tally(sum(self.parts.world.gather(amount, name="tally")))
+
+    def close(self, *, orderly: bool) -> None:
+        if orderly:
+            self.stages.ranks.close()
+
+
+def _padded(chunk: jax.Array | np.ndarray, width: int) -> np.ndarray:
+    return np.pad(chunk, (0, width - len(chunk)))

@@ -4,16 +4,22 @@ import dataclasses
 from typing import Literal
 
 from accel_opt import _checks
-from accel_opt.optim.rules import Rule
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger, start_from_rank_0
 from accel_opt.optim.strategies.sync_engine import SyncEngine
-from accel_opt.optim.strategies.sync_host import ReplicatedEngine, ShardedEngine
-from accel_opt.optim.strategies.sync_mesh import MeshEngine
 from accel_opt.sync import World
 from accel_opt.sync.allreduce import HOST_TRANSPORTS
+from accel_opt.sync.collectives import Collectives
 from accel_opt.sync.transports import xla
+from accel_opt.sync.transports.devices import DeviceCollectives
+from accel_opt.sync.transports.host import HostCollectives
 
 TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
+
+_ROUTES = {
+    "shared_memory": "a shared-memory window",
+    "hierarchical": "a shared-memory window on each node and MPI between them",
+    "mpi": "MPI messages",
+}
 
 # Sharding pays once the update that it spares a rank costs more than two further rounds of waiting. On CPU,
 # benchmarks/allreduce.py shows where that is. On GPU it follows from the model in docs/gpus.md.
@@ -61,13 +67,13 @@ class Sync(Strategy):
     def _start(self, parts: Parts) -> Engine:
         world, rule = parts.world, parts.update.rule
         on_gpu = world.device.platform != "cpu"
-        calls_python = any(c.calls_python for c in [parts.objective.computation, *parts.update.computations])
+        calls_python = any(c.calls_python for c in [parts.objective.computation, *rule.computations])
         world.require_same(repr(self), name="the options of sync")
         world.require_same(world.device.platform, name="the kind of device")
         start_from_rank_0(parts)
         world.require_same(parts.update.description, name="the update rule and clipping")
         calls_python = any(world.gather(calls_python, name="the choice of a transport"))
-        if self.sharded and not isinstance(rule, Rule):
+        if self.sharded and not rule.elementwise:
             raise ValueError(
                 f"The callable rule {rule.name} needs the whole gradient, so it cannot be sharded. "
                 "Leave sharded out, or use a built-in rule."
@@ -85,19 +91,41 @@ class Sync(Strategy):
         on_mesh = uses_xla(self.transport, on_gpu=on_gpu, obstacle=obstacle)
         sharded = self.sharded
         if sharded is None:
-            stateful = isinstance(rule, Rule) and rule.name != "sgd"
+            stateful = rule.elementwise and rule.name != "sgd"
             size = parts.objective.layout.size
             sharded = stateful and sharding_pays(size, world.size, on_gpu=on_gpu, on_mesh=on_mesh)
-        engine: SyncEngine
-        if on_mesh:
-            engine = MeshEngine(parts, self, sharded)
-        else:
-            engine = (ShardedEngine if sharded else ReplicatedEngine)(parts, self)
-            if on_gpu and obstacle and self.transport == "auto":
-                engine.description += f" (not NCCL: {obstacle})"
+        ranks, route = self._collectives(parts, on_mesh)
+        notes = [route, f"update sharded {world.size} ways" if sharded else "update replicated"]
+        if self.wire_dtype:
+            notes.append("bfloat16 on the wire" if ranks.rounds else "no wire to round")
+        if self.accumulate > 1:
+            notes.append(f"{self.accumulate} gradients per update")
+        rounded_for = [world.rank]
+        if isinstance(ranks, HostCollectives) and ranks.kind == "hierarchical":  # A node's first rank rounds for it.
+            rounded_for = next((node for node in world._nodes if node[0] == world.rank), [])
+        stages = parts.stages(ranks, sharded=sharded, accumulate=self.accumulate)
+        engine = SyncEngine(parts, stages, self.check_every, rounded_for)
+        engine.description = ", ".join(notes)
+        if on_gpu and obstacle and self.transport == "auto":
+            engine.description += f" (not NCCL: {obstacle})"
         if world.rank == 0:
             logger.info("Transport: %s", engine.description)
         return engine
+
+    def _collectives(self, parts: Parts, on_mesh: bool) -> tuple[Collectives, str]:
+        """The ranks' collectives, and a line on how they travel."""
+        world, layout = parts.world, parts.objective.layout
+        on_gpu, rounded, note_length = world.device.platform != "cpu", bool(self.wire_dtype), 3 + len(layout.spans)
+        if on_mesh:
+            route = f"xla: {'NCCL' if on_gpu else 'gloo'} collectives within the compiled step"
+            return DeviceCollectives(world, layout.size, layout.dtype, rounded=rounded, note_length=note_length), route
+        if world.size == 1:
+            return Collectives(layout.size), f"shared_memory: {_ROUTES['shared_memory']}"
+        transport = "auto" if self.transport == "host" else self.transport
+        ranks = HostCollectives(
+            world, layout.size, layout.dtype, transport=transport, rounded=rounded, note_length=note_length
+        )
+        return ranks, f"{ranks.kind}: {'staged through the host to ' if on_gpu else ''}{_ROUTES[ranks.kind]}"
 
 
 def uses_xla(transport: str, *, on_gpu: bool, obstacle: str | None) -> bool:

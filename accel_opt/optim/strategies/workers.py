@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,18 @@ import numpy as np
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.residency import Container, DeviceState, to_device, wide_types
 from accel_opt.optim import state_dict
+from accel_opt.optim.async_options import AsyncOptions
 from accel_opt.optim.central_rule import CentralRule
-from accel_opt.optim.rules import Adam, State
-from accel_opt.optim.strategies.engine import Engine, Parts, require_data, start_from_rank_0, trace_copy
-from accel_opt.optim.update import keep_if
+from accel_opt.optim.rule import RuleState, keep_if
+from accel_opt.optim.rules import Adam
+from accel_opt.optim.stages import picked
+from accel_opt.optim.state import Fault
+from accel_opt.optim.strategies.engine import Engine, Held, Parts, Traced, require_data, start_from_rank_0, trace_copy
 from accel_opt.optim.vector import DeviceVector
 from accel_opt.sync.stores import Counts, Push, Reply
 from accel_opt.sync.stores.membership import Guest, Member
 from accel_opt.sync.stores.shared_memory import SharedMemoryStore
 from accel_opt.sync.timing import Activity
-
-if TYPE_CHECKING:
-    from accel_opt.optim.strategies.asynchronous import Async
-
 
 _Result = TypeVar("_Result")
 _workers: "weakref.WeakKeyDictionary[Container, weakref.ref[Worker]]" = weakref.WeakKeyDictionary()
@@ -33,8 +32,8 @@ _workers: "weakref.WeakKeyDictionary[Container, weakref.ref[Worker]]" = weakref.
 class Worker(Engine):
     """What they share: joining, taking the central parameters, the central state, and leaving."""
 
-    def __init__(self, parts: Parts, options: "Async", central: CentralRule) -> None:
-        super().__init__(parts)
+    def __init__(self, parts: Parts, options: AsyncOptions, central: CentralRule) -> None:
+        super().__init__(parts, parts.stages())
         self._options, self._central = options, central
         #: Steps taken here that the store has not heard of.
         self._pending = 0
@@ -66,6 +65,12 @@ class Worker(Engine):
 
     def _flush(self) -> None:
         """Push the pending steps."""
+
+    def _count(self, norm: float) -> None:
+        progress, finite = self.parts.progress, bool(np.isfinite(norm))
+        progress.advance(int(finite), int(not finite), 0 if finite else progress.skipped_in_a_row + 1)
+        if progress.patience and progress.skipped_in_a_row >= progress.patience:
+            self.raise_fault(Fault.GRADIENT)
 
     def _note(self, counts: Counts) -> None:
         self.parts.progress.steps, self.tallied = counts.steps + self._pending, counts.tally
@@ -111,7 +116,7 @@ class Worker(Engine):
         state = self._central.state_in(reply) or super().read()[1]
         return state_dict.pack(parts.objective.layout, parts.update.rule, progress, reply.rows[0], state)
 
-    def write(self, theta: np.ndarray, state: State) -> None:
+    def write(self, theta: np.ndarray, state: RuleState) -> None:
         if self.rule_state.value:
             self.rule_state.put(jax.tree.map(to_device, state))
         rows, clock = self._central.rows_of(theta, state)
@@ -153,12 +158,16 @@ class GradientWorker(Worker):
         computations = [parts.objective.computation]
         self._gradient = parts.staged("gradient", self._trace_gradient, computations, reads=[parts.vector])
 
-    def _trace_gradient(self, scope: Scope, held: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
-        g, outputs, changes = self.parts.objective.gradient(scope, held[0], arrays, pick)
-        g, report = self.parts.update.prepare(held[0], g)
-        return self.parts.side_effects(scope, changes, report), [], [g, *outputs, report]
+    def _trace_gradient(self, scope: Scope, held: Held, pick: jax.Array | None, *arrays: jax.Array) -> Traced:
+        update, one = self.parts.update, jnp.ones((), self.dtype)
+        state = self.state_in(scope, (held[0], {}, self.unsent.value))
+        state, grad, outputs = self.stages.gradient(state, picked(arrays, pick), one, None)
+        g = update.decayed(state.params, grad.vector)
+        norms = jnp.sqrt(update.squares(g))
+        state = self.stages.with_side_effects(state, grad, norms[0])
+        return self.to_keep(state)[0], [], [update.clipped(g, norms[0]), *outputs, norms]
 
-    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+    def step(self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
         require_data(weight)
         self._pass_on_edits()
         progress, statistics = self.parts.progress, self.parts.update.statistics
@@ -168,12 +177,12 @@ class GradientWorker(Worker):
             if progress.scheduled:
                 self.tally(0)  # Others have stepped since this worker last heard the count.
             rate = float(progress.rates(1, self.dtype)[0])
-            progress.record([report[0]])
+            self._count(report[0])
             reply = self._push(g[None], rate=rate, with_change=statistics)
             change = reply.rows[-1] if reply.applied else None
         else:
             self._adopt(_communicate(self._store.pull))
-            progress.record([report[0]])
+            self._count(report[0])
         if statistics:
             spans = self.parts.objective.layout.spans
             norms = [0 if change is None else np.linalg.norm(change[span]) for span in spans]
@@ -197,21 +206,22 @@ class _LocalWorker(Worker):
     def _trace_sums(self, sums: Any, theta: Any, following: Any, g: Any) -> Any:
         return None
 
-    def _trace_step(self, scope: Scope, held: Any, rates: Any, pick: Any, *arrays: Any) -> tuple[Scope, Any, Any]:
-        theta, state, sums = held
-        g, outputs, changes = self.parts.objective.gradient(scope, theta, arrays, pick)
-        following, state, _, report = self.parts.update(scope, theta, state, g, rates[0])
+    def _trace_step(self, scope: Scope, held: Any, rates: jax.Array, pick: jax.Array, *arrays: jax.Array) -> Traced:
+        (theta, rule_state, sums), update = held, self.parts.update
+        state = self.state_in(scope, (theta, rule_state, self.unsent.value))
+        state, results, grad = self.stages.step(state, picked(arrays, pick), jnp.ones((), self.dtype), rates[0])
         if sums is not None:
-            sums = keep_if(jnp.isfinite(report[0]), self._trace_sums(sums, theta, following, g), sums)
-        return self.parts.side_effects(scope, changes, report), [following, state, sums], [*outputs, report]
+            g = update.clipped(update.decayed(theta, grad.vector), norm := results[-1][0])
+            sums = keep_if(jnp.isfinite(norm), self._trace_sums(sums, theta, state.params, g), sums)
+        return self.to_keep(state)[0], [state.params, state.rule, sums], results
 
-    def step(self, arrays: Sequence[Any], weight: float, pick: Any = None) -> list[np.ndarray]:
+    def step(self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
         require_data(weight)
         self._pass_on_edits()
         results = self._step.fetch(self.parts.progress.rates(1, self.dtype), pick, *arrays)
         self._stepped()
         self._pending += bool(np.isfinite(results[-1][0]))
-        self.parts.progress.record([results[-1][0]])
+        self._count(results[-1][0])
         if self._pending == self._period:
             self._flush()
         return results
@@ -227,7 +237,7 @@ class PeriodicWorker(_LocalWorker):
         return to_device(np.zeros((3, self.parts.objective.layout.size), self.dtype))
 
     def _trace_sums(self, sums: Any, theta: Any, following: Any, g: Any) -> Any:
-        rule, (g, _) = self.parts.update.rule, self.parts.update.prepare(theta, g)
+        rule = self.parts.update.rule
         assert isinstance(rule, Adam)
         return jnp.stack([sums[0] + (following - theta), rule.beta1 * sums[1] + g, rule.beta2 * sums[2] + g * g])
 

@@ -29,4 +29,4 @@ def test_one_ranks_bad_numbers_poison_no_rank(job):
 
 
 def test_ranks_with_other_options_are_refused(job):
-    assert all("differ in K-FAC's options" in message for message in job["other_options"])
+    assert all("differ in the update rule" in message and "damping=2" in message for message in job["other_options"])

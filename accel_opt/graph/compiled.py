@@ -1,0 +1,32 @@
+"""Pure functions that serve both by themselves and within a caller's own trace."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@functools.cache
+def _probe() -> Callable[[], object]:
+    return jax.jit(lambda: False)
+
+
+def is_tracing(*values: object) -> bool:
+    """Whether this runs under ``jit``, ``scan`` or ``vmap``. The first two trace constants too."""
+    has_tracer = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return has_tracer or isinstance(_probe()(), jax.core.Tracer)
+
+
+def compiled(function: Callable[_P, _R], jit: Callable[..., Any] = jax.jit, **options: Any) -> Callable[_P, _R]:
+    """Within a trace, ``function`` itself; else ``jit(function, **options)``, which only an outermost call may be."""
+    alone = jit(function, **options)
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        return (function if is_tracing(arguments, keywords) else alone)(*arguments, **keywords)
+
+    return call

@@ -1,0 +1,85 @@
+"""The learner as the built-in agents use it, under every strategy."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from accel_opt._count import Count
+from accel_opt.optim.learner import Learner, Results
+from accel_opt.optim.stages import Arrays, over_minibatches
+from accel_opt.optim.state import LearnerState
+from accel_opt.optim.strategies.engine import Engine
+
+
+class AgentLearner(Learner):
+    #: Whether ``steps`` can be traced.
+    traceable = True
+
+    def __init__(self, engine: Engine, results: Results) -> None:
+        super().__init__(engine, results)
+        self._steps = self.jit(self._trace_steps, donate_argnums=0)
+
+    def steps(
+        self,
+        state: LearnerState,
+        arrays: Sequence[ArrayLike],
+        picks: ArrayLike | None,
+        weights: ArrayLike,
+        rate: ArrayLike,
+    ) -> tuple[LearnerState, list[jax.Array]]:
+        """A step for each weight, on ``array[pick]`` or without picks on all rows. ``state`` is used up.
+
+        The results are stacked: the objective's outputs, and then the vector of norms.
+        """
+        return self._steps(state, list(arrays), picks, weights, rate)
+
+    def _trace_steps(
+        self, state: LearnerState, arrays: Arrays, picks: jax.Array | None, weights: jax.Array, rate: jax.Array
+    ) -> tuple[LearnerState, list[jax.Array]]:
+        def step(state: LearnerState, arrays: Arrays, weight: jax.Array) -> tuple[LearnerState, list[jax.Array]]:
+            return self._stages.step(state, arrays, weight, rate)[:2]
+
+        return over_minibatches(step, state, arrays, picks, jnp.asarray(weights))
+
+    def gather(self, state: LearnerState, values: jax.Array) -> tuple[LearnerState, jax.Array]:
+        """The values of all ranks that step together, along a new first axis. It is for traced code."""
+        values, fault = self._stages.ranks.gather(values, state.fault)
+        return state._replace(fault=fault), values
+
+    def check(self, state: LearnerState) -> None:
+        """On the host, between rounds: raise the state's fault, and compare the replicas if that is due."""
+        if fault := int(state.fault):
+            self._engine.raise_fault(fault)
+        self._engine.check_replicas(lambda: state.params, int(state.steps))
+
+
+class AsyncLearner(AgentLearner):
+    """Its steps go to the store, through the optimizer's own engine. The state is a copy of that engine's."""
+
+    traceable = False
+
+    def steps(
+        self,
+        state: LearnerState,
+        arrays: Sequence[ArrayLike],
+        picks: ArrayLike | None,
+        weights: ArrayLike,
+        rate: ArrayLike,
+    ) -> tuple[LearnerState, list[jax.Array]]:
+        engine, progress, weights = self._engine, self._engine.parts.progress, np.asarray(weights)
+        for key, container in self._variables.containers.items():
+            if container in self._objective.computation.reads and container not in self._objective.computation.streams:
+                container.put(state.shared[key])
+        progress.fix(float(np.asarray(rate)))
+        if picks is None:
+            results = [result[None] for result in engine.step(arrays, weights.item())]
+        else:
+            results = engine.steps(arrays, weights[weights > 0], np.asarray(picks)[weights > 0])
+        counts = {"steps": Count.of(progress.steps), "skipped": np.int32(progress.skipped)}
+        return state._replace(params=np.array(engine.parts.vector.peek()), **counts), results  # type: ignore[arg-type, return-value]
+
+    def commit(self, state: LearnerState) -> None:
+        self._variables.write(state.shared)

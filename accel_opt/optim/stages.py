@@ -1,0 +1,203 @@
+"""The four stages of a step, and the step itself, for JAX to trace."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.optim.objective import Objective, rows_of
+from accel_opt.optim.rule import Step, keep_if
+from accel_opt.optim.state import Fault, Gradient, LearnerState, Unsent
+from accel_opt.optim.update import Update
+from accel_opt.optim.variables import Variables
+from accel_opt.sync.collectives import Collectives, scaled
+
+Arrays = Sequence[jax.Array]
+_Result = TypeVar("_Result")
+_MOST = np.iinfo(np.int32).max
+
+
+class Stages:
+    """Without ``ranks`` this process steps by itself. ``patience`` is the most non-finite gradients in a row."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        update: Update,
+        patience: int | None,
+        ranks: Collectives | None = None,
+        *,
+        sharded: bool = False,
+        accumulate: int = 1,
+    ) -> None:
+        self.objective, self.arithmetic, self.patience = objective, update, patience
+        self.ranks, self._alone = ranks or Collectives(objective.layout.size), ranks is None
+        self.sharded, self.accumulate = sharded, accumulate
+        self.computations = [objective.computation, *update.rule.computations]
+        self.variables = Variables(objective.parameters, objective.layout, self.computations)
+        self._dtype = objective.layout.dtype
+
+    def nothing_unsent(self) -> Unsent:
+        vector = np.zeros(self.objective.layout.size, self._dtype)
+        sums = [vector, np.zeros((), self._dtype), np.zeros((), np.int32)] if self.accumulate > 1 else [None] * 3
+        return Unsent(*sums, vector if self.ranks.rounds else None)  # type: ignore[call-arg]
+
+    def gradient(
+        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array | None
+    ) -> tuple[LearnerState, Gradient, list[jax.Array]]:
+        objective, rule, variables = self.objective, self.arithmetic.rule, self.variables
+        if not rows_of(arrays):
+            observed = jnp.zeros(rule.observed_size, self._dtype) if rule.observed_size else None
+            grad = Gradient(jnp.zeros_like(state.params), jnp.zeros_like(weight), rate, {}, observed)
+            return state, grad, objective.outputs_of_nothing()
+        scope = variables.scope(state)
+        with rule.precision():
+            vector, outputs, changes = objective.gradient(scope, state.params, arrays)
+            observed, others = rule.observe(scope, state.params, arrays)
+        streams = {container.number for computation in self.computations for container in computation.streams}
+        drawn = {n: key for n, key in (others | changes).items() if n in streams}  # They move on regardless.
+        held = {variables.key(n): keep_if(weight > 0, changes[n], scope[n]) for n in changes if n not in streams}
+        return variables.updated(state, drawn), Gradient(vector, weight, rate, held, observed), outputs
+
+    def all_reduce(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, Gradient]:
+        if self._alone:
+            return state, grad
+        if self.accumulate == 1:
+            fault, grad = self._mean(state, grad, grad.weight)
+            return state._replace(fault=fault), grad
+        unsent = state.unsent
+        assert unsent.accumulated is not None and unsent.weight is not None and unsent.calls is not None
+        due = unsent.calls + 1 >= self.accumulate
+        total = jnp.where(unsent.weight > 0, unsent.accumulated, 0) + scaled(grad.vector, grad.weight)
+        own = self.arithmetic.squares(jnp.where(grad.weight > 0, grad.vector, 0))
+        grad = grad._replace(vector=total, weight=unsent.weight + grad.weight, due=due, own_squares=own)
+        nothing = jnp.zeros(self.ranks.width if self.sharded else len(total), self._dtype)
+        fault, mean = jax.lax.cond(
+            due,
+            lambda: self._mean(state, grad, (grad.weight > 0).astype(self._dtype)),
+            lambda: (state.fault, grad._replace(vector=nothing, residual=unsent.residual)),
+        )
+        weight, calls = jnp.where(due, 0, grad.weight), jnp.where(due, 0, unsent.calls + 1)
+        return state._replace(fault=fault, unsent=Unsent(total, weight, calls, unsent.residual)), mean
+
+    def _mean(self, state: LearnerState, grad: Gradient, scale: jax.Array) -> tuple[jax.Array, Gradient]:
+        """Beside its gradient a rank sends its weight, whether it has a fault, and if it is rank 0 the rate."""
+        ranks = self.ranks
+        rate = 0 if grad.rate is None else jnp.where(ranks.rank() == 0, grad.rate, 0)
+        note = jnp.stack([grad.weight, state.fault != 0, rate], dtype=self._dtype)
+        mean = ranks.mean(grad.vector, scale, note, state.unsent.residual, state.fault, scatter=self.sharded)
+        fault, observed = mean.fault, grad.observed
+        if observed is not None:
+            observed, fault = ranks.total(scaled(observed, grad.weight), fault)
+            observed /= mean.note[0]
+        return Fault.OTHER_RANK.where(mean.note[1] > 0, fault), grad._replace(
+            vector=mean.vector,
+            weight=mean.note[0],
+            rate=None if grad.rate is None else mean.note[2],
+            observed=observed,
+            residual=mean.residual,
+        )
+
+    def update(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, jax.Array, jax.Array]:
+        theta, start = self.ranks.own_chunk(state.params) if self.sharded else (state.params, None)
+        apply = functools.partial(self._apply, state, grad, theta, start)
+        if grad.own_squares is None:
+            state, chunk, norms = apply()
+        else:
+            own = jnp.pad(jnp.sqrt(grad.own_squares), (0, self.arithmetic.n_norms - len(grad.own_squares)))
+            state, chunk, norms = jax.lax.cond(grad.due, apply, lambda: (state, theta, own))
+        state = self.with_side_effects(state, grad, norms[0])
+        return state._replace(norms=norms if self.arithmetic.statistics else None), chunk, norms[0]
+
+    def with_side_effects(self, state: LearnerState, grad: Gradient, norm: jax.Array) -> LearnerState:
+        """Let what the loss itself updates count, if the step is good."""
+        changes = keep_if(jnp.isfinite(norm) & (state.fault == 0), grad.changes, state.shared)
+        return state._replace(shared=state.shared | changes)
+
+    def _apply(
+        self, state: LearnerState, grad: Gradient, theta: jax.Array, start: int | jax.Array | None
+    ) -> tuple[LearnerState, jax.Array, jax.Array]:
+        update, rate = self.arithmetic, grad.rate
+        assert rate is not None
+        norms, fault = self._roots(update.measure(theta, grad.vector, start), state.fault)
+        fault = Fault.RATE.where(~jnp.isfinite(rate), fault)
+        counts, finite = (grad.weight > 0) & (fault == 0), jnp.isfinite(norms[0])
+        ok, skipped = counts & finite, counts & ~finite
+        scope = self.variables.scope(state)
+        with update.rule.precision():
+            step = Step(theta, grad.vector, rate, state.rule, scope, grad.observed, ok, self.ranks, fault)
+            chunk, rule_state, changes, fault = update.apply(step, norms[0])
+        if update.statistics:
+            moved, fault = self._roots(update.squares(chunk - theta, start)[1:], fault)
+            norms = jnp.append(norms, moved)
+        in_a_row = jnp.where(ok, 0, _plus(state.skipped_in_a_row, skipped))
+        if self.patience:
+            fault = Fault.GRADIENT.where(skipped & (in_a_row >= min(self.patience, _MOST)), fault)
+        unsent = state.unsent
+        if grad.residual is not None:
+            unsent = unsent._replace(residual=keep_if(ok, grad.residual, unsent.residual))
+        state = self.variables.updated(state, changes)._replace(
+            rule=rule_state,
+            steps=state.steps.plus(ok),
+            skipped=_plus(state.skipped, skipped),
+            skipped_in_a_row=in_a_row,
+            fault=fault,
+            unsent=unsent,
+        )
+        return state, chunk, norms
+
+    def _roots(self, squares: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if self.sharded:
+            squares, fault = self.ranks.total(squares, fault)
+        return jnp.sqrt(squares), fault
+
+    def copy_params(self, state: LearnerState, chunk: jax.Array) -> LearnerState:
+        if not self.sharded:
+            return state._replace(params=chunk)
+
+        def gather() -> tuple[jax.Array, jax.Array]:
+            whole, fault = self.ranks.all_gather(chunk, state.fault)
+            return keep_if(fault != Fault.COLLECTIVE, whole, state.params), fault
+
+        calls = state.unsent.calls
+        params, fault = gather() if calls is None else jax.lax.cond(calls, lambda: (state.params, state.fault), gather)
+        return state._replace(params=params, fault=fault)
+
+    def step(
+        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array
+    ) -> tuple[LearnerState, list[jax.Array], Gradient]:
+        """The results are the objective's outputs, and then the vector of norms."""
+        state, grad, outputs = self.gradient(state, arrays, weight, rate)
+        state, grad = self.all_reduce(state, grad)
+        state, chunk, norm = self.update(state, grad)
+        return self.copy_params(state, chunk), [*outputs, norm[None] if state.norms is None else state.norms], grad
+
+
+def over_minibatches(
+    step: Callable[[LearnerState, Arrays, jax.Array], tuple[LearnerState, _Result]],
+    state: LearnerState,
+    arrays: Arrays,
+    picks: jax.Array | None,
+    weights: jax.Array,
+) -> tuple[LearnerState, _Result]:
+    """A step on ``array[pick]`` for each pick and weight, with the results stacked. Scalars go to every step."""
+
+    def one(state: LearnerState, item: tuple[jax.Array | None, jax.Array]) -> tuple[LearnerState, _Result]:
+        return step(state, picked(arrays, item[0]), item[1])
+
+    return jax.lax.scan(one, state, (picks, weights))
+
+
+def picked(arrays: Arrays, pick: jax.Array | None) -> Arrays:
+    def take(array: jax.Array) -> jax.Array:
+        return jnp.asarray(array).at[pick].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return arrays if pick is None else jax.tree.map(lambda array: take(array) if array.ndim else array, list(arrays))
+
+
+def _plus(count: jax.Array, one: jax.Array) -> jax.Array:
+    """It stops at the top of its range."""
+    return count + (one & (count < _MOST))
