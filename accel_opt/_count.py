@@ -32,5 +32,9 @@ class Count(NamedTuple):
         high, low = divmod(value, _BASE)
         return (self.high.astype(np.float32) - float(high)) * _BASE + (self.low.astype(np.float32) - float(low))
 
+    def exact(self) -> np.ndarray:
+        """On the host, as int64."""
+        return np.asarray(self.high, np.int64) * _BASE + np.asarray(self.low, np.int64)
+
     def __int__(self) -> int:
-        return int(self.high) * _BASE + int(self.low)
+        return int(self.exact())

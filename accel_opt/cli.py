@@ -110,6 +110,8 @@ def train(
         return
     resuming = f", from step {run.steps:,}" if run.steps else ""
     click.echo(f"Training on {run.world.size} x {run.world.device.platform}, into {run.folder.path}{resuming}")
+    if run.why_on_host:
+        click.echo(f"The environments step on the host: {run.why_on_host}.")
     if run.world.size > 1:
         click.echo(f"Transport: {run.agent.optimizer.transport}")
     with _plain_failures(), display.progress(settings.total_steps, progress) as show:

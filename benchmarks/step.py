@@ -24,7 +24,7 @@ def measure(model: Model, device: str, seconds: float) -> dict[str, list[float]]
     world = ao.world()
     steps = {"device mode": contenders.ours(model, "device"), "host mode": contenders.ours(model, "host")}
     steps["torch" if world.size == 1 else "torch DDP"] = contenders.with_torch(
-        model, f"cuda:{world._card.index if world._card else 0}" if device == "gpu" else "cpu"
+        model, f"cuda:{world._gpu.index if world._gpu else 0}" if device == "gpu" else "cpu"
     )
     if world.size == 1 and not model.epochs:
         steps["optax"] = contenders.with_optax(model)

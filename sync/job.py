@@ -49,7 +49,7 @@ class World:
             ending.unlink_mpi_segments()
         self._place()
         if mpi:
-            sharers = self._card.sharers if self._card else 0
+            sharers = self._gpu.sharers if self._gpu else 0
             self._no_mesh = mesh.start_if_suited(self, sharers=sharers, timeout=self._watch.timeout)
 
     def _divide(self, node: Any) -> None:
@@ -66,15 +66,15 @@ class World:
         everyone = self.gather(mine, name="the placement of ranks")
         neighbours = [rank for rank, (host, _, _) in enumerate(everyone) if host == mine[0]]
         position = neighbours.index(self.rank)
-        self._card = None
+        self._gpu = None
         if self.size > 1:
-            self._card = placement.gpu_for(position, [everyone[rank][2] for rank in neighbours])
+            self._gpu = placement.gpu_for(position, [everyone[rank][2] for rank in neighbours])
             allowed = [everyone[rank][1] for rank in neighbours]
             cores = placement.cores_for(position, allowed, placement.core_locations())
             # On CPU, ranks with unequal numbers of threads could round differently, also on different nodes.
             fewest = min(self.gather(len(cores), name="the placement of ranks"))
-            placement.pin(cores if self._card else cores[:fewest])
-        placement.prepare_jax(self._card)
+            placement.pin(cores if self._gpu else cores[:fewest])
+        placement.prepare_jax(self._gpu)
 
     def start_mesh(self) -> None:
         """Join the ranks' devices for XLA's collectives. Every rank calls it, before JAX computes anything.
@@ -94,7 +94,7 @@ class World:
         """Choose "auto", "cpu" or "gpu". Call it before anything is compiled."""
         if kind not in ("auto", "cpu", "gpu"):
             raise ValueError(f"The device must be 'auto', 'cpu' or 'gpu', not {kind!r}.")
-        self._device = placement.select_device(kind, self._card)
+        self._device = placement.select_device(kind, self._gpu)
         return self._device
 
     def gather(self, value: Any, *, name: str = "gather") -> list[Any]:

@@ -3,7 +3,7 @@
 import time
 
 #: Seconds by activity. A moment counts for the innermost activity alone.
-spent = dict.fromkeys(("environment", "inference", "gradient", "communication", "waiting", "other"), 0.0)
+spent = dict.fromkeys(("environment", "inference", "gradient", "compiled", "communication", "waiting", "other"), 0.0)
 _current, _since = "other", time.perf_counter()
 
 

@@ -18,12 +18,13 @@ import pydantic
 import safetensors.numpy
 
 from accel_opt._atomic import flush_to_disk
+from accel_opt.experiment import migrate
 from accel_opt.experiment.config import ConfigError
+from accel_opt.rl.group import Group
 from accel_opt.rl.state import State
-from accel_opt.rl.team import Team
 from accel_opt.sync import timing
 
-FORMAT = 1
+FORMAT = migrate.FORMATS[-1]
 _MANIFEST = "manifest.json"
 # Any other OSError, such as a lack of permission, says nothing about the checkpoint.
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
@@ -39,6 +40,11 @@ class SaveError(OSError):
     """A checkpoint could not be written."""
 
 
+class _Placement(pydantic.BaseModel, strict=True, extra="forbid"):
+    on_device: bool
+    replay_on_host: bool
+
+
 class _Manifest(pydantic.BaseModel, strict=True):
     """What a run relies on. The seal shows only that the file is as its writer left it."""
 
@@ -46,6 +52,7 @@ class _Manifest(pydantic.BaseModel, strict=True):
     ranks: Annotated[int, pydantic.Field(ge=1)]
     time: dict[str, Annotated[float, pydantic.Field(ge=0, lt=1e12)]]
     fingerprint: str
+    placement: _Placement
     parts: dict[Annotated[str, pydantic.Field(pattern=r"^(team|(rank|env)_[0-9]{1,9})$")], Any]
 
 
@@ -56,7 +63,7 @@ def _check_form(manifest: dict[str, Any], folder: Path) -> None:
         raise ValueError(f"its manifest has no valid {(error.errors()[0]['loc'] or ['key'])[0]}") from None
     if not form.time.keys() <= timing.spent.keys():
         raise ValueError("its manifest has no valid time")
-    # Only synchronous runs have more than the team's part.
+    # Only synchronous runs have more than the group's part.
     ranks, listed = sum(name.startswith("rank_") for name in form.parts), set(form.parts)
     present = {file.stem for file in folder.glob("env_*.safetensors") if file.stem[4:].isdigit()}
     if "team" not in listed or present - listed or ranks != form.ranks * (len(listed) > 1):
@@ -85,15 +92,16 @@ class Checkpoint:
             manifest = json.loads((path / _MANIFEST).read_bytes())
             if manifest["sha256"] != _seal(manifest):
                 raise ValueError("its manifest has changed")
-            if manifest["format"] == FORMAT:
+            if manifest["format"] in migrate.FORMATS:
+                manifest = migrate.manifest(manifest)
                 _check_form(manifest, path)
                 for name in parts or manifest["parts"]:
                     if _signature(path / f"{name}.safetensors") != manifest["parts"][name]:
                         raise ValueError(f"{name}.safetensors has been cut short or changed")
         except (*_MISSING, ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedError(f"The checkpoint {path} is damaged: {error}.") from None
-        if manifest["format"] != FORMAT:
-            raise ConfigError(f"{path} has format {manifest['format']}; this release reads {FORMAT}. Upgrade it.")
+        if manifest["format"] not in migrate.FORMATS:
+            raise ConfigError(f"{path} has format {manifest['format']}; this release reads up to {FORMAT}. Upgrade it.")
         return cls(path, manifest)
 
     @property
@@ -104,6 +112,9 @@ class Checkpoint:
         return name in self.manifest["parts"]
 
     def read(self, name: str) -> State:
+        return migrate.part(self.manifest, name, self._read)
+
+    def _read(self, name: str) -> State:
         with safetensors.safe_open(self.path / f"{name}.safetensors", "numpy") as file:
             return json.loads(file.metadata()["json"]) | {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
@@ -144,11 +155,11 @@ class Checkpoints:
     def _path(self, steps: int) -> Path:
         return self.folder / f"step_{steps:014d}"
 
-    def save(self, steps: int, parts: Iterable[tuple[str, State]], notes: State, team: Team, keep: int) -> None:
+    def save(self, steps: int, parts: Iterable[tuple[str, State]], notes: State, group: Group, keep: int) -> None:
         """Every member calls this with its own parts. If one cannot write, all raise SaveError and nothing changes."""
-        path, leads = self._path(steps), team.size == 1 or team.number == 0
+        path, leads = self._path(steps), group.size == 1 or group.number == 0
         partial = path.with_name(f".{path.name}.partial")
-        written = team.gather(_attempt(_write_parts, partial, parts), "the saving of a checkpoint")
+        written = group.gather(_attempt(_write_parts, partial, parts), "the saving of a checkpoint")
         failure = next((f"rank {n}: {result}" for n, result in enumerate(written) if isinstance(result, str)), None)
         if leads and not failure:
             signatures = {name: signature for result in written for name, signature in result.items()}
@@ -156,7 +167,7 @@ class Checkpoints:
             failure = _attempt(self._commit, partial, path, json.loads(json.dumps(manifest)), keep)
         if leads and failure:
             shutil.rmtree(partial, ignore_errors=True)
-        if failure := team.gather(failure, "the naming of a checkpoint")[0]:
+        if failure := group.gather(failure, "the naming of a checkpoint")[0]:
             raise SaveError(f"Cannot save {path} ({failure}). The earlier checkpoints are intact.")
 
     def _commit(self, partial: Path, path: Path, manifest: State, keep: int) -> None:

@@ -19,7 +19,7 @@ CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every")
 
 
 class ConfigError(ValueError):
-    """The user has something to mend. The message says what, and needs no traceback."""
+    """The user has something to fix. The message says what, and needs no traceback."""
 
 
 class InUseError(ConfigError):

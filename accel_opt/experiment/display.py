@@ -1,11 +1,15 @@
 """What a run shows while it trains."""
 
 import contextlib
+import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_BETWEEN_FRAMES = 0.2
 
 
 @contextlib.contextmanager
@@ -19,14 +23,17 @@ def progress(total_steps: int, bar: bool | None) -> Iterator[Callable[[dict[str,
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     display = Progress(*columns, console=console, auto_refresh=False)
     task, latest, tenths = display.add_task("", total=total_steps), None, 0
+    drawn = -math.inf
 
     def show(row: dict[str, Any]) -> None:
-        nonlocal latest, tenths
+        nonlocal latest, tenths, drawn
         latest = latest if row.get("return_mean") is None else row["return_mean"]
         text = f"{row['steps'] / max(row['seconds'], 1e-3):,.0f} steps/s"
         text += "" if latest is None else f", return {latest:.1f}"
         if console.is_terminal:
-            display.update(task, completed=row["steps"], description=text, refresh=True)
+            due = time.monotonic() - drawn > _SECONDS_BETWEEN_FRAMES  # Drawing takes as long as a thousand steps.
+            display.update(task, completed=row["steps"], description=text, refresh=due)
+            drawn = time.monotonic() if due else drawn
         elif row["steps"] * 10 // total_steps > tenths:
             tenths = row["steps"] * 10 // total_steps
             print(f"{row['steps']:,} of {total_steps:,} steps, {text}", flush=True)

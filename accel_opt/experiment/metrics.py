@@ -4,39 +4,38 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from accel_opt.optim.statistics import Statistics
-from accel_opt.rl.sampler import Episode
-from accel_opt.rl.team import Team
+import numpy as np
+
+from accel_opt.rl.group import Group
 from accel_opt.sync import timing
 from accel_opt.sync.stores import Staleness
 
 
 class Metrics:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, group: Group) -> None:
+        self._group = group
         #: The total and the count of each figure since the last row.
         self.sums: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
 
-    def add(self, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
-            entry = self.sums[name]
-            entry[0] += float(value)
-            entry[1] += 1
+    def add(self, figures: Mapping[str, tuple[np.ndarray, np.ndarray]], rounds: slice) -> None:
+        """The totals and counts of these rounds. They are added one by one, so the log is the same for any chunks."""
+        for name, (totals, counts) in figures.items():
+            for total, count in zip(totals[rounds].tolist(), counts[rounds].tolist(), strict=True):
+                if count:
+                    entry = self.sums[name]
+                    entry[0] += total
+                    entry[1] += int(count)
 
     def add_sums(self, sums: Mapping[str, Sequence[float]]) -> None:
         for name, (total, count) in sums.items():
             self.sums[name][0] += total
             self.sums[name][1] += count
 
-    def add_episodes(self, episodes: Sequence[Episode]) -> None:
-        for episode in episodes:
-            self.add({"return_mean": episode.score, "length_mean": episode.length})
-
     def take_row(self) -> dict[str, Any]:
-        """Means over all that the team added since the last row. Without an episode, theirs are None."""
+        """Means over all that the group added since the last row. Without an episode, theirs are None."""
         sums: dict[str, float] = collections.defaultdict(float)
         counts: dict[str, int] = collections.defaultdict(int)
-        for member in self._team.gather(self.sums, "the log"):
+        for member in self._group.gather(self.sums, "the log"):
             for name, (total, count) in member.items():
                 sums[name] += total
                 counts[name] += count
@@ -67,17 +66,9 @@ class Clock:
     def seconds(self) -> float:
         return sum(self._spent().values())
 
-    def mean_over(self, team: Team) -> dict[str, float]:
-        members = team.gather(self._spent(), "the times")
+    def mean_over(self, group: Group) -> dict[str, float]:
+        members = group.gather(self._spent(), "the times")
         return {name: sum(member[name] for member in members) / len(members) for name in members[0]}
-
-
-def norms_by_name(statistics: Statistics) -> dict[str, float]:
-    """The norms of an optimizer's latest steps, averaged, under the names that the log gives them."""
-    norms = {"grad_norm": statistics.grad_norm, "step_norm": statistics.step_norm}
-    for kind, by_key in (("grad_norm", statistics.grad_norms), ("step_norm", statistics.step_norms)):
-        norms |= {f"{kind}/{key.partition(':')[2]}": value for key, value in by_key.items()}
-    return {name: value.mean() for name, value in norms.items()}
 
 
 def staleness_figures(staleness: Staleness) -> dict[str, float]:

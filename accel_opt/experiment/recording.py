@@ -1,6 +1,7 @@
 """What a run and a standalone server both put in their folder as they go: rows, checkpoints and how it ended."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -8,10 +9,11 @@ from typing import NamedTuple
 from accel_opt.experiment.checkpoints import Checkpoint, SaveError
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.run_folder import Record, RunFolder
+from accel_opt.rl.agents.agent import Placement
 from accel_opt.rl.envs.watchdog import on_hang
+from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.state import State
-from accel_opt.rl.team import Team
 
 logger = logging.getLogger("accel_opt")
 
@@ -21,17 +23,23 @@ class Snapshot(NamedTuple):
 
     ranks: int
     time: dict[str, float]
+    placement: Placement
     parts: Iterable[tuple[str, State]]
 
 
 class Recorder:
-    """Every member of ``team`` saves together, and its first keeps the log."""
+    """Every member of ``group`` saves together, and its first keeps the log."""
 
     def __init__(
-        self, folder: RunFolder, config: Config, team: Team, snapshot: Callable[[], Snapshot], start: Checkpoint | None
+        self,
+        folder: RunFolder,
+        config: Config,
+        group: Group,
+        snapshot: Callable[[], Snapshot],
+        start: Checkpoint | None,
     ) -> None:
-        self._folder, self._config, self._team, self._snapshot = folder, config, team, snapshot
-        self._leads, self._saved = team.size == 1 or team.number == 0, start and start.steps
+        self._folder, self._config, self._group, self._snapshot = folder, config, group, snapshot
+        self._leads, self._saved = group.size == 1 or group.number == 0, start.steps if start else None
 
     def log(self, row: Record, show: Callable[[Record], None]) -> None:
         self._folder.log(row)
@@ -41,16 +49,21 @@ class Recorder:
     def save(self, steps: int) -> None:
         """Raises SaveError on every member if one cannot write."""
         if self._saved != steps:
-            ranks, time, parts = self._snapshot()
+            ranks, time, placement, parts = self._snapshot()
             notes = {"ranks": ranks, "time": time, "fingerprint": self._config.fingerprint()}
+            notes["placement"] = dataclasses.asdict(placement)
             keep = self._config.checkpoint.keep
-            self._folder.checkpoints.save(steps, self._after_the_log(parts), notes, self._team, keep)
+            self._folder.checkpoints.save(steps, self._after_the_log(parts), notes, self._group, keep)
             self._saved = steps
 
     def _after_the_log(self, parts: Iterable[tuple[str, State]]) -> Iterator[tuple[str, State]]:
         if self._leads:
             self._folder.flush_log()
         yield from parts
+
+    def steps_to_save(self, steps: int) -> int:
+        """The steps from here to the next checkpoint."""
+        return self._config.checkpoint.every_steps - steps % self._config.checkpoint.every_steps
 
     def save_if_due(self, before: int, steps: int) -> None:
         if periods_passed(before, steps, self._config.checkpoint.every_steps):

@@ -12,7 +12,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from accel_opt._atomic import clear_partials, flush_to_disk, write_atomically
-from accel_opt.experiment import yaml_reader
+from accel_opt.experiment import migrate, yaml_reader
 from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints
 from accel_opt.experiment.config import Config, ConfigError, InUseError
 from accel_opt.experiment.loading import validate
@@ -202,7 +202,7 @@ class RunFolder:
             return None
         if summary.get("format", FORMAT) != FORMAT:
             raise ConfigError(f"{self.path} has format {summary['format']}; this release reads {FORMAT}. Upgrade it.")
-        summary = {"steps": 0, "seconds": 0.0, "eval_return_mean": None} | summary
+        summary = {"steps": 0, "seconds": 0.0, "eval_return_mean": None} | migrate.summary(summary)
         figures = summary["seconds"] is not None and all(map(_is_figure, map(summary.get, _FIGURES)))
         texts = all(isinstance(summary.get(key, ""), str) for key in ("status", "error"))
         return summary if _is_count(summary["steps"]) and figures and texts else None

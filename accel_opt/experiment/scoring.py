@@ -14,9 +14,10 @@ from accel_opt.experiment.summary import greedy_scores
 from accel_opt.rl.agents import Agent, idle_agent
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.envs.local import LocalEnvs
+from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.seeds import Stream, derive_seed
 from accel_opt.rl.state import inside
-from accel_opt.rl.team import Stream, Team, derive_seed
 from accel_opt.sync import world
 
 _ATARI_STEPS_PER_SECOND = 15
@@ -34,7 +35,7 @@ def score_checkpoint(path: Path, episodes: int | None, seed: int | None, video: 
         agent.load_policy(state)
         if video and world().rank == 0:
             _record(agent, config, video)
-    return {"steps": checkpoint.steps} | greedy_scores(agent, config, Team(world(), world().rank))
+    return {"steps": checkpoint.steps} | greedy_scores(agent, config, Group(world(), world().rank))
 
 
 def _open(path: Path) -> tuple[Config, Checkpoint]:

@@ -13,9 +13,10 @@ from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
 from accel_opt.optim.serving import ParameterServer
 from accel_opt.rl.agents import idle_agent
+from accel_opt.rl.agents.agent import Placement
+from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.state import State, inside, nested
-from accel_opt.rl.team import Team
 from accel_opt.sync import world
 from accel_opt.sync.stores.server import ServerSummary
 
@@ -30,6 +31,8 @@ class ServedRun:
                 raise ConfigError("A server is one process. Start it without mpirun.")
             if config.agent.name == "acktr":
                 raise ConfigError("acktr cannot run under the async strategy, so it has no server. Use train.")
+            if config.env.on_device is True:
+                raise ConfigError("env.on_device is true, but a server's workers step environments on the host.")
             if config.optimizer.has_own_rule:
                 raise ConfigError("A server cannot run a rule of your own (optimizer.update_method). Use train.")
             self.folder = RunFolder.claim(out, f"{name}-server", config)
@@ -55,7 +58,7 @@ class ServedRun:
             until_tally=config.total_steps,
         )
         self._cleanup.callback(self._server.close)
-        self._recorder = Recorder(self.folder, config, Team(None), self._snapshot, checkpoint)
+        self._recorder = Recorder(self.folder, config, Group(None), self._snapshot, checkpoint)
         if checkpoint:
             self.steps, self._seconds = checkpoint.steps, sum(checkpoint.manifest["time"].values())
             self._server.load_state_dict(inside("optimizer", checkpoint.read("team")), tally=self.steps)
@@ -100,7 +103,7 @@ class ServedRun:
             # Observation statistics are each worker's own, so without them only the workers can score the policy.
             if done and not config.env.normalize_observations:
                 self._agent.load_policy(self._state())
-                done = bool(scores := greedy_scores(self._agent, config, Team(None), lambda: bool(stop)))
+                done = bool(scores := greedy_scores(self._agent, config, Group(None), lambda: bool(stop)))
             status = "done" if done else "interrupted"
             summary = summarize(status, self.steps, state.joined, self._seconds, params_sha256([vector]))
             self._recorder.conclude(summary := summary | scores | _figures(state))
@@ -110,7 +113,9 @@ class ServedRun:
         return nested("optimizer", self._server.state_dict())
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(1, {"other": self._seconds}, [("team", self._state())])
+        return Snapshot(
+            1, {"other": self._seconds}, Placement(on_device=False, replay_on_host=True), [("team", self._state())]
+        )
 
 
 def _figures(state: ServerSummary) -> Record:

@@ -9,18 +9,21 @@ from accel_opt.experiment.config import Config
 from accel_opt.experiment.run_folder import Record
 from accel_opt.rl.agents import Agent
 from accel_opt.rl.evaluation import evaluate
-from accel_opt.rl.team import Team
+from accel_opt.rl.group import Group
 
 
 def params_sha256(arrays: Iterable[np.ndarray]) -> str:
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
-def summarize(status: str, steps: int, ranks: int, seconds: float, digest: str | None = None) -> Record:
+def summarize(
+    status: str, steps: int, ranks: int, seconds: float, digest: str | None = None, *, on_device: bool = False
+) -> Record:
     return {
         "status": status,
         "steps": steps,
         "ranks": ranks,
+        "on_device": on_device,
         "seconds": seconds,
         "steps_per_second": steps / seconds if seconds else None,
         "params_sha256": digest,
@@ -28,10 +31,10 @@ def summarize(status: str, steps: int, ranks: int, seconds: float, digest: str |
     }
 
 
-def greedy_scores(agent: Agent, config: Config, team: Team, stopped: Callable[[], bool] = bool) -> Record:
+def greedy_scores(agent: Agent, config: Config, group: Group, stopped: Callable[[], bool] = bool) -> Record:
     """Empty if any member was ``stopped`` on the way."""
     options = config.eval
-    scores = evaluate(agent.greedy_policy, config.env, config.seed, options.episodes, options.max_steps, team, stopped)
-    if any(team.gather(stopped(), "the end of the evaluation")):
+    scores = evaluate(agent.greedy_policy, config.env, config.seed, options.episodes, options.max_steps, group, stopped)
+    if any(group.gather(stopped(), "the end of the evaluation")):
         return {}
     return {"eval_return_mean": float(np.mean(scores)) if scores else None, "eval_returns": scores}

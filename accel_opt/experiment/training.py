@@ -1,33 +1,32 @@
-"""The run loop: rounds of acting and learning, with logs, checkpoints and a final evaluation."""
+"""The run loop: it asks a driver for chunks of rounds, and between them logs, saves and stops."""
 
 import contextlib
+import itertools
 import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from accel_opt.experiment import saving
 from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.compile_cache import use_compile_cache
 from accel_opt.experiment.config import Config, ConfigError, InUseError, setting_up
-from accel_opt.experiment.metrics import Clock, Metrics, norms_by_name, staleness_figures
+from accel_opt.experiment.metrics import Clock, Metrics, staleness_figures
+from accel_opt.experiment.placing import place
 from accel_opt.experiment.recording import Recorder, Snapshot
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
 from accel_opt.optim.strategies import Async, Single
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl.agents import AGENTS
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.drivers.driver import Chunk
+from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
-from accel_opt.rl.sampler import Sampler
-from accel_opt.rl.settings import MOST_STEPS
-from accel_opt.rl.state import State, inside, nested
-from accel_opt.rl.team import Stream, Team, derive_seed
 from accel_opt.sync import world
-
-# A rank that is told to stop adds this to the count of steps, which every rank reads under every strategy.
-_STOP = 2 * MOST_STEPS
+from accel_opt.sync.flag import Flag
 
 logger = logging.getLogger("accel_opt")
 
@@ -40,6 +39,7 @@ class Run:
 
     Attributes:
         finished: The summary, if the folder holds this run complete. There is then no agent.
+        why_on_host: Why `env.on_device: auto` has not taken the device, if it has not.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Run:
                 if self.world.rank:
                     self.folder = RunFolder(Path(path))
                 if not self.finished:
-                    self._set_up(strategy, latest and Checkpoint(Path(latest[0]), latest[1]))
+                    self._set_up(strategy, Checkpoint(Path(latest[0]), latest[1]) if latest else None)
             self._cleanup = self._cleanup.pop_all()
 
     def _strategy(self, connect: str | None, keys: Path | None) -> Strategy:
@@ -86,34 +86,28 @@ class Run:
 
     def _claim(self, out: Path | None, name: str) -> list[Any]:
         worker = self._standalone
-        self.folder = folder = RunFolder.claim(out, name + "-worker" * worker, self.config, fresh=worker)
+        self.folder = folder = RunFolder.claim(out, f"{name}-worker" if worker else name, self.config, fresh=worker)
         if worker:  # Its server knows where the run stands.
             return [str(folder.path), None, None]
         finished = folder.finished(self.config)
         latest = None if finished else folder.latest_checkpoint(self.config)
-        return [str(folder.path), finished, latest and [str(latest.path), latest.manifest]]
+        return [str(folder.path), finished, [str(latest.path), latest.manifest] if latest else None]
 
     def _set_up(self, strategy: Strategy, checkpoint: Checkpoint | None) -> None:
         config, self._asynchronous = self.config, isinstance(strategy, Async)
         # A standalone worker needs its seeds before the server can number it.
         number = secrets.randbits(40) if self._standalone else self.world.rank
-        self.team = Team(None if self._asynchronous else self.world, number)
+        self.group = Group(None if self._asynchronous else self.world, number)
         use_compile_cache()
         strategy._prepare(self.world)  # A mesh must form before JAX starts.
         self.world.use_device(config.device)
-        self._envs, self._metrics = self.team.share(config.env.count), Metrics(self.team)
-        # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
-        start = [checkpoint.steps] if checkpoint and not checkpoint.has("env_0") else []
-        seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *start) for n in self._envs]
-        self.sampler = Sampler(make_groups(config.env, seeds))
-        self._cleanup.callback(self.sampler.close)
-        self.agent = AGENTS[config.agent.name](config, self.sampler.spaces, self.team)
-        self.agent.start(strategy)
-        if checkpoint:
-            self._restore(checkpoint)
+        placed = place(config, strategy, self.group, checkpoint, self._cleanup)
+        self.driver, self.agent, self.why_on_host = placed.driver, placed.driver.agent, placed.why_on_host
+        self._placement, self._metrics, self._stop_flag = placed.placement, Metrics(self.group), Flag(self.world)
+        self._restore(checkpoint)
         # Asynchronous workers never stand still together, so rank 0 saves the central state alone.
         self._saves = not (self._asynchronous and self.world.rank)
-        self._recorder = Recorder(self.folder, config, self.team, self._snapshot, checkpoint)
+        self._recorder = Recorder(self.folder, config, self.group, self._snapshot, checkpoint)
         self.agent.optimizer.tally(0 if self.world.rank else self.steps)
         if self._standalone:
             self.steps = self.agent.optimizer.tally(0)
@@ -122,32 +116,17 @@ class Run:
                 raise ConfigError(f"{self.folder.path} holds a run ahead of the server's. Choose another --out.")
         self._on_rank_0(self.folder.begin, config, self.steps)
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        agent, team, self.steps = self.agent, self.team, checkpoint.steps
-        self._clock = Clock(checkpoint.manifest["time"])
-        agent.load_state_dict(checkpoint.read("team"))
-        if not checkpoint.has("env_0"):
-            return agent.load_random_state({}, self.steps)
-        ranks = checkpoint.manifest["ranks"]
-        own = [checkpoint.read(f"rank_{rank}") for rank in range(team.number, ranks, team.size)]
-        agent.load_random_state(own[0]["random"] if ranks == team.size else {}, self.steps)
-        for state in own:
-            self._metrics.add_sums(state["metrics"])
-        games = []
-        for env, index in enumerate(self._envs):
-            state = checkpoint.read(f"env_{index}")
-            agent.load_env_state(env, inside("agent", state))
-            games.append(inside("game", state))
-        for env in (lost := self.sampler.restore(games)):
-            agent.cut_short(env)
-        indices = [n for part in team.gather([self._envs[env] for env in lost], "the resumption") for n in part]
-        if indices and self.world.rank == 0:
+    def _restore(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint:
+            self.steps, self._clock = checkpoint.steps, Clock(checkpoint.manifest["time"])
+        own = saving.restore(self.driver, self._metrics, checkpoint)
+        lost = [env for part in self.group.gather(own, "the resumption") for env in part]
+        if lost and self.world.rank == 0:
             logger.warning(
                 "Environments %s did not come back the same from their seeds and actions, and begin new episodes. "
                 "The run goes on, but will differ from an uninterrupted one.",
-                indices,
+                lost,
             )
-        return None
 
     def train(self, on_row: Callable[[Record], None] = lambda row: None) -> Record:
         """Train, evaluate, and return the summary. On rank 0, ``on_row`` gets each row of the log."""
@@ -158,15 +137,16 @@ class Run:
                 return self._train(on_row)
 
     def _unfinished(self, status: str) -> Record:
-        return summarize(status, self.steps, self.world.size, self._clock.seconds)
+        return summarize(status, self.steps, self.world.size, self._clock.seconds, on_device=self._placement.on_device)
 
     def _train(self, on_row: Callable[[Record], None]) -> Record:
         optimizer = self.agent.optimizer
         with stop_requests() as stop, optimizer:
             self._loop(stop, on_row)
+            self.agent.commit(self.driver.state)
             if self._asynchronous:
                 optimizer.close()
-                self.steps = optimizer.tally(0) % _STOP  # With the other workers' last rounds.
+                self.steps = optimizer.tally(0)  # With the other workers' last rounds.
             if self._saves:
                 self._recorder.save(self.steps)
             optimizer.close()
@@ -177,56 +157,62 @@ class Run:
         return summary
 
     def _loop(self, stop: list[int], on_row: Callable[[Record], None]) -> None:
-        config, agent, metrics, optimizer = self.config, self.agent, self._metrics, self.agent.optimizer
-        stopping = self.steps >= config.total_steps
+        driver, total = self.driver, self.config.total_steps
+        stopping, pace = self.steps >= total, 1
         self._clock.start()
         while not stopping:
-            before, figures = self.steps, agent.run_round(self.sampler, self.steps)
-            metrics.add(figures)
-            metrics.add_episodes(self.sampler.take_episodes())
-            if config.optimizer.statistics and "loss" in figures:
-                metrics.add(norms_by_name(optimizer.statistics()))
-            asked = bool(stop)
-            leaving = asked and self._standalone  # The others go on without it.
-            tally = optimizer.tally(agent.round_length * agent.n_envs + _STOP * (asked and not leaving))
-            self.steps, stopping = tally % _STOP, leaving or tally >= config.total_steps
-
-            if self.steps >= config.total_steps or periods_passed(before, self.steps, config.log.every_steps):
-                row = self._counts() | metrics.take_row()
-                if self.world.rank == 0:
-                    self._recorder.log(row, on_row)
+            before, began = self.steps, self._clock.seconds
+            ahead = min(total - before, self._recorder.steps_to_save(before))
+            chunk = driver.run(before, min(pace, -(-ahead // driver.steps_per_round)))
+            steps, asked, pace = self._agree(len(chunk.updates), asked=bool(stop))
+            self.steps = int(steps[-1])
+            stopping = asked or self.steps >= total
+            self._log(chunk, before, steps, began, on_row)
             if self._saves and not stopping:
                 self._recorder.save_if_due(before, self.steps)
         self._clock.stop()
 
-    def _counts(self) -> Record:
-        optimizer = self.agent.optimizer
-        counts = {
-            "steps": self.steps,
-            "seconds": round(self._clock.seconds, 3),
-            "updates": optimizer.steps,
-            "skipped_updates": optimizer.skipped_steps,
-        }
-        return counts | staleness_figures(optimizer.staleness) if self._asynchronous else counts
+    def _agree(self, rounds: int, *, asked: bool) -> tuple[np.ndarray, bool, int]:
+        """After a chunk: the run's steps after each round, whether to stop, and the most rounds for the next."""
+        driver = self.driver
+        if not self._asynchronous:
+            asks, paces = zip(*self.group.gather([asked, driver.pace()], "the end of a chunk"), strict=True)
+            return self.steps + driver.steps_per_round * np.arange(1, rounds + 1), any(asks), min(paces)
+        if asked:  # A standalone worker is a job by itself, and the others go on without it.
+            self._stop_flag.set()
+        return np.array([self.agent.optimizer.tally(driver.steps_per_round)]), self._stop_flag.is_set(), 1
+
+    def _log(
+        self, chunk: Chunk, before: int, steps: np.ndarray, began: float, on_row: Callable[[Record], None]
+    ) -> None:
+        """A row for each round that ends a period. Within a chunk, every round is taken to be as long."""
+        counts, took, logged = [before, *steps.tolist()], self._clock.seconds - began, 0
+        for done, (earlier, now) in enumerate(itertools.pairwise(counts), 1):
+            if now < self.config.total_steps and not periods_passed(earlier, now, self.config.log.every_steps):
+                continue
+            self._metrics.add(chunk.figures, slice(logged, logged := done))
+            row = {"steps": now, "seconds": round(began + took * done / len(steps), 3)}
+            row |= {"updates": int(chunk.updates[done - 1]), "skipped_updates": int(chunk.skipped[done - 1])}
+            if self._asynchronous:
+                row |= staleness_figures(self.agent.optimizer.staleness)
+            row |= self._metrics.take_row()
+            if self.world.rank == 0:
+                self._recorder.log(row, on_row)
+        self._metrics.add(chunk.figures, slice(logged, None))
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self.world.size, self._clock.mean_over(self.team), self._parts(self.agent.state_dict()))
-
-    def _parts(self, common: State) -> Iterator[tuple[str, State]]:
-        if self.world.rank == 0:
-            yield "team", common
-        if not self._asynchronous:
-            yield f"rank_{self.world.rank}", {"random": self.agent.random_state(), "metrics": self._metrics.sums}
-            for env, index in enumerate(self._envs):
-                game, learned = self.sampler.env_state(env), self.agent.env_state(env)
-                yield f"env_{index}", nested("game", game) | nested("agent", learned)
+        common = self.agent.common_state(self.driver.state)
+        own = () if self._asynchronous else saving.own_parts(self.driver, self._metrics)
+        parts = itertools.chain([] if self.world.rank else [("team", common)], own)
+        return Snapshot(self.world.size, self._clock.mean_over(self.group), self._placement, parts)
 
     def _conclude(self, stop: list[int]) -> Record:
         digest = params_sha256(param.get_value() for param in self.agent.network.get_params())
         self.world.require_same(digest, name="the final parameters")
-        everyone, scores = Team(self.world, self.world.rank), None
+        everyone, scores = Group(self.world, self.world.rank), None
         if self.steps >= self.config.total_steps:
             scores = greedy_scores(self.agent, self.config, everyone, lambda: bool(stop))
         time = self._clock.mean_over(everyone)
-        summary = summarize("done" if scores else "interrupted", self.steps, everyone.size, sum(time.values()), digest)
+        status, on_device = "done" if scores else "interrupted", self._placement.on_device
+        summary = summarize(status, self.steps, everyone.size, sum(time.values()), digest, on_device=on_device)
         return summary | {"time": time} | (scores or {})

@@ -4,8 +4,8 @@ JAX wraps each numpy argument anew for each call, which is a large part of a sma
 lasting buffers, which XLA reads in place. On a GPU each transfer has a long wait, so the outputs start back together.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from accel_opt.graph.residency import wide_types
 _ALIGNMENT = 64
 # Beside the bytes of a larger array the cost of a call is no matter, and a lasting copy would be.
 _MOST_BYTES = 2 << 20
+_Tree = TypeVar("_Tree")
 
 
 def _over(buffer: np.ndarray) -> Any:
@@ -37,29 +38,47 @@ def _lasting(like: np.ndarray) -> tuple[np.ndarray, Any]:
     return buffer, _over(buffer)
 
 
+class Stage:
+    """Passes arrays through lasting buffers. The call that takes them must be over before the next comes by."""
+
+    def __init__(self) -> None:
+        self._on_cpu = cpu.in_use()
+        self._buffers: dict[tuple[Any, ...], list[tuple[int, np.ndarray, Any]]] = {}
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        """Arguments keep their dtypes from call to call."""
+        shapes = tuple([value.shape if type(value) is np.ndarray else None for value in arguments])
+        if (buffers := self._buffers.get(shapes)) is None:
+            buffers = self._buffers[shapes] = [
+                (position, *_lasting(value))
+                for position, value in enumerate(arguments)
+                if self._on_cpu and type(value) is np.ndarray and 0 < value.nbytes <= _MOST_BYTES
+            ]
+        staged = list(arguments)
+        for position, buffer, argument in buffers:
+            buffer[...], staged[position] = arguments[position], argument
+        return staged
+
+    def tree(self, arguments: _Tree) -> _Tree:
+        leaves, structure = jax.tree.flatten(arguments)
+        return jax.tree.unflatten(structure, self(leaves))
+
+
 class StagedProgram(Program):
     """A program whose arguments keep their dtypes from call to call, and whose outputs are a list, not empty."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._on_cpu = cpu.in_use()
-        self._stages: dict[tuple[Any, ...], list[tuple[int, np.ndarray, Any]]] = {}
+        self._idle: dict[None, Stage] = {}
 
     def fetch(self, *arguments: Any, read: Callable[[Any], np.ndarray] = np.array) -> list[np.ndarray]:
         """Call it, and wait for its outputs. With ``read=np.asarray`` they are read-only, and not copied."""
-        shapes = tuple([value.shape if type(value) is np.ndarray else None for value in arguments])
         # It is taken out, so that a call from another thread makes its own. After an error it may still be read.
-        stage = self._stages.pop(shapes, None) or [
-            (position, *_lasting(value))
-            for position, value in enumerate(arguments)
-            if self._on_cpu and type(value) is np.ndarray and 0 < value.nbytes <= _MOST_BYTES
-        ]
-        staged = list(arguments)
-        for position, buffer, argument in stage:
-            buffer[...], staged[position] = arguments[position], argument
-        results = self(*staged)
+        stage = self._idle.pop(None, None) or Stage()
+        results = self(*stage(arguments))
         for result in () if self._on_cpu else results:
             result.copy_to_host_async()
         outputs = list(map(read, results))
-        self._stages[shapes] = stage
+        self._idle[None] = stage
         return outputs

@@ -20,6 +20,10 @@ class AgentLearner(Learner):
 
     def __init__(self, engine: Engine, results: Results) -> None:
         super().__init__(engine, results)
+        #: This one's number among the ranks that step together.
+        self.rank = engine.parts.world.rank if engine.stages.ranks.size > 1 else 0
+        #: For a function that holds no collective, and so need not come from ``jit``.
+        self.compiler_options = self._compiler_options
         self._steps = self.jit(self._trace_steps, donate_argnums=0)
 
     def steps(
@@ -49,11 +53,12 @@ class AgentLearner(Learner):
         values, fault = self._stages.ranks.gather(values, state.fault)
         return state._replace(fault=fault), values
 
-    def check(self, state: LearnerState) -> None:
-        """On the host, between rounds: raise the state's fault, and compare the replicas if that is due."""
-        if fault := int(state.fault):
+    def check(self, state: LearnerState, fault: int, steps: int, skipped: int) -> None:
+        """Between rounds, given the state's numbers: raise its fault, and compare the replicas if that is due."""
+        self._engine.parts.progress.note_skipped(skipped, steps)
+        if fault:
             self._engine.raise_fault(fault)
-        self._engine.check_replicas(lambda: state.params, int(state.steps))
+        self._engine.check_replicas(lambda: state.params, steps)
 
 
 class AsyncLearner(AgentLearner):
@@ -72,7 +77,7 @@ class AsyncLearner(AgentLearner):
         engine, progress, weights = self._engine, self._engine.parts.progress, np.asarray(weights)
         for key, container in self._variables.containers.items():
             if container in self._objective.computation.reads and container not in self._objective.computation.streams:
-                container.put(state.shared[key])
+                container.value = np.array(state.shared[key])
         progress.fix(float(np.asarray(rate)))
         if picks is None:
             results = [result[None] for result in engine.step(arrays, weights.item())]

@@ -21,7 +21,7 @@ from accel_opt.graph.residency import Container
 from accel_opt.optim.objective import rows_of
 from accel_opt.optim.rate import traced_rate
 from accel_opt.optim.stages import Arrays
-from accel_opt.optim.state import Fault, Gradient, LearnerState
+from accel_opt.optim.state import Fault, Gradient, LearnerState, Unsent
 from accel_opt.optim.strategies.engine import Engine
 
 _Result = TypeVar("_Result")
@@ -43,7 +43,7 @@ class Learner:
         self._stages = stages = copy.copy(engine.stages)
         self._variables = stages.variables = stages.variables.copy()  # Functions add theirs to this learner alone.
         self._rate = traced_rate(engine.parts.progress.factors, self._variables)
-        self._convolves = any(computation.convolves for computation in stages.computations)
+        self._compiler_options = cpu.compiler_options(convolves=any(c.convolves for c in stages.computations))
         self._step, self._gradient = self.jit(self._trace_step), self.jit(self._trace_gradient)
         self._all_reduce, self._update = self.jit(stages.all_reduce), self.jit(self._trace_update)
         self._copy_params = self.jit(stages.copy_params)
@@ -66,7 +66,7 @@ class Learner:
         norms = np.zeros(update.n_norms, engine.dtype) if update.statistics else None
         params, rule, unsent = jax.tree.map(np.asarray, engine.held())
         rule = {slot: value if value.ndim else _narrowed(value) for slot, value in rule.items()}
-        state = LearnerState(params, rule, {}, Count.of(progress.steps), *counts, np.int32(0), unsent, norms)  # type: ignore[call-arg, arg-type]
+        state = LearnerState(params, rule, {}, Count.of(progress.steps), *counts, np.int32(0), Unsent(*unsent), norms)  # type: ignore[call-arg, arg-type]
         return jax.tree.map(jnp.array, state)._replace(shared=self._variables.read())
 
     def step(
@@ -161,7 +161,7 @@ class Learner:
         ranks = self._stages.ranks
 
         def jit(function: Callable[..., _Result], **options: Any) -> Callable[..., Any]:
-            inner = ranks.jit(function, compiler_options=cpu.compiler_options(convolves=self._convolves), **options)
+            inner = ranks.jit(function, compiler_options=self._compiler_options, **options)
 
             @functools.wraps(function)
             def watched(*arguments: Any) -> Any:

@@ -50,8 +50,8 @@ def load_parameters(path: str | os.PathLike[str], target: Any, *, allow_missing:
         raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
     missing = [name for name in variables if name not in tensors]
     if not tensors or (missing and not allow_missing):
-        mend = "Pass allow_missing=True to load the others." if tensors else "Pass a dict to load under other names."
-        raise ValueError(f"{path} lacks {_some(missing)}. It holds {_some(stored)}. {mend}")
+        fix = "Pass allow_missing=True to load the others." if tensors else "Pass a dict to load under other names."
+        raise ValueError(f"{path} lacks {_some(missing)}. It holds {_some(stored)}. {fix}")
     fitted = {name: _fitted(tensor, variables[name], f"{name} in {path}") for name, tensor in tensors.items()}
     for name, value in fitted.items():
         variables[name].set_value(value)

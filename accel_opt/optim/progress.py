@@ -60,6 +60,10 @@ class Progress:
 
     def advance(self, steps: int, skipped: int, in_a_row: int) -> None:
         """Add so many updates, and so many gradients that were not finite."""
-        if skipped > 0 and not self.skipped:
-            logger.warning("Skipped a step near %d: its gradient is not finite. See skipped_steps.", self.steps)
-        self.steps, self.skipped, self.skipped_in_a_row = self.steps + steps, self.skipped + skipped, in_a_row
+        self.note_skipped(self.skipped + skipped, self.steps)
+        self.steps, self.skipped_in_a_row = self.steps + steps, in_a_row
+
+    def note_skipped(self, total: int, steps: int) -> None:
+        if total and not self.skipped:
+            logger.warning("Skipped a step near %d: its gradient is not finite. See skipped_steps.", steps)
+        self.skipped = total

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Callable
 
 from accel_opt.rl.envs import make_groups
+from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Policy, Sampler
+from accel_opt.rl.seeds import Stream, derive_seed
 from accel_opt.rl.settings import EnvSettings
-from accel_opt.rl.team import Stream, Team, derive_seed
 
 _SIDE_BY_SIDE = 32
 
@@ -17,16 +18,16 @@ def evaluate(
     seed: int,
     episodes: int,
     max_steps: int,
-    team: Team,
+    group: Group,
     stopped: Callable[[], bool] = bool,
 ) -> list[float]:
-    """The team's scores. Each environment plays one game, so short games count no more than long ones."""
-    mine, scores = team.share(episodes), []
+    """The group's scores. Each environment plays one game, so short games count no more than long ones."""
+    mine, scores = group.share(episodes), []
     for start in range(0, len(mine), _SIDE_BY_SIDE):
         seeds = [derive_seed(seed, Stream.EVALUATION_ENV, index) for index in mine[start : start + _SIDE_BY_SIDE]]
         with contextlib.closing(Sampler(make_groups(env, seeds, training=False))) as sampler:
             scores += _play(sampler, make_policy(len(seeds)), max_steps, stopped)
-    return [score for part in team.gather(scores, "the evaluation") for score in part]
+    return [score for part in group.gather(scores, "the evaluation") for score in part]
 
 
 def _play(sampler: Sampler, policy: Policy, max_steps: int, stopped: Callable[[], bool]) -> list[float]:

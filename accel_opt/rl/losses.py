@@ -4,6 +4,8 @@ Names ending in ``_tm1`` are from before the transition and those in ``_t`` from
 γᵏ for a k-step reward, or 0 where the episode terminated.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph import T
@@ -70,20 +72,21 @@ def clipped_surrogate(log_prob: Variable, old_log_prob: Variable, advantage: Var
 
 
 def advantages(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
+    rewards: jax.Array,
+    values: jax.Array,
+    next_values: jax.Array,
+    terminated: jax.Array,
+    ended: jax.Array,
     gamma: float,
     lam: float,
-) -> np.ndarray:
-    """Generalized advantage estimates, in numpy, from arrays of (time, environment).
+) -> jax.Array:
+    """Generalized advantage estimates, in JAX, from arrays of (time, environment).
 
     ``next_values`` are those of the observations that the steps truly reached, also at a time limit.
     """
-    result = rewards + gamma * np.where(terminated, 0, next_values) - values
-    carried = gamma * lam * ~ended
-    for t in reversed(range(len(result) - 1)):
-        result[t] += carried[t] * result[t + 1]
-    return result
+
+    def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return (estimate := step[0] + step[1] * later), estimate
+
+    errors = rewards + gamma * jnp.where(terminated, 0, next_values) - values
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, jnp.where(ended, 0, gamma * lam)), reverse=True)[1]

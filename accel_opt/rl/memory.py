@@ -25,9 +25,9 @@ def available_bytes() -> float:
     return min(limits)
 
 
-def require_memory(needed: int, what: str, mend: str) -> None:
+def require_memory(needed: int, what: str, fix: str) -> None:
     available, share = available_bytes(), float(os.environ.get(SHARE, math.inf))
     if needed > min(available, share):
         sharing = f"where the sweep gives a trial {share / 1e9:.1f} GB. Raise cores_per_rank to run fewer at once"
         has = f"which has {available / 1e9:.1f} GB" if needed > available else sharing
-        raise MemoryError(f"{what} needs {needed / 1e9:.1f} GB on this node, {has}. {mend}")
+        raise MemoryError(f"{what} needs {needed / 1e9:.1f} GB on this node, {has}. {fix}")

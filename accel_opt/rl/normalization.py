@@ -1,77 +1,109 @@
-"""Running means and variances, pooled over ranks."""
+"""Running means and variances, pooled over ranks. What takes JAX arrays is for tracing."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from accel_opt._count import Count
 from accel_opt.graph import T, lib
 from accel_opt.graph.library import Variable
+from accel_opt.optim.agent_learner import AgentLearner
+from accel_opt.optim.state import LearnerState
 from accel_opt.rl.state import State
-from accel_opt.rl.team import Team
 
-_CLIP = 10.0
+CLIP = 10.0
 _EPSILON = 1e-8
 
 
-class Moments:
-    """The count, mean and variance of all rows seen. Only new rows are exchanged, so none counts twice."""
+class Sample(NamedTuple):
+    """The number of some rows, with their mean and variance."""
 
-    def __init__(self, shape: tuple[int, ...], team: Team) -> None:
-        self.count, self.mean, self.variance = 0, np.zeros(shape), np.ones(shape)
-        self._team = team
-
-    def update(self, rows: np.ndarray) -> None:
-        """Every member of the team calls this together, with or without rows."""
-        mine = [len(rows), rows.mean(0, np.float64), rows.var(0, np.float64)] if len(rows) else None
-        for count, mean, variance in filter(None, self._team.gather(mine, "the running statistics")):
-            self.count += count
-            share, shift = count / self.count, np.asarray(mean) - self.mean
-            self.mean = self.mean + share * shift
-            self.variance = (1 - share) * (self.variance + share * shift**2) + share * np.asarray(variance)
+    rows: int
+    mean: jax.Array
+    variance: jax.Array
 
     @property
-    def deviation(self) -> np.ndarray:
-        return np.sqrt(self.variance + _EPSILON)
+    def deviation(self) -> jax.Array:
+        return jnp.sqrt(self.variance + _EPSILON)
 
-    def state_dict(self) -> State:
-        return {"count": np.array(self.count), "mean": np.array(self.mean), "variance": np.array(self.variance)}
 
-    def load_state_dict(self, state: State) -> None:
-        self.count, self.mean, self.variance = int(state["count"]), state["mean"], state["variance"]
+def pooled(
+    learner: AgentLearner, state: LearnerState, rows: jax.Array, shares: Sequence[int]
+) -> tuple[LearnerState, Sample]:
+    """Of the rows of all ranks, whose numbers are in proportion to ``shares``."""
+    rows = rows.astype(np.float32)
+    mean, variance = rows.mean(axis=0), rows.var(axis=0)
+    if len(shares) == 1:
+        return state, Sample(len(rows), mean, variance)
+    state, everyone = learner.gather(state, jnp.stack([mean, variance]))
+    weights = (np.array(shares, np.float32) / sum(shares)).reshape(-1, *[1] * mean.ndim)
+    mean = (weights * everyone[:, 0]).sum(axis=0)
+    variance = (weights * (everyone[:, 1] + (everyone[:, 0] - mean) ** 2)).sum(axis=0)
+    return state, Sample(len(rows) * sum(shares) // shares[learner.rank], mean, variance)
+
+
+class Moments(NamedTuple):
+    """The count, mean and variance of all rows seen.
+
+    Late in a run a round moves them by less than float32 can show. So each has a rest, which keeps what rounding lost.
+    """
+
+    seen: Count
+    mean: jax.Array
+    mean_rest: jax.Array
+    variance: jax.Array
+    variance_rest: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Moments":
+        zeros = np.zeros(shape, np.float32)
+        return cls.from_state(
+            {"count": 0, "mean": zeros, "mean_rest": zeros, "variance": zeros + 1, "variance_rest": zeros}
+        )
+
+    @classmethod
+    def from_state(cls, state: State) -> "Moments":
+        arrays = cls(Count.of(int(state["count"])), *(state[name] for name in cls._fields[1:]))
+        return jax.tree.map(jnp.array, arrays)
+
+    def to_state(self) -> State:
+        return {"count": np.array(int(self.seen))} | {name: np.array(getattr(self, name)) for name in self._fields[1:]}
+
+    @property
+    def deviation(self) -> jax.Array:
+        return jnp.sqrt(self.variance + _EPSILON)
+
+    def merged(self, sample: Sample) -> "Moments":
+        count = self.seen.plus(sample.rows)
+        share, shift = sample.rows / count.minus(0), sample.mean - self.mean - self.mean_rest
+        # Taking the initial variance away in the same sum would round a small one to nothing.
+        variance = jnp.where(self.seen.minus(0) > 0, self.variance, 0)
+        growth = share * (sample.variance - variance - self.variance_rest + (1 - share) * shift**2)
+        return Moments(
+            count, *_added(self.mean, self.mean_rest + share * shift), *_added(variance, self.variance_rest + growth)
+        )
+
+
+def _added(total: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sum, and exactly what rounding it lost (Knuth's two-sum)."""
+    result = total + term
+    taken = result - total
+    return result, (total - (result - taken)) + (term - taken)
 
 
 class ObservationNormalizer:
     """Standardizes inside the graph, so that stored observations stay raw."""
 
-    def __init__(self, shape: tuple[int, ...], team: Team) -> None:
-        self.moments = Moments(shape, team)
-        self._statistics = lib.shared(self._stacked(), "observation statistics")
-
-    def _stacked(self) -> np.ndarray:
-        return np.array([self.moments.mean, self.moments.deviation], np.float32)
-
-    def update(self, observations: np.ndarray) -> None:
-        self.moments.update(observations.reshape(-1, *self.moments.mean.shape))
-        self._statistics.set_value(self._stacked(), borrow=True)
-
-    def load_state_dict(self, state: State) -> None:
-        self.moments.load_state_dict(state)
-        self._statistics.set_value(self._stacked(), borrow=True)
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.statistics = lib.shared(np.array([np.zeros(shape), np.ones(shape)], np.float32), "observation statistics")
 
     def __call__(self, observations: Variable) -> Variable:
-        return T.clip((observations - self._statistics[0]) / self._statistics[1], -_CLIP, _CLIP)
+        return T.clip((observations - self.statistics[0]) / self.statistics[1], -CLIP, CLIP)
 
-
-class RewardNormalizer:
-    """Scales rewards by the deviation of a running discounted sum of them."""
-
-    def __init__(self, n_envs: int, gamma: float, team: Team) -> None:
-        self.moments = Moments((), team)
-        self._gamma, self.sums = gamma, np.zeros(n_envs)
-
-    def __call__(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """Both arguments are (time, environment)."""
-        sums = np.empty(rewards.shape)
-        for t, reward in enumerate(rewards):
-            sums[t] = self._gamma * self.sums + reward
-            self.sums = np.where(ended[t], 0, sums[t])
-        self.moments.update(sums.ravel())
-        return np.clip(rewards / self.moments.deviation, -_CLIP, _CLIP)
+    def load(self, moments: State) -> None:
+        """For graphs that run outside a learner."""
+        mean, variance = (moments[name].astype(float) + moments[f"{name}_rest"] for name in ("mean", "variance"))
+        self.statistics.set_value(np.array([mean, np.sqrt(variance + _EPSILON)], np.float32))

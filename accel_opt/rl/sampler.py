@@ -33,13 +33,12 @@ class Rollout:
     def ended(self) -> np.ndarray:
         return self.first[1:]
 
-    def reached(self, t: int) -> np.ndarray:
-        """The observations that step ``t`` led to, before any reset."""
-        reached = self.observations[t + 1]
-        if ended := self.finals.get(t):
-            reached = reached.copy()
+    def reached(self) -> np.ndarray:
+        """The observations that the steps led to, before any reset."""
+        reached = self.observations[1:].copy() if self.finals else self.observations[1:]
+        for t, ended in self.finals.items():
             for env, final in ended.items():
-                reached[env] = final
+                reached[t, env] = final
         return reached
 
 

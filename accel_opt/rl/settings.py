@@ -86,6 +86,8 @@ class EnvSettings(Section):
     """A Gymnasium id, `ALE/<Game>-v5` for preprocessed Atari, or your own as `module:Class` or `module:EnvId`."""
     count: Count = 4
     """Environments stepped side by side."""
+    on_device: Annotated[Literal["auto"] | bool, AnyCase] = "auto"
+    """Run them inside compiled rounds: `auto` where that can be done, `true` or else refuse, or `false`."""
     kwargs: dict[str, pydantic.JsonValue] = {}
     """Passed to `gymnasium.make`, or for Atari to ale-py's `AtariVectorEnv`."""
     wrappers: list[WrapperSettings] = []

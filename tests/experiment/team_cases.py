@@ -12,10 +12,10 @@ from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.metrics import Metrics
 from accel_opt.experiment.training import Run
 from accel_opt.rl.envs import make_groups
+from accel_opt.rl.group import Group
 from accel_opt.rl.normalization import Moments
 from accel_opt.rl.sampler import Episode
 from accel_opt.rl.settings import EnvSettings
-from accel_opt.rl.team import Team
 from tests.ranks import message_of
 
 
@@ -24,14 +24,14 @@ def make_run(name, *overrides):
 
 
 def case_normalizer(world):
-    moments = Moments((), Team(world, world.rank))
+    moments = Moments((), Group(world, world.rank))
     moments.update([np.zeros(100), np.full(300, 10.0)][world.rank])
     moments.update(np.zeros(0))
     return [moments.mean, moments.variance, moments.count]
 
 
 def case_episodes(world):
-    metrics = Metrics(Team(world, world.rank))
+    metrics = Metrics(Group(world, world.rank))
     metrics.add_episodes([Episode(0, 10, 1), Episode(0, 20, 1)] * world.rank)
     return [metrics.take_row()["return_mean"] for _ in range(2)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from accel_opt.rl.team import Stream, derive_seed
+from accel_opt.rl.seeds import Stream, derive_seed
 from tests import ranks
 
 pytestmark = pytest.mark.graphless

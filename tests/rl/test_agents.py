@@ -6,9 +6,9 @@ import pytest
 from accel_opt.rl.agents import AGENTS
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.evaluation import evaluate
+from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import AgentSettings
-from accel_opt.rl.team import Team
 
 RAINBOW = {"double": True, "dueling": True, "n_step": 3, "prioritized": True, "categorical": True, "noisy": True}
 
@@ -22,7 +22,7 @@ def make(env, agent, network=None, steps=1000, rate=0.01, strategy="single", **e
         optimizer={"learning_rate": rate, "schedule": "linear"},
     )
     sampler = Sampler(make_groups(settings.env, range(settings.env.count)))
-    agent = AGENTS[agent["name"]](settings, sampler.spaces, Team(None))
+    agent = AGENTS[agent["name"]](settings, sampler.spaces, Group(None))
     agent.start(strategy)
     return agent, sampler
 
@@ -32,7 +32,7 @@ def train(agent, sampler):
     with agent.optimizer:
         for steps in range(0, settings.total_steps, agent.round_length * settings.env.count):
             agent.run_round(sampler, steps)
-    return np.mean(evaluate(agent.greedy_policy, settings.env, 0, 96, 10, Team(None)))
+    return np.mean(evaluate(agent.greedy_policy, settings.env, 0, 96, 10, Group(None)))
 
 
 @pytest.mark.parametrize(("truncate", "expected"), [(True, 5.5), (False, 1)])

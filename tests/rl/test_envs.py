@@ -7,9 +7,10 @@ import pytest
 
 from accel_opt.rl.envs import atari, make_groups
 from accel_opt.rl.evaluation import evaluate
+from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.seeds import Stream, derive_seed
 from accel_opt.rl.settings import EnvSettings
-from accel_opt.rl.team import Stream, Team, derive_seed
 
 pytestmark = pytest.mark.graphless
 
@@ -121,7 +122,7 @@ def test_atari_takes_no_more_threads_than_it_has_cores_and_games(cores, threads,
 
 def test_evaluation_plays_each_episode_once_and_cuts_off_endless_ones():
     def scores(max_steps):
-        return evaluate(lambda n: lambda *_: 0, EnvSettings(id="tests.envs:Counter-v0"), 0, 35, max_steps, Team(None))
+        return evaluate(lambda n: lambda *_: 0, EnvSettings(id="tests.envs:Counter-v0"), 0, 35, max_steps, Group(None))
 
     assert (scores(100), scores(2)) == ([3] * 35, [2] * 35)
 

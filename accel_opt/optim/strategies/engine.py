@@ -30,8 +30,9 @@ from accel_opt.sync.stores import Staleness
 
 logger = logging.getLogger("accel_opt")
 
-#: The vector, the rule's state and what is unsent.
-Held: TypeAlias = tuple[Any, RuleState, Unsent]
+#: The vector, the rule's state, and the fields of ``Unsent``. To make a named tuple of a program's results JAX would
+#: run Python code, in which Ctrl-C could raise and lose them.
+Held: TypeAlias = tuple[Any, RuleState, tuple[Any, ...]]
 #: What the body of a step's program returns.
 Traced: TypeAlias = tuple[Scope, Sequence[Any], list[jax.Array]]
 
@@ -71,7 +72,7 @@ class Engine(abc.ABC):
         self.parts, self.stages = parts, stages
         self.dtype = parts.objective.layout.dtype
         self.rule_state = DeviceState(self._to_hold(parts.update.initial_state()))
-        self.unsent = DeviceState(jax.tree.map(to_device, stages.nothing_unsent()))
+        self.unsent = DeviceState(jax.tree.map(to_device, tuple(stages.nothing_unsent())))
         self.worker, self.staleness, self.tallied = parts.world.rank, Staleness(), 0
 
     def _to_hold(self, state: RuleState) -> RuleState:
@@ -86,18 +87,20 @@ class Engine(abc.ABC):
         (theta, rule, unsent), update, zero = held, self.parts.update, jnp.int32(0)
         shared = {key: scope[container.number] for key, container in self.stages.variables.containers.items()}
         norms = jnp.zeros(update.n_norms, self.dtype) if update.statistics else None
-        return LearnerState(theta, rule, shared, Count(zero, zero), zero, jnp.int32(in_a_row), zero, unsent, norms)
+        return LearnerState(
+            theta, rule, shared, Count(zero, zero), zero, jnp.int32(in_a_row), zero, Unsent(*unsent), norms
+        )
 
     def to_keep(self, state: LearnerState) -> tuple[Scope, Held]:
         """Undoes ``state_in``."""
-        return self.stages.variables.written(state), (state.params, state.rule, state.unsent)
+        return self.stages.variables.written(state), (state.params, state.rule, tuple(state.unsent))
 
     def adopt(self, state: LearnerState) -> None:
         """Take copies of a learner's vector, rule state and counts."""
         self.parts.vector.assign(np.asarray(state.params))
         dtypes = jax.tree.map(lambda array: array.dtype, self.held()[1:])
         rule, unsent = jax.tree.map(
-            lambda x, dtype: to_device(np.asarray(x, dtype)), (state.rule, state.unsent), dtypes
+            lambda x, dtype: to_device(np.asarray(x, dtype)), (state.rule, tuple(state.unsent)), dtypes
         )
         self.rule_state.put(rule)
         self.unsent.put(unsent)

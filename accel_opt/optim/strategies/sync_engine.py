@@ -75,7 +75,7 @@ class SyncEngine(StepEngine):
             own = [self.parts.world.rank]
             restored["accumulated"] = self._own_part(unsent["accumulated"], own)
             restored["weight"], restored["calls"] = self._own_part(unsent["weights"], own), np.int32(unsent["calls"])
-        self.unsent.put(jax.tree.map(to_device, empty._replace(**restored)))
+        self.unsent.put(jax.tree.map(to_device, tuple(empty._replace(**restored))))
 
     def _own_part(self, rows: np.ndarray, ranks: Sequence[int]) -> np.ndarray:
         """Only the sum over ranks matters, so rank 0 takes it all if the rows are from another number of them."""

@@ -9,9 +9,9 @@ from accel_opt.optim.strategies.sync_engine import SyncEngine
 from accel_opt.sync import World
 from accel_opt.sync.allreduce import HOST_TRANSPORTS
 from accel_opt.sync.collectives import Collectives
+from accel_opt.sync.collectives.devices import DeviceCollectives
+from accel_opt.sync.collectives.host import HostCollectives
 from accel_opt.sync.transports import xla
-from accel_opt.sync.transports.devices import DeviceCollectives
-from accel_opt.sync.transports.host import HostCollectives
 
 TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
 
@@ -83,7 +83,7 @@ class Sync(Strategy):
 
         if self.transport == "xla" and world.size > 1 and not (on_gpu or xla.WORKS_ON_CPU):
             raise ValueError("On CPU, transport='xla' needs JAX 0.10 or older: it can hang on newer ones. Use 'host'.")
-        crowded = on_gpu and any(world.gather(bool(world._card and world._card.sharers > 1), name="the cards"))
+        crowded = on_gpu and any(world.gather(bool(world._gpu and world._gpu.sharers > 1), name="the GPUs"))
         if self.transport == "xla" and crowded:
             raise ValueError("NCCL needs a GPU for each rank, and some ranks share one. Use transport='host'.")
 

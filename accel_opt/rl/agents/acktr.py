@@ -1,38 +1,34 @@
 """ACKTR (Wu et al. 2017): A2C whose step is K-FAC's natural gradient, within a trust region."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from accel_opt import nn
+from accel_opt.graph.library import Variable
 from accel_opt.optim.kfac import KfacLayer, KfacOptimizer
-from accel_opt.rl.agents.policy_gradient import A2c
-from accel_opt.rl.settings import KfacSettings
-from accel_opt.rl.team import Stream
+from accel_opt.optim.strategies.engine import Strategy
+from accel_opt.rl.agents.a2c import A2c
+from accel_opt.rl.seeds import Stream
+from accel_opt.rl.settings import AcktrSettings, KfacSettings
 
 _PER_LAYER = {"separate_bias", "spatial_average", "channel_factorization"}
 
 
 class Acktr(A2c):
-    """The factors are in the optimizer's state, and the sampled loss draws from a stream that is checkpointed."""
+    options: AcktrSettings
 
-    def start(self, strategy: Any) -> None:
+    def _make_optimizer(self, strategy: Strategy, inputs: list[Variable], loss: Variable) -> KfacOptimizer:
         options = self.optimizer_options(strategy)
         del options["update_method"], options["update_method_args"]
-        self.optimizer = KfacOptimizer(**options, **self.options.kfac.model_dump(exclude=_PER_LAYER))
-        inputs, loss = self._loss()
-        observations, memory = inputs[0], inputs[-2:] * self.recurrent
+        optimizer = KfacOptimizer(**options, **self.options.kfac.model_dump(exclude=_PER_LAYER))
+        observations, memory = inputs[0], inputs[-2:] if self.recurrent else []
         if self.recurrent:
             observations = observations.reshape((-1, *self.spaces.observation_shape))
         policy, values, _ = self.network(observations, *memory)
-        self.optimizer.initialize(
-            inputs,
-            loss,
-            None,
-            self.network,
-            lr_mult=self._lr_mult,
-            fisher_loss=nn.fisher_loss(policy, values, noise=self.graph_stream(Stream.NOISE)),
-            layers=self._layers(self.options.kfac),
+        fisher_loss = nn.fisher_loss(policy, values, noise=self.graph_stream(Stream.NOISE))
+        optimizer.initialize(
+            inputs, loss, None, self.network, fisher_loss=fisher_loss, layers=self._layers(self.options.kfac)
         )
+        return optimizer
 
     def _layers(self, kfac: KfacSettings) -> list[KfacLayer]:
         # The first dense layer of a tower sees the last convolution's output, flattened with the channels last.

@@ -1,123 +1,230 @@
-"""What every agent has: a network, an optimizer, and a round of acting and learning."""
+"""What every agent is: ``init``, ``act`` and ``learn`` over one named state."""
 
 import abc
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from accel_opt import nn
-from accel_opt.graph import RandomStream, lib
+from accel_opt.graph import RandomStream
+from accel_opt.optim.agent_learner import AgentLearner
 from accel_opt.optim.optimizer import Optimizer
+from accel_opt.optim.state import LearnerState
+from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.vector import Layout
 from accel_opt.rl.envs.interface import Spaces
-from accel_opt.rl.normalization import ObservationNormalizer
-from accel_opt.rl.sampler import Policy, Sampler
+from accel_opt.rl.group import Group
+from accel_opt.rl.normalization import Moments, ObservationNormalizer, pooled
+from accel_opt.rl.sampler import Policy
+from accel_opt.rl.seeds import Stream, derive_seed
 from accel_opt.rl.settings import AgentSettings, decay
 from accel_opt.rl.state import State, inside, nested
-from accel_opt.rl.team import Stream, Team, derive_seed
+
+#: The numbers that a round goes by, such as its learning rate, by name. Python works them out, so that they are exact
+#: however large the count of steps is.
+Plan: TypeAlias = dict[str, Any]
 
 
-class Agent(abc.ABC):
-    """Making one builds its network, which is enough to act. ``start`` makes the optimizer, and is collective.
+class Acted(NamedTuple):
+    """A row for each environment."""
 
-    For a run to resume exactly, all that changes must be in the team's state, in an environment's, or in a random
-    stream from ``rng`` or ``graph_stream``. A resumed run may deal the environments to other ranks.
+    actions: jax.Array
+    #: The recurrent state that the next step gets.
+    memory: jax.Array
+    #: float32 columns that ``learn`` wants of this moment, such as the action's log-probability.
+    notes: jax.Array
+
+
+class Rollout(NamedTuple):
+    """A round's steps. Each array begins with the axes (time, environment)."""
+
+    observations: jax.Array
+    #: Whether the observation begins an episode.
+    first: jax.Array
+    actions: jax.Array
+    notes: jax.Array
+    rewards: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    #: The observations that the steps led to, before any reset.
+    reached: jax.Array
+    #: The recurrent state before each step, and after the last.
+    memory: jax.Array
+
+
+class Figures(NamedTuple):
+    """For the log: the total of each of ``figure_names``, and the number of terms in it."""
+
+    totals: jax.Array
+    terms: jax.Array
+
+
+class AgentState(Protocol):
+    @property
+    def learner(self) -> LearnerState: ...
+    @property
+    def observations(self) -> Moments | None: ...
+    @property
+    def _replace(self) -> Callable[..., Self]: ...
+
+
+S = TypeVar("S", bound=AgentState)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a run's environments and its replay are. It stays so for as long as the run goes on."""
+
+    on_device: bool
+    replay_on_host: bool
+
+
+class Agent(abc.ABC, Generic[S]):
+    """Making one builds its network, which is enough to play. ``start`` makes its learner, and is collective.
+
+    ``noise``, ``act`` and ``learn`` are pure, and a driver compiles them. It may call ``learn`` uncompiled too, unless
+    ``traceable``: so whatever that computes goes into parts from ``learner.jit``.
     """
 
     network: nn.Layer
     optimizer: Optimizer
+    learner: AgentLearner
     #: The steps that each environment takes in a round.
     round_length: int
+    #: The widths of ``Acted``'s memory and notes.
+    memory_size = notes_size = 0
+    #: The group's steps before the first update.
+    warm_up = 0
+    #: The entries of the plan that go into the log.
+    logged: tuple[str, ...] = ()
 
-    def __init__(self, settings: AgentSettings, spaces: Spaces, team: Team) -> None:
-        self.settings, self.spaces, self.team = settings, spaces, team
-        self.n_envs = len(team.share(settings.env.count))
-        normalize = settings.env.normalize_observations
-        self.normalizer = ObservationNormalizer(spaces.observation_shape, team) if normalize else None
+    def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
+        self.settings, self.spaces, self.group = settings, spaces, group
+        self.n_envs, self.shares = len(group.share(settings.env.count)), group.shares(settings.env.count)
+        self.normalizer = (
+            ObservationNormalizer(spaces.observation_shape) if settings.env.normalize_observations else None
+        )
         self.network_rng = np.random.default_rng(derive_seed(settings.seed, Stream.NETWORK))
-        self._lr_mult, self._multiplier = lib.shared(1.0, "lr_mult"), 1.0
-        self._lr_schedule = decay(settings.optimizer.schedule, settings.total_steps)
-        self._rngs: dict[Stream, np.random.Generator] = {}
-        self._graph_streams: dict[Stream, Any] = {}
+        self._schedule = decay(settings.optimizer.schedule, settings.total_steps)
 
-    def rng(self, stream: Stream) -> np.random.Generator:
-        """A random stream of this rank's own."""
-        return self._rngs.setdefault(stream, np.random.default_rng(self._seed(stream)))
+    @abc.abstractmethod
+    def start(self, strategy: Strategy, placement: Placement) -> None: ...
+
+    @property
+    def traceable(self) -> bool:
+        return self.learner.traceable
+
+    @abc.abstractmethod
+    def init(self) -> S: ...
+
+    def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
+        """For rounds that start at so many steps of the run, and of this group. Under sync the two are the same."""
+        return {"rate": self.settings.optimizer.learning_rate * self._schedule(steps)}  # type: ignore[arg-type]
+
+    @abc.abstractmethod
+    def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
+        """What one environment's actions in a round take by chance, a row for each step. One draw is the cheapest."""
+
+    @abc.abstractmethod
+    def act(
+        self, learner: LearnerState, observations: jax.Array, first: jax.Array, memory: jax.Array, noise: jax.Array
+    ) -> Acted: ...
+
+    @abc.abstractmethod
+    def learn(self, state: S, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[S, Figures]:
+        """``state`` is used up."""
+
+    @abc.abstractmethod
+    def greedy_policy(self, n_envs: int) -> Policy:
+        """It acts by the shared variables, and so needs no ``start``."""
 
     def graph_stream(self, stream: Stream) -> Any:
-        """The same, for draws inside graphs. Those graphs must all be built by the end of ``start``."""
-        return self._graph_streams.setdefault(stream, RandomStream(self._seed(stream)))
+        """For draws inside graphs. In a learner they follow from the key that it is reseeded with."""
+        return RandomStream(derive_seed(self.settings.seed, stream, self.group.number))
 
-    def _seed(self, stream: Stream, *path: int) -> int:
-        return derive_seed(self.settings.seed, stream, self.team.number, *path)
-
-    def optimizer_options(self, strategy: Any) -> dict[str, Any]:
+    def optimizer_options(self, strategy: Strategy) -> dict[str, Any]:
         options = self.settings.optimizer.model_dump(exclude={"schedule"})
-        return options | {
-            "update_method": self.settings.optimizer.rule(),
-            "strategy": strategy,
-            "shared_variables": "device",
-        }
+        rule = self.settings.optimizer.rule()
+        return options | {"update_method": rule, "strategy": strategy, "shared_variables": "device"}
+
+    @property
+    def figure_names(self) -> list[str]:
+        names = [param.name for param in self.network.get_params()]
+        norms = ["step_norm", *(f"{kind}/{name}" for kind in ("grad_norm", "step_norm") for name in names)]
+        return ["loss", "grad_norm", *(norms if self.settings.optimizer.statistics else [])]
+
+    def step_figures(self, losses: jax.Array, norms: jax.Array, weights: jax.Array) -> jax.Array:
+        """The values of those names: the means over the steps that had any weight."""
+        columns = [losses[:, None], norms[:, :1]]
+        if self.settings.optimizer.statistics:
+            columns += [jnp.linalg.norm(norms[:, 1 + norms.shape[1] // 2 :], axis=1, keepdims=True), norms[:, 1:]]
+        counted = (weights > 0)[:, None]
+        return jnp.where(counted, jnp.concatenate(columns, axis=1), 0).sum(axis=0) / counted.sum()
+
+    def first_moments(self) -> Moments | None:
+        return Moments.empty(self.spaces.observation_shape) if self.normalizer else None
+
+    def observed(self, state: S, observations: jax.Array) -> S:
+        """The state with a rollout's observations in its normalizer."""
+        if state.observations is None:
+            return state
+        rows = observations.reshape(-1, *self.spaces.observation_shape)
+        learner, sample = pooled(self.learner, state.learner, rows, self.shares)
+        return self._normalizing(state._replace(learner=learner), state.observations.merged(sample))
+
+    def _normalizing(self, state: S, moments: Moments) -> S:
+        assert self.normalizer
+        statistics = {self.normalizer.statistics: jnp.stack([moments.mean, moments.deviation])}
+        return state._replace(learner=self.learner.set_values(state.learner, statistics), observations=moments)
+
+    def commit(self, state: S) -> None:
+        """Bring the shared variables and the optimizer up to date."""
+        self.learner.commit(state.learner)
+        if self.normalizer and state.observations:
+            self.normalizer.load(state.observations.to_state())
+
+    def common_state(self, state: S) -> State:
+        """What the whole group has in common. Every member makes this call."""
+        self.commit(state)
+        moments = state.observations.to_state() if state.observations else {}
+        return nested("optimizer", self.optimizer.state_dict()) | nested("observations", moments)
 
     @abc.abstractmethod
-    def start(self, strategy: Any) -> None: ...
+    def env_states(self, state: S) -> Iterator[State]:
+        """What belongs to each of this rank's environments. A resumed run may deal them to other ranks."""
 
-    def run_round(self, sampler: Sampler, steps: int) -> dict[str, float]:
-        """Act and learn, ``steps`` global steps into the run. Returns figures to log."""
-        if (multiplier := self._lr_schedule(steps)) != self._multiplier:
-            self._multiplier = multiplier
-            self._lr_mult.set_value(multiplier)
-        return self._round(sampler, steps)
-
-    @abc.abstractmethod
-    def _round(self, sampler: Sampler, steps: int) -> dict[str, float]: ...
-
-    @abc.abstractmethod
-    def greedy_policy(self, n_envs: int) -> Policy: ...
-
-    def state_dict(self) -> State:
-        """What the whole team has in common. Every member makes this call."""
-        state = nested("optimizer", self.optimizer.state_dict())
-        return state | nested("observations", self.normalizer.moments.state_dict() if self.normalizer else {})
-
-    def load_state_dict(self, state: State) -> None:
-        self.optimizer.load_state_dict(inside("optimizer", state))
-        self._load_normalizer(state)
-
-    def load_policy(self, state: State) -> None:
-        """Take only what acting needs from a state dict. This works without ``start``."""
-        params = self.network.get_params()
-        for key, param in zip(Layout(params).keys, params, strict=True):
-            param.set_value(state[f"optimizer/params/{key}"])
-        self._load_normalizer(state)
-
-    def _load_normalizer(self, state: State) -> None:
-        if self.normalizer and (moments := inside("observations", state)):  # A standalone server has none.
-            self.normalizer.load_state_dict(moments)
+    def restored(self, common: State, envs: Iterator[State] | None) -> S:
+        """The state that was saved. Without ``envs``, the environments' part of it is new."""
+        self.optimizer.load_state_dict(inside("optimizer", common))
+        state = self.init()
+        if self.normalizer and (moments := inside("observations", common)):  # A standalone server has none.
+            return self._normalizing(state, Moments.from_state(moments))
+        return state
 
     @abc.abstractmethod
-    def env_state(self, env: int) -> State:
-        """What belongs to one of this rank's environments."""
-
-    @abc.abstractmethod
-    def load_env_state(self, env: int, state: State) -> None: ...
-
-    @abc.abstractmethod
-    def cut_short(self, env: int) -> None:
+    def cut_short(self, state: S, env: int) -> S:
         """The environment's episode is lost, and it begins another."""
 
-    def _generators(self) -> dict[str, np.random.Generator]:
-        generators = {stream.name.lower(): rng for stream, rng in self._rngs.items()}
-        for stream, source in self._graph_streams.items():
-            for number, (variable, _) in enumerate(source.state_updates):
-                generators[f"{stream.name.lower()}.{number}"] = variable.get_value(borrow=True)
-        return generators
+    def load_policy(self, common: State) -> None:
+        """Take only what playing needs. This works without ``start``."""
+        params = self.network.get_params()
+        for key, param in zip(Layout(params).keys, params, strict=True):
+            param.set_value(common[f"optimizer/params/{key}"])
+        if self.normalizer and (moments := inside("observations", common)):
+            self.normalizer.load(moments)
 
-    def random_state(self) -> State:
-        return {name: generator.bit_generator.state for name, generator in self._generators().items()}
 
-    def load_random_state(self, state: State, steps: int) -> None:
-        """Streams that ``state`` lacks are seeded anew, so that they do not repeat the start of the run."""
-        for number, (name, generator) in enumerate(self._generators().items()):
-            fresh = type(generator.bit_generator)(self._seed(Stream.RESUMED, steps, number))
-            generator.bit_generator.state = state.get(name, fresh.state)
+_Carry = TypeVar("_Carry")
+
+
+def repeat(count: jax.Array, body: Callable[[Any, _Carry], _Carry], carry: _Carry) -> _Carry:
+    """``body(index, carry)`` so many times, within a trace or not. None at all costs nothing, under ``vmap`` too."""
+    if isinstance(count, jax.core.Tracer):
+        return jax.lax.fori_loop(0, count, body, carry)
+    for index in range(int(count)):
+        carry = body(index, carry)
+    return carry

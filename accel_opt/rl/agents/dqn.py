@@ -1,35 +1,50 @@
 """DQN and its family. Double, dueling, n-step, prioritized, categorical and noisy are options that combine freely."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from accel_opt import schedules
-from accel_opt.graph import T, compile_function
+from accel_opt.graph import T, compile_function, cpu
+from accel_opt.graph.compiled import compiled
 from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import DqnOptimizer
+from accel_opt.optim.state import LearnerState
+from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import losses
-from accel_opt.rl.agents.agent import Agent
+from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout, repeat
 from accel_opt.rl.envs.interface import Spaces
-from accel_opt.rl.memory import require_memory
+from accel_opt.rl.group import Group
 from accel_opt.rl.networks import QNetwork, input_variable
+from accel_opt.rl.normalization import Moments
 from accel_opt.rl.periods import periods_passed
-from accel_opt.rl.replay import PrioritizedReplay, Replay
-from accel_opt.rl.sampler import Policy, Sampler
+from accel_opt.rl.replay.choosing import make_store
+from accel_opt.rl.replay.store import Store, Transitions
+from accel_opt.rl.sampler import Policy
+from accel_opt.rl.seeds import Stream
 from accel_opt.rl.settings import AgentSettings, DqnSettings
 from accel_opt.rl.state import State, inside, nested
-from accel_opt.rl.team import Stream, Team
-from accel_opt.sync import timing, world
 
 
-class Dqn(Agent):
+class DqnState(NamedTuple):
+    #: The target network is among its shared variables.
+    learner: LearnerState
+    observations: Moments | None
+    replay: Any
+
+
+class Dqn(Agent[DqnState]):
     network: QNetwork
     optimizer: DqnOptimizer
+    replay: Store[Any]
+    logged = ("epsilon",)
 
-    def __init__(self, settings: AgentSettings, spaces: Spaces, team: Team) -> None:
-        super().__init__(settings, spaces, team)
+    def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
+        super().__init__(settings, spaces, group)
         assert isinstance(settings.agent, DqnSettings)
         self.options = options = settings.agent
         if not spaces.discrete:
@@ -37,6 +52,7 @@ class Dqn(Agent):
                 f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use ppo or a2c."
             )
         self.round_length = max(1, options.train_every // settings.env.count)
+        self.warm_up = max(options.learning_starts, options.n_step * settings.env.count)
         self.network, self.target = (
             QNetwork(spaces, settings.network, self.normalizer, options, self.network_rng) for _ in range(2)
         )
@@ -44,124 +60,143 @@ class Dqn(Agent):
             steps=options.epsilon_steps, start=options.epsilon_start, end=options.epsilon_end
         )
         self._beta = schedules.linear(steps=settings.total_steps, start=options.priority_beta, end=1)
-        self._rng = self.rng(Stream.ACTING)
-        self._batch_size = len(team.share(options.batch_size))
-        #: The team's steps. Every rank counts the same, so all start learning and copy the target together.
-        self._steps = 0
-        self.target_copies = 0
+        self._batch_size = len(group.share(options.batch_size))
 
-    def start(self, strategy: Any) -> None:
-        options = self.options
-        self.replay = self._make_replay()
-        noise = self.graph_stream(Stream.NOISE) if options.noisy else None
+    # The graphs
+
+    def _observations(self, name: str) -> Variable:
+        return input_variable(name, self.spaces.observation_dtype, 1 + len(self.spaces.observation_shape))
+
+    def _choice_graph(self, noise: Any) -> tuple[list[Variable], Variable]:
+        observations = self._observations("observations")
+        return [observations], T.argmax(self.network(observations, noise)[0], axis=1).astype("int32")
+
+    def _loss_graph(self, noise: Any) -> tuple[list[Variable], Variable, Variable]:
+        """The inputs, in the order of replay's ``Batch``; the loss; and the priorities."""
         before, after = self._observations("observations"), self._observations("next_observations")
         actions, rewards = T.ivector("actions"), T.fvector("rewards")
         discounts, weights = T.fvector("discounts"), T.fvector("weights")
         _, predicted = self.network(before, noise)
         next_values, next_predicted = self.target(after, noise)
-        best = T.argmax(self.network(after, noise)[0] if options.double else next_values, axis=1)
+        best = T.argmax(self.network(after, noise)[0] if self.options.double else next_values, axis=1)
         transition = (predicted, actions, rewards, discounts, next_predicted, best)
         if self.network.atoms is None:
-            each, priorities = losses.q_learning(*transition, options.huber)
+            each, priorities = losses.q_learning(*transition, self.options.huber)
         else:
             each, priorities = losses.categorical_q_learning(*transition, self.network.atoms)
+        return [before, actions, rewards, discounts, after, weights], T.mean(weights * each), priorities
 
-        scale_conv = options.dueling and bool(self.network.encoder.convs)
+    def start(self, strategy: Strategy, placement: Placement) -> None:
+        self._on_host = placement.replay_on_host
+        self.replay = make_store(self.settings, self.spaces, self.n_envs, self.round_length, on_host=self._on_host)
+        noise = self.graph_stream(Stream.NOISE) if self.options.noisy else None
+        inputs, loss, priorities = self._loss_graph(noise)
+        scale_conv = self.options.dueling and bool(self.network.encoder.convs)
         self.optimizer = DqnOptimizer(scale_conv_grads=scale_conv, **self.optimizer_options(strategy))
-        inputs = [before, actions, rewards, discounts, after, weights]
-        self.optimizer.initialize(inputs, T.mean(weights * each), self.network, priorities, lr_mult=self._lr_mult)
-        pairs = zip(self.target.get_params(), self.network.get_params(), strict=True)
-        self._copy_to_target = compile_function([], updates=pairs, log_name="copy_to_target")
-        self._copy_to_target()
-        self._act = self._compile_acting(noise)
+        self.optimizer.initialize(inputs, loss, self.network, priorities)
+        self.learner = learner = self.optimizer._agent_learner()
+        self._choose = learner.function(*self._choice_graph(noise))
+        copy = learner.function([], updates=zip(self.target.get_params(), self.network.get_params(), strict=True))
+        donating = functools.partial(learner.jit, donate_argnums=0)
+        self._copy_to_target, self._observed = donating(lambda state: copy(state)[0]), donating(self.observed)
+        self._reseed, self._split, self._add_figures = donating(learner.reseed), compiled(_keys), compiled(self._add)
 
-    def _make_replay(self) -> Replay:
-        options, spaces = self.options, self.spaces
-        kind = functools.partial(PrioritizedReplay, alpha=options.priority_alpha) if options.prioritized else Replay
-        layout: dict[str, Any] = {"dtype": spaces.observation_dtype, "stacked": spaces.stacked}
-        capacity = options.replay_size * self.n_envs // self.settings.env.count
-        # Pages that are never written cost nothing, and an episode takes a few frames more than its steps.
-        used = min(capacity, 2 * self.settings.total_steps)
-        needed = PrioritizedReplay.bytes_needed(used, spaces.observation_shape, **layout) * world().local_size
-        require_memory(needed, "The replay", "Lower agent.replay_size.")
-        rng = self.rng(Stream.LEARNING)
-        return kind(
-            capacity,
-            spaces.observation_shape,
-            n_envs=self.n_envs,
-            n_step=options.n_step,
-            gamma=options.gamma,
-            seed=rng,
-            **layout,
-        )
+    @property
+    def traceable(self) -> bool:
+        return super().traceable and not self._on_host
 
-    def _observations(self, name: str) -> Variable:
-        return input_variable(name, self.spaces.observation_dtype, 1 + len(self.spaces.observation_shape))
+    # A round
 
-    def _compile_acting(self, noise: Any) -> Callable[..., np.ndarray]:
-        observations = self._observations("observations")
-        return compile_function([observations], T.argmax(self.network(observations, noise)[0], axis=1), log_name="act")
+    def init(self) -> DqnState:
+        return DqnState(self._copy_to_target(self.learner.init()), self.first_moments(), self.replay.init())
 
-    def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
-        options, shape, n_actions = self.options, (self.round_length, self.n_envs), self.spaces.action_size
-        epsilon = 1.0 if self._steps < options.learning_starts else 0.0 if options.noisy else self._epsilon(steps)
-        # One draw serves twice: given that it is below epsilon, it is uniform below epsilon.
-        draws = self._rng.random(shape)
+    def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
+        """Every rank counts the same steps, so all start learning and copy the target together."""
+        options, after = self.options, own_steps + self.round_length * self.settings.env.count
+        epsilon = 0.0 if options.noisy else self._epsilon(steps)  # type: ignore[arg-type]
+        return super().plan(steps, own_steps) | {
+            "epsilon": np.where(own_steps < options.learning_starts, 1.0, epsilon),
+            "beta": self._beta(steps),  # type: ignore[arg-type]
+            "copies": np.minimum(periods_passed(own_steps, after, options.target_period), 1),
+            "bursts": np.where(after < self.warm_up, 0, periods_passed(own_steps, after, options.train_every)),
+        }
 
-        def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
-            own = draws[t, rows].tolist()
-            if min(own) >= epsilon:
-                return self._act(observations)
-            random = (draws[t, rows] / epsilon * n_actions).clip(max=n_actions - 1).astype(np.int32)
-            return random if max(own) < epsilon else np.where(draws[t, rows] < epsilon, random, self._act(observations))
+    def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
+        """The random action, or −1 for none; and for noisy layers the two words of a key."""
+        bits = jax.random.bits(key, (self.round_length, 4 if self.options.noisy else 2), np.uint32)
+        explores = (bits[:, 0] >> 8) < plan["epsilon"] * 2**24
+        random = jnp.where(explores, (bits[:, 1] % self.spaces.action_size).astype(np.int32), -1)
+        return jnp.column_stack([random, bits[:, 2:].view(np.int32)])
 
-        rollout = sampler.collect(policy, self.round_length)
-        for t in range(self.round_length):
-            ends = rollout.terminated[t], rollout.truncated[t]
-            self.replay.add(rollout.observations[t], rollout.actions[t], rollout.rewards[t], *ends, rollout.reached(t))
+    def act(
+        self, learner: LearnerState, observations: jax.Array, first: jax.Array, memory: jax.Array, noise: jax.Array
+    ) -> Acted:
+        if self.options.noisy:
+            learner = self.learner.reseed(
+                learner, jax.random.wrap_key_data(noise[0, 1:].view(np.uint32), impl="threefry2x32")
+            )
+        random = noise[:, 0]
+
+        def choose() -> jax.Array:
+            return jnp.where(random < 0, self._choose(learner, observations)[1], random)
+
+        worth_asking = self.network.encoder.convs and cpu.in_use()
+        actions = jax.lax.cond((random < 0).any(), choose, lambda: random) if worth_asking else choose()
+        return Acted(actions, memory, jnp.zeros((len(actions), 0), np.float32))
+
+    def learn(self, state: DqnState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[DqnState, Figures]:
+        ends = rollout.terminated, rollout.truncated
+        steps = Transitions(rollout.observations, rollout.actions, rollout.rewards, *ends, rollout.reached)
+        state = state._replace(replay=self.replay.add(state.replay, steps))
         if self.normalizer:
-            self.normalizer.update(rollout.observations[:-1])
+            state = self._observed(state, rollout.observations)
+        state = state._replace(learner=repeat(plan["copies"], lambda _, x: self._copy_to_target(x), state.learner))
+        nothing = Figures(np.zeros(len(self.figure_names), np.float32), np.float32(0))  # type: ignore[arg-type]
+        return repeat(plan["bursts"], functools.partial(self._burst, plan, key), (state, nothing))
 
-        before, self._steps = self._steps, self._steps + self.round_length * self.settings.env.count
-        if periods_passed(before, self._steps, options.target_period):
-            self._copy_to_target()
-            self.target_copies += 1
-        bursts = periods_passed(before, self._steps, options.train_every)
-        if bursts and self._steps >= max(options.learning_starts, options.n_step * self.settings.env.count):
-            with timing.Activity("gradient"):
-                return {"epsilon": epsilon, "loss": self._learn(bursts * options.updates, steps)}
-        return {"epsilon": epsilon}
+    def _burst(
+        self, plan: Plan, key: jax.Array, index: jax.Array, carry: tuple[DqnState, Figures]
+    ) -> tuple[DqnState, Figures]:
+        """Its minibatches are drawn together, so their priorities change after it."""
+        ((learner, moments, replay), figures), updates = carry, self.options.updates
+        for_replay, for_noise = self._split(key, index)
+        batch = self.replay.sample(replay, for_replay, (updates, self._batch_size), plan["beta"])
+        if self.options.noisy:
+            learner = self._reseed(learner, for_noise)
+        picks, weights = np.arange(updates, dtype=np.int32), np.full(updates, self._batch_size, np.float32)
+        learner, (loss, priorities, norms) = self.learner.steps(learner, batch[:-1], picks, weights, plan["rate"])
+        replay = self.replay.update_priorities(replay, batch.indices, priorities)
+        return DqnState(learner, moments, replay), self._add_figures(figures, loss, norms)
 
-    def _learn(self, updates: int, steps: int) -> float:
-        replay, size = self.replay, (updates, self._batch_size)
-        prioritized = isinstance(replay, PrioritizedReplay)
-        batch = replay.sample(size, **{"beta": self._beta(steps)} if prioritized else {})
-        priorities, losses = self.optimizer.optimize_many(batch[:-1])
-        if isinstance(replay, PrioritizedReplay):
-            replay.update_priorities(batch.indices, priorities)
-        return sum(losses.tolist()) / updates
+    def _add(self, figures: Figures, loss: jax.Array, norms: jax.Array) -> Figures:
+        return Figures(figures.totals + self.step_figures(loss, norms, jnp.ones_like(loss)), figures.terms + 1)
+
+    # Playing and saving
 
     def greedy_policy(self, n_envs: int) -> Policy:
-        act = self._compile_acting(None)
-        return lambda t, rows, observations, first: act(observations)
+        choose = compile_function(*self._choice_graph(None), log_name="act")
+        return lambda t, rows, observations, first: choose(observations)
 
-    def state_dict(self) -> State:
-        target = {str(position): param.get_value() for position, param in enumerate(self.target.get_params())}
-        return super().state_dict() | nested("target", target)
+    def common_state(self, state: DqnState) -> State:
+        target = self.learner.get_values(state.learner, self.target.get_params())
+        return super().common_state(state) | {f"target/{n}": np.array(value) for n, value in enumerate(target)}
 
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self._copy_to_target()  # For the state of a standalone server, which has no target network.
-        for position, value in inside("target", state).items():
-            self.target.get_params()[int(position)].set_value(value)
+    def env_states(self, state: DqnState) -> Iterator[State]:
+        return (nested("replay", ring) for ring in self.replay.env_states(state.replay))
 
-    def env_state(self, env: int) -> State:
-        # The count goes with the replay: without one, as under async, the agent must warm up again.
-        return nested("replay", self.replay._env_state(env)) | {"team_steps": self._steps}
+    def restored(self, common: State, envs: Iterator[State] | None) -> DqnState:
+        state, params = super().restored(common, envs), self.target.get_params()
+        # A standalone server has no target network. Its workers begin with the copy that `init` made.
+        target = {params[int(position)]: value for position, value in inside("target", common).items()}
+        state = state._replace(learner=self.learner.set_values(state.learner, target))
+        return state._replace(replay=self.replay.restored(inside("replay", env) for env in envs)) if envs else state
 
-    def load_env_state(self, env: int, state: State) -> None:
-        self.replay._load_env_state(env, inside("replay", state))
-        self._steps = state["team_steps"]
+    def cut_short(self, state: DqnState, env: int) -> DqnState:
+        return state._replace(replay=self.replay.cut_short(state.replay, env))
 
-    def cut_short(self, env: int) -> None:
-        self.replay._cut_short(env)
+
+def _keys(key: jax.Array, burst: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A key needs no hashing to be unrelated to another. A round's has the count of steps in its low bits."""
+    words, burst = jax.random.key_data(key), jnp.asarray(burst, np.uint32)
+    first, second = (words ^ jnp.stack([(2 * burst + n) << 12, np.uint32(0)]) for n in range(2))
+    return jax.random.wrap_key_data(first, impl="threefry2x32"), jax.random.wrap_key_data(second, impl="threefry2x32")

@@ -1,228 +1,271 @@
-"""A2C and PPO: collect a rollout, estimate advantages, and step on it."""
+"""What A2C and PPO share: acting by a policy, estimating advantages, and the loss around their objectives."""
 
 import abc
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from accel_opt import nn
 from accel_opt.backprop import grad_drop
-from accel_opt.graph import T, compile_function
+from accel_opt.graph import T, compile_function, cpu
 from accel_opt.graph.library import Variable
-from accel_opt.optim.optimizers import A2cOptimizer, PpoOptimizer
+from accel_opt.optim.optimizers import A2cOptimizer
+from accel_opt.optim.state import LearnerState
+from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import losses
-from accel_opt.rl.agents.agent import Agent
+from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout
 from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.group import Group
 from accel_opt.rl.networks import ActorCritic, input_variable
-from accel_opt.rl.normalization import Moments, RewardNormalizer
-from accel_opt.rl.sampler import Policy, Rollout, Sampler
-from accel_opt.rl.settings import AgentSettings, decay
+from accel_opt.rl.normalization import CLIP, Moments, pooled
+from accel_opt.rl.sampler import Policy
+from accel_opt.rl.seeds import Stream
+from accel_opt.rl.settings import A2cSettings, AcktrSettings, AgentSettings, DqnSettings, PpoSettings
 from accel_opt.rl.state import State, inside, nested
-from accel_opt.rl.team import Stream, Team
-from accel_opt.sync import timing
 
 
-class _PolicyGradient(Agent):
-    """A row of the batch is a step; for a recurrent network, an environment's whole rollout.
+class PolicyState(NamedTuple):
+    learner: LearnerState
+    observations: Moments | None
+    #: Under ``normalize_rewards``: each environment's discounted sum of rewards, and the moments of those.
+    discounted: jax.Array | None
+    rewards: Moments | None
 
-    The trajectories in such a row lie end to end, and the state is zeroed where each begins.
+
+class Batch(NamedTuple):
+    """The loss's inputs. A row is a step; for a recurrent network, an environment's whole rollout.
+
+    The trajectories in such a row lie end to end, and the memory is zeroed where each begins.
     """
 
+    observations: jax.Array
+    actions: jax.Array
+    log_probs: jax.Array
+    advantages: jax.Array
+    returns: jax.Array
+    valid: jax.Array
+    memory: jax.Array | None = None
+    first: jax.Array | None = None
+
+
+class Minibatches(NamedTuple):
+    """The arguments of ``learner.steps``."""
+
+    arrays: list[jax.Array]
+    picks: jax.Array | None
+    weights: jax.Array
+
+
+class PolicyGradient(Agent[PolicyState]):
     network: ActorCritic
-    optimizer: A2cOptimizer | PpoOptimizer
-    options: Any
+    optimizer: A2cOptimizer
+    options: A2cSettings | AcktrSettings | PpoSettings
 
-    def __init__(self, settings: AgentSettings, spaces: Spaces, team: Team) -> None:
-        super().__init__(settings, spaces, team)
-        self.options = options = cast(Any, settings.agent)
-        self.round_length = options.rollout_steps
-        self.network = ActorCritic(spaces, settings.network, self.normalizer, options.initial_log_std, self.network_rng)
-        self.recurrent = self.network.state_size > 0
-        normalize = settings.env.normalize_rewards
-        self._scale_rewards = RewardNormalizer(self.n_envs, options.gamma, team) if normalize else None
-        self._rng = self.rng(Stream.ACTING)
-        self._mean_mask: Variable = None
-        self._state = np.zeros((self.n_envs, self.network.state_size), np.float32)
+    def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
+        super().__init__(settings, spaces, group)
+        assert not isinstance(settings.agent, DqnSettings)
+        self.options = settings.agent
+        self.round_length = self.options.rollout_steps
+        self.network = ActorCritic(
+            spaces, settings.network, self.normalizer, self.options.initial_log_std, self.network_rng
+        )
+        self.memory_size = self.network.state_size
+        self.recurrent = self.memory_size > 0
+        # A critic of its own is cheaper in one batch after the rollout than beside each action.
+        self._values_while_acting = self.recurrent or settings.network.shared
+        self.notes_size = 2 if self._values_while_acting else 1
+        self._drops = not isinstance(self.options, AcktrSettings) and self.options.grad_drop
 
-    @functools.cached_property
-    def _act(self) -> Callable[..., np.ndarray]:
+    # The graphs
+
+    def _step_graph(self) -> tuple[list[Variable], list[Variable]]:
+        """From observations, noise and, if recurrent, memory and first; to action, log-probability, value, memory."""
         spaces = self.spaces
         observations = input_variable("observations", spaces.observation_dtype, 1 + len(spaces.observation_shape))
-        noise, state, first = T.fmatrix("noise"), T.fmatrix("state"), input_variable("first", bool, 1)
-        policy, value, next_state = self.network(observations, state, first.reshape((-1, 1), ndim=2))
-        action = policy.sample(noise)
-        columns = [value[:, None], policy.log_prob(action)[:, None], action[:, None] if spaces.discrete else action]
-        # One array comes back sooner than four.
-        packed = T.concatenate([column.astype("float32") for column in columns] + [next_state] * self.recurrent, axis=1)
-        return compile_function([observations, noise] + [state, first] * self.recurrent, packed, log_name="act")
+        noise, memory, first = T.fmatrix("noise"), T.fmatrix("memory"), input_variable("first", bool, 1)
+        policy, value, following = self.network(observations, memory, first.reshape((-1, 1), ndim=2))
+        action = policy.sample(noise).astype("int32" if spaces.discrete else "float32")
+        outputs = [action, policy.log_prob(action), value, following if self.recurrent else memory]
+        return [observations, noise, memory, first], outputs
 
-    def _forward(self, observations: Any, noise: Any, state: Any, first: Any) -> tuple[np.ndarray, ...]:
-        """The values, log-probabilities, actions and next states."""
-        out = self._act(observations, noise, state, first) if self.recurrent else self._act(observations, noise)
-        end = out.shape[1] - self.network.state_size
-        return out[:, 0], out[:, 1], out[:, 2] if self.spaces.discrete else out[:, 2:end], out[:, end:]
-
-    def _loss(self) -> tuple[list[Variable], Variable]:
-        """The inputs, in the order of ``_batch``, and the mean loss over the valid steps."""
+    def _loss_graph(self) -> tuple[list[Variable], Variable, Variable | None]:
+        """The inputs, in the order of ``Batch``; the mean loss over the valid steps; and GradDrop's mean mask."""
         spaces, lead = self.spaces, 2 if self.recurrent else 1
         steps = [
             input_variable("observations", spaces.observation_dtype, lead + len(spaces.observation_shape)),
             input_variable("actions", "int32" if spaces.discrete else "float32", lead + (not spaces.discrete)),
             *(input_variable(name, "float32", lead) for name in ("log_probs", "advantages", "returns", "valid")),
         ]
-        memory = [T.fmatrix("state"), input_variable("first", bool, 2)] * self.recurrent
+        memory = [T.fmatrix("memory"), input_variable("first", bool, 2)] if self.recurrent else []
         observations, actions, old_log_probs, advantages, returns, valid = (
             x.reshape((-1, *(x.shape[axis] for axis in range(2, x.ndim)))) if self.recurrent else x for x in steps
         )
         features, options = self.network.features(observations, *memory)[0], self.options
         policy, values = self.network.heads(features)
-        acting = self._policy_loss(policy.log_prob(actions), old_log_probs, advantages)
+        acting, scalars = self._objective(policy.log_prob(actions), old_log_probs, advantages)
         parts = acting - options.entropy_coef * policy.entropy(), options.value_coef * (values - returns) ** 2
         means = [(valid * each).sum() / T.maximum(valid.sum(), 1) for each in parts]
-        if not getattr(options, "grad_drop", False):
-            return [*steps, *memory], means[0] + means[1]
+        inputs = [*steps, *memory, *scalars]
+        if isinstance(options, AcktrSettings) or not options.grad_drop:
+            return inputs, means[0] + means[1], None
         leaks, stream = [options.policy_leak, options.value_leak], self.graph_stream(Stream.GRAD_DROP)
-        loss, self._mean_mask = grad_drop(features[0], means, leaks=leaks, stream=stream)
-        return [*steps, *memory], loss
+        return inputs, *grad_drop(features[0], means, leaks=leaks, stream=stream)
 
     @abc.abstractmethod
-    def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable: ...
+    def _objective(
+        self, log_probs: Variable, old_log_probs: Variable, advantages: Variable
+    ) -> tuple[Variable, list[Variable]]:
+        """The policy's loss for each step, and any scalar inputs of that."""
 
-    @abc.abstractmethod
-    def _learn(self, batch: list[np.ndarray], steps: int) -> dict[str, float]:
-        """Step on the batch, and return figures to log."""
+    def _make_optimizer(self, strategy: Strategy, inputs: list[Variable], loss: Variable) -> A2cOptimizer:
+        optimizer = A2cOptimizer(**self.optimizer_options(strategy))
+        optimizer.initialize(inputs, loss, None, self.network)
+        return optimizer
 
-    def _optimize(self, arrays: list[Any], weights: Any = None) -> dict[str, float]:
-        figures = {}
-        if self._mean_mask is not None:
-            figures["grad_drop_mask"] = self.optimizer.evaluate_constraints(arrays)[0].item()
-        loss, grad_norm = self.optimizer.optimize(arrays, weights)
-        if loss.ndim:
-            loss, grad_norm = loss.mean(), grad_norm.mean()
-        return figures | {"loss": float(loss), "grad_norm": float(grad_norm)}
+    def start(self, strategy: Strategy, placement: Placement) -> None:
+        inputs, loss, mask = self._loss_graph()
+        self.optimizer = self._make_optimizer(strategy, inputs, loss)
+        self.learner = learner = self.optimizer._agent_learner()
+        self._step = learner.function(*self._step_graph())
+        self._mask = learner.function(inputs, mask) if self._drops else None
+        self._prepare = learner.jit(self._trace_prepare, donate_argnums=0)
+        self._finish = learner.jit(self._trace_finish, donate_argnums=0)
 
-    def _round(self, sampler: Sampler, steps: int) -> dict[str, float]:
-        rollout, batch = self._batch(sampler)
-        with timing.Activity("gradient"):
-            figures = self._learn(batch, steps)
-        if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
-            self.normalizer.update(rollout.observations[:-1])
-        return figures
+    # A round
 
-    def _batch(self, sampler: Sampler) -> tuple[Rollout, list[np.ndarray]]:
-        shape = (self.round_length, self.n_envs)
-        distribution = nn.Categorical if self.spaces.discrete else nn.DiagonalGaussian
-        noise = distribution.noise(self._rng, (*shape, self.spaces.action_size))
-        values, log_probs = np.empty(shape, np.float32), np.empty(shape, np.float32)
-        states = np.repeat(self._state[None], self.round_length + 1, axis=0)
-
-        def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
-            values[t, rows], log_probs[t, rows], actions, states[t + 1, rows] = self._forward(
-                observations, noise[t, rows], states[t, rows], first
-            )
-            return actions
-
-        rollout = sampler.collect(policy, self.round_length)
-        self._state = states[-1]
-        next_values = np.concatenate([values[1:], values[:1]])
-        for t in {self.round_length - 1, *(t for t in rollout.finals if True in rollout.truncated[t].tolist())}:
-            next_values[t] = self._forward(rollout.reached(t), noise[t], states[t + 1], np.zeros(self.n_envs, bool))[0]
-        rewards = self._scale_rewards(rollout.rewards, rollout.ended) if self._scale_rewards else rollout.rewards
-        advantages = losses.advantages(
-            rewards, values, next_values, rollout.terminated, rollout.ended, self.options.gamma, self.options.gae_lambda
+    def init(self) -> PolicyState:
+        scaling = (
+            (jnp.zeros(self.n_envs, np.float32), Moments.empty(()))
+            if self.settings.env.normalize_rewards
+            else (None, None)
         )
-        columns = [rollout.observations[:-1], rollout.actions, log_probs, advantages, advantages + values]
-        columns.append(np.ones(shape, np.float32))
+        return PolicyState(self.learner.init(), self.first_moments(), *scaling)
+
+    def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
+        draw = jax.random.gumbel if self.spaces.discrete else jax.random.normal
+        return draw(key, (self.round_length, self.spaces.action_size), np.float32)
+
+    def act(
+        self, learner: LearnerState, observations: jax.Array, first: jax.Array, memory: jax.Array, noise: jax.Array
+    ) -> Acted:
+        _, (actions, log_probs, values, memory) = self._step(learner, observations, noise, memory, first)
+        return Acted(actions, memory, jnp.stack([log_probs, values][: self.notes_size], axis=1))
+
+    def learn(self, state: PolicyState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[PolicyState, Figures]:
+        state, minibatches, masks = self._prepare(state, rollout, plan, key)
+        learner, results = self.learner.steps(state.learner, *minibatches, plan["rate"])
+        return self._finish(state._replace(learner=learner), rollout.observations, results, minibatches.weights, masks)
+
+    def _trace_prepare(
+        self, state: PolicyState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[PolicyState, Minibatches, list[jax.Array]]:
+        state, batch = self.batch(state, rollout)
+        state, minibatches = self._minibatches(state, batch, plan, key)
+        learner = self.learner.reseed(state.learner, jax.random.fold_in(key, 1))
+        masks = [self._mask(learner, *minibatches.arrays)[1]] if self._mask else []
+        return state._replace(learner=learner), minibatches, masks
+
+    def _trace_finish(
+        self,
+        state: PolicyState,
+        observations: jax.Array,
+        results: list[jax.Array],
+        weights: jax.Array,
+        masks: list[jax.Array],
+    ) -> tuple[PolicyState, Figures]:
+        """The normalizer moves only now, so that the policy that learned is the one that acted."""
+        totals = jnp.hstack([self.step_figures(*results, weights), *masks])  # type: ignore[call-arg]
+        return self.observed(state, observations), Figures(totals, jnp.float32(1))
+
+    @abc.abstractmethod
+    def _minibatches(
+        self, state: PolicyState, batch: Batch, plan: Plan, key: jax.Array
+    ) -> tuple[PolicyState, Minibatches]: ...
+
+    @property
+    def figure_names(self) -> list[str]:
+        return super().figure_names + (["grad_drop_mask"] if self._drops else [])
+
+    def batch(self, state: PolicyState, rollout: Rollout) -> tuple[PolicyState, Batch]:
+        ended = rollout.terminated | rollout.truncated
+        state, rewards = self._scaled(state, rollout.rewards, ended)
+        values, next_values = self._values(state.learner, rollout)
+        gamma, lam = self.options.gamma, self.options.gae_lambda
+        advantages = losses.advantages(rewards, values, next_values, rollout.terminated, ended, gamma, lam)
+        columns = [rollout.observations, rollout.actions, rollout.notes[..., 0], advantages, advantages + values]
+        columns.append(jnp.ones_like(advantages))
         if self.recurrent:
-            return rollout, [*(column.swapaxes(0, 1) for column in columns), states[0], rollout.first[:-1].T]
-        return rollout, [column.reshape(-1, *column.shape[2:]) for column in columns]
+            return state, Batch(*(x.swapaxes(0, 1) for x in columns), rollout.memory[0], rollout.first.T)  # type: ignore[call-arg]
+        return state, Batch(*map(_flat, columns))
+
+    def _scaled(self, state: PolicyState, rewards: jax.Array, ended: jax.Array) -> tuple[PolicyState, jax.Array]:
+        """The rewards over the deviation of a running discounted sum of them."""
+        if state.rewards is None:
+            return state, rewards
+
+        def add(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            total = self.options.gamma * total + step[0]
+            return jnp.where(step[1], 0, total), total
+
+        discounted, sums = jax.lax.scan(add, jnp.asarray(state.discounted), (rewards, ended))
+        learner, sample = pooled(self.learner, state.learner, sums.ravel(), self.shares)
+        moments = state.rewards.merged(sample)
+        state = state._replace(learner=learner, discounted=discounted, rewards=moments)
+        return state, jnp.clip(rewards / moments.deviation, -CLIP, CLIP)
+
+    def _values(self, learner: LearnerState, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
+        """Of each step's observation, and of the one that it truly reached, also at a time limit."""
+
+        def critic(observations: jax.Array, memory: jax.Array) -> jax.Array:
+            noise, first = jnp.zeros((len(memory), self.spaces.action_size)), jnp.zeros(len(memory), bool)
+            return self._step(learner, observations, noise, memory, first)[1][2]
+
+        def of_all(observations: jax.Array) -> jax.Array:
+            return critic(_flat(observations), _flat(rollout.memory[1:])).reshape(rollout.rewards.shape)
+
+        values = rollout.notes[..., 1] if self._values_while_acting else of_all(rollout.observations)
+        if not cpu.in_use():  # A GPU would wait for each turn of a loop whose length it does not know.
+            return values, of_all(rollout.reached)
+        unknown = rollout.truncated.any(axis=1).at[-1].set(True)
+
+        def fill(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            t = jnp.argmax(carry[0])
+            return carry[0].at[t].set(False), carry[1].at[t].set(critic(rollout.reached[t], rollout.memory[t + 1]))
+
+        return values, jax.lax.while_loop(lambda carry: carry[0].any(), fill, (unknown, jnp.roll(values, -1, 0)))[1]
+
+    # Playing and saving
 
     def greedy_policy(self, n_envs: int) -> Policy:
+        inputs, (action, _, _, following) = self._step_graph()
+        step = compile_function(inputs, [action, following], log_name="act")
         noise = np.zeros((n_envs, self.spaces.action_size), np.float32)
-        state = np.zeros((n_envs, self.network.state_size), np.float32)
+        memory = np.zeros((n_envs, self.memory_size), np.float32)
 
         def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
-            _, _, actions, state[rows] = self._forward(observations, noise[rows], state[rows], first)
+            actions, memory[rows] = step(observations, noise[rows], memory[rows], first)
             return actions
 
         return policy
 
-    def state_dict(self) -> State:
-        rewards = self._scale_rewards.moments.state_dict() if self._scale_rewards else {}
-        return super().state_dict() | nested("rewards", rewards)
+    def common_state(self, state: PolicyState) -> State:
+        return super().common_state(state) | nested("rewards", state.rewards.to_state() if state.rewards else {})
 
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        if self._scale_rewards:
-            self._scale_rewards.moments.load_state_dict(inside("rewards", state))
+    def env_states(self, state: PolicyState) -> Iterator[State]:
+        sums = np.zeros(self.n_envs, np.float32) if state.discounted is None else np.array(state.discounted)
+        return ({"discounted_rewards": sums[env, ...]} for env in range(self.n_envs))
 
-    def env_state(self, env: int) -> State:
-        discounted = float(self._scale_rewards.sums[env]) if self._scale_rewards else 0.0
-        return {"memory": self._state[env], "discounted_rewards": discounted}
+    def restored(self, common: State, envs: Iterator[State] | None) -> PolicyState:
+        state, sums = super().restored(common, envs), [env["discounted_rewards"] for env in envs or ()]
+        if state.rewards and (moments := inside("rewards", common)):
+            state = state._replace(rewards=Moments.from_state(moments))
+        return state._replace(discounted=jnp.array(np.array(sums, np.float32))) if state.rewards and sums else state
 
-    def load_env_state(self, env: int, state: State) -> None:
-        self._state[env] = state["memory"]
-        if self._scale_rewards:
-            self._scale_rewards.sums[env] = state["discounted_rewards"]
-
-    def cut_short(self, env: int) -> None:
-        self.load_env_state(env, {"memory": 0, "discounted_rewards": 0})
+    def cut_short(self, state: PolicyState, env: int) -> PolicyState:
+        return state if state.discounted is None else state._replace(discounted=state.discounted.at[env].set(0))
 
 
-_ADVANTAGES, _VALID = 3, 5  # Their places in a batch.
-
-
-class A2c(_PolicyGradient):
-    """Under the async strategy this is A3C."""
-
-    optimizer: A2cOptimizer
-
-    def start(self, strategy: Any) -> None:
-        self.optimizer = A2cOptimizer(**self.optimizer_options(strategy))
-        self.optimizer.initialize(*self._loss(), self._mean_mask, self.network, lr_mult=self._lr_mult)
-
-    def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable:
-        return losses.policy_gradient(log_probs, advantages)
-
-    def _learn(self, batch: list[np.ndarray], steps: int) -> dict[str, float]:
-        return self._optimize(batch)
-
-
-class Ppo(_PolicyGradient):
-    """Every rank needs the same number of minibatches, so a batch that does not divide is padded and masked."""
-
-    optimizer: PpoOptimizer
-
-    def start(self, strategy: Any) -> None:
-        self._clip, self._clip_schedule = (
-            T.fscalar("clip"),
-            decay(self.options.clip_schedule, self.settings.total_steps),
-        )
-        minibatches = math.ceil(self.settings.env.count * self.round_length / self.options.minibatch_size)
-        rows = self.n_envs if self.recurrent else self.n_envs * self.round_length
-        size = math.ceil(rows / minibatches)
-        self._padding = size * minibatches - rows
-        self.optimizer = PpoOptimizer(
-            epochs=self.options.epochs,
-            minibatch_size=size,
-            seed=self.rng(Stream.LEARNING),
-            **self.optimizer_options(strategy),
-        )
-        inputs, loss = self._loss()
-        self.optimizer.initialize([*inputs, self._clip], loss, self._mean_mask, self.network, lr_mult=self._lr_mult)
-
-    def _policy_loss(self, log_probs: Variable, old_log_probs: Variable, advantages: Variable) -> Variable:
-        return losses.clipped_surrogate(log_probs, old_log_probs, advantages, self._clip)
-
-    def _learn(self, batch: list[np.ndarray], steps: int) -> dict[str, float]:
-        moments = Moments((), self.team)
-        moments.update(batch[_ADVANTAGES].ravel())
-        batch[_ADVANTAGES] = (batch[_ADVANTAGES] - moments.mean) / moments.deviation
-        if self._padding:
-            batch = [np.pad(x, [(0, self._padding)] + [(0, 0)] * (x.ndim - 1), "wrap") for x in batch]
-            batch[_VALID][-self._padding :] = 0
-        weights = batch[_VALID].reshape(len(batch[_VALID]), -1).sum(axis=1)
-        return self._optimize([*batch, self.options.clip * self._clip_schedule(steps)], weights)
+def _flat(steps: jax.Array) -> jax.Array:
+    return steps.reshape(steps.shape[0] * steps.shape[1], *steps.shape[2:])

@@ -14,7 +14,7 @@ import numpy as np
 from accel_opt.rl.envs.adapting import adapt
 from accel_opt.rl.envs.interface import Outcomes, Plans, Step, nth_seed
 from accel_opt.rl.envs.making import make_env
-from accel_opt.rl.envs.screening import Screen, mend
+from accel_opt.rl.envs.screening import Screen, zero_unfit
 from accel_opt.rl.envs.watchdog import Watchdog
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.sync.waiting import start_up_seconds, timeout_seconds
@@ -81,8 +81,8 @@ class LocalEnvs:
             if ended := dead or cut:
                 break
         observation = np.array(observation, self.spaces.observation_dtype)
-        mend(observation)
-        mend(rewards)
+        zero_unfit(observation)
+        zero_unfit(rewards)
         return observation, math.nan if ended else float(rewards.sum())
 
     @property

@@ -6,7 +6,7 @@ ring until its n-step window is complete, so sampling only has to read whole tra
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -26,6 +26,7 @@ from accel_opt.rl.replay.store import (
     check_shapes,
     ring_length,
 )
+from accel_opt.rl.state import State
 
 # The columns of a transition's scalars. Only steps that wait have the last.
 _ACTION, _REWARD, _DISCOUNT, _ENDED = range(4)
@@ -196,12 +197,7 @@ class ArrayStore:
             return state
         return state._replace(waiting_scalars=state.waiting_scalars.at[-1, env, _ENDED].set(1))
 
-    def to_arrays(self, state: ArrayState) -> dict[str, np.ndarray]:
-        """What has been written, with the environment as every array's first axis.
-
-        On a CPU these are strided views of the state. Let go of them before the state is next donated, or that
-        call has to copy the ring.
-        """
+    def env_states(self, state: ArrayState) -> Iterator[State]:
         filled = max(int(state.filled), 0)
         rings = {"observations": state.observations, "scalars": state.scalars}
         if state.tree:
@@ -214,10 +210,14 @@ class ArrayStore:
         shared = {
             name: np.full(self._n_envs, getattr(state, name)) for name in ("cursor", "filled", "largest_priority")
         }
-        return {name: array.swapaxes(0, 1) for name, array in arrays.items()} | shared
+        arrays = {name: array.swapaxes(0, 1) for name, array in arrays.items()} | shared
+        return ({name: array[env, ...] for name, array in arrays.items()} for env in range(self._n_envs))
 
-    def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> ArrayState:
-        """Undoes ``to_arrays``. The environments may come from several stores that have taken the same steps."""
+    def restored(self, envs: Iterable[State]) -> ArrayState:
+        states = list(envs)
+        if len({state["scalars"].shape for state in states}) > 1:
+            raise ValueError("The stored replay's environments have not all taken the same number of steps.")
+        arrays = {name: np.stack([state[name] for state in states]) for name in states[0]}
         cursor, filled = self._position(arrays)
 
         def stored(name: str, length: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The store for images, which a device cannot hold: each frame once, in the host's memory."""
 
 import functools
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -93,10 +94,9 @@ class FrameStore:
     def cut_short(self, state: None, env: int) -> None:
         self._replay._cut_short(env)
 
-    def env_state(self, env: int) -> State:
-        """Views of the part of one environment's ring that has been written."""
-        return self._replay._env_state(env)
+    def env_states(self, state: None) -> Iterator[State]:
+        return map(self._replay._env_state, range(self._n_envs))
 
-    def load_env_state(self, env: int, state: State) -> None:
-        """Fill a ring that is still empty."""
-        self._replay._load_env_state(env, state)
+    def restored(self, envs: Iterable[State]) -> None:
+        for env, state in enumerate(envs):
+            self._replay._load_env_state(env, state)

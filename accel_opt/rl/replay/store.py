@@ -1,10 +1,12 @@
 """What an agent asks of a replay, wherever the transitions are kept."""
 
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from accel_opt import _checks
+from accel_opt.rl.state import State
 
 if TYPE_CHECKING:
     import jax
@@ -64,6 +66,12 @@ class Store(Protocol[S]):
 
     def cut_short(self, state: S, env: int) -> S:
         """End one environment's episode as a time limit would."""
+
+    def env_states(self, state: S) -> Iterator[State]:
+        """Views of what has been written for each environment. Let go of them before the state is used again."""
+
+    def restored(self, envs: Iterable[State]) -> S:
+        """Undoes ``env_states``, in a store that is still empty. The environments may come from several stores."""
 
 
 def ring_length(capacity: int, n_envs: int, n_step: int, depth: int = 1) -> int:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..allreduce import AllReduce
-from ..collectives import Collectives, Mean, per_weight
 from ..job import World
+from .base import Collectives, Mean, per_weight
 from .callbacks import Callbacks
 
 Arrays = Sequence[np.ndarray]

@@ -1,4 +1,4 @@
-"""Collectives for compiled code. These are a lone process's; the transports have those of several."""
+"""What collectives provide. These are a lone process's."""
 
 import contextlib
 from collections.abc import Callable

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from ..collectives import FAILED
+from .base import FAILED
 
 #: Takes the outputs, which it fills, and then the inputs.
 Body = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..collectives import Collectives, Mean, per_weight, scaled
 from ..job import World
+from ..transports.transport import chunks
+from ..transports.xla import mesh_of
+from .base import Collectives, Mean, per_weight, scaled
 from .host import HostCollectives
-from .transport import chunks
-from .xla import mesh_of
 
 
 class DeviceCollectives(Collectives):

@@ -1,0 +1,62 @@
+"""Chooses a run's driver, and makes it with its agent and its environments."""
+
+import contextlib
+import dataclasses
+
+from accel_opt.experiment.checkpoints import Checkpoint
+from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.optim.strategies.engine import Strategy
+from accel_opt.rl.agents import AGENTS
+from accel_opt.rl.agents.agent import Placement
+from accel_opt.rl.drivers.device import DeviceDriver
+from accel_opt.rl.drivers.driver import Driver
+from accel_opt.rl.drivers.host import HostDriver
+from accel_opt.rl.envs import device, make_groups
+from accel_opt.rl.group import Group
+from accel_opt.rl.replay.choosing import suits_the_host
+from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.seeds import Stream, derive_seed
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    driver: Driver
+    placement: Placement
+    #: Why `env.on_device: auto` has not taken the device, as a clause.
+    why_on_host: str | None
+
+
+def obstacle(config: Config, *, asynchronous: bool) -> str | None:
+    """What keeps a run from the device. Raises if the config insists."""
+    found = "async workers push to their store between rounds" if asynchronous else device.obstacle(config.env)
+    if found and config.env.on_device is True:
+        raise ConfigError(f"env.on_device is true, but {found}. Leave it at auto.")
+    return found
+
+
+def place(
+    config: Config, strategy: Strategy, group: Group, checkpoint: Checkpoint | None, cleanup: contextlib.ExitStack
+) -> Placed:
+    """Collective. A run that goes on from a checkpoint stays where it was."""
+    start, earlier = (checkpoint.steps, Placement(**checkpoint.manifest["placement"])) if checkpoint else (0, None)
+    asynchronous, why = group.world is None, None
+    if config.env.on_device is not False:
+        why = obstacle(config, asynchronous=asynchronous)
+        if earlier and earlier.on_device and why:
+            raise ConfigError(f"The run began on the device, and cannot go on there: {why}.")
+        if earlier and not earlier.on_device:
+            why = why or "the run began there"
+    make_agent = AGENTS[config.agent.name]
+    if config.env.on_device is not False and not why:
+        env, placement = device.load(config.env), Placement(on_device=True, replay_on_host=False)
+        agent = make_agent(config, env.spaces, group)
+        agent.start(strategy, placement)
+        return Placed(DeviceDriver(agent, start, env), placement, None)
+    # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
+    path = [start] if checkpoint and not checkpoint.has("env_0") else []
+    seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *path) for n in group.share(config.env.count)]
+    sampler = cleanup.enter_context(contextlib.closing(Sampler(make_groups(config.env, seeds))))
+    placement = earlier or Placement(on_device=False, replay_on_host=asynchronous or suits_the_host(sampler.spaces))
+    agent = make_agent(config, sampler.spaces, group)
+    agent.start(strategy, placement)
+    return Placed(HostDriver(agent, start, sampler), placement, why)

@@ -1,0 +1,49 @@
+"""PPO (Schulman et al. 2017): epochs of minibatch steps on the clipped objective."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph import T
+from accel_opt.graph.library import Variable
+from accel_opt.rl import losses
+from accel_opt.rl.agents.agent import Plan
+from accel_opt.rl.agents.policy_gradient import Batch, Minibatches, PolicyGradient, PolicyState
+from accel_opt.rl.normalization import pooled
+from accel_opt.rl.settings import PpoSettings, decay
+
+
+class Ppo(PolicyGradient):
+    options: PpoSettings
+
+    def _objective(
+        self, log_probs: Variable, old_log_probs: Variable, advantages: Variable
+    ) -> tuple[Variable, list[Variable]]:
+        clip = T.fscalar("clip")
+        return losses.clipped_surrogate(log_probs, old_log_probs, advantages, clip), [clip]
+
+    def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
+        falling = decay(self.options.clip_schedule, self.settings.total_steps)
+        return super().plan(steps, own_steps) | {"clip": self.options.clip * falling(steps)}  # type: ignore[arg-type]
+
+    def _minibatches(
+        self, state: PolicyState, batch: Batch, plan: Plan, key: jax.Array
+    ) -> tuple[PolicyState, Minibatches]:
+        """Every rank needs the same number of them, so a batch that does not divide is padded and masked."""
+        learner, sample = pooled(self.learner, state.learner, batch.advantages.ravel(), self.shares)
+        batch = batch._replace(advantages=(batch.advantages - sample.mean) / sample.deviation)
+        count = math.ceil(self.settings.env.count * self.round_length / self.options.minibatch_size)
+        rows = len(batch.valid)
+        size = math.ceil(rows / count)
+        if padding := size * count - rows:
+            batch = jax.tree.map(lambda x: jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1), "wrap"), batch)
+            batch = batch._replace(valid=batch.valid.at[rows:].set(0))
+        picks = _permutations(key, self.options.epochs, size * count).reshape(-1, size)
+        weights = (picks < rows).sum(axis=1, dtype=np.float32) * batch.valid[0].size
+        return state._replace(learner=learner), Minibatches([*jax.tree.leaves(batch), plan["clip"]], picks, weights)
+
+
+def _permutations(key: jax.Array, count: int, length: int) -> jax.Array:
+    return jax.vmap(lambda key: jax.random.permutation(key, length))(jax.random.split(key, count))

@@ -1,0 +1,1 @@
+"""Drivers run an agent's rounds. None of them knows which agent it runs."""

@@ -1,0 +1,131 @@
+"""What a run asks of a driver, and what all drivers do alike."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt._count import Count
+from accel_opt.optim.state import Fault
+from accel_opt.rl.agents.agent import Agent, AgentState, Figures, Plan
+from accel_opt.rl.seeds import Stream, derive_words
+from accel_opt.rl.state import State, inside, nested
+
+# The numbers in a record before the figures' totals.
+_COUNTS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """What some rounds in a row came to. Each array has an entry for each round."""
+
+    #: By name, a figure's total and the number of terms in it.
+    figures: dict[str, tuple[np.ndarray, np.ndarray]]
+    #: The learner's counts after the round.
+    updates: np.ndarray
+    skipped: np.ndarray
+
+
+def round_keys(words: jax.Array | np.ndarray, counter: jax.Array | np.ndarray) -> jax.Array:
+    """A round's keys, from a stream's words and a count of steps. So no random state is kept, or has to be saved."""
+    return jax.random.wrap_key_data(words ^ counter, impl="threefry2x32")
+
+
+def record(state: AgentState, figures: Figures) -> jax.Array:
+    """What Python needs to know of a round's learning, as one float32 vector."""
+    learner = state.learner
+    counts = [learner.fault, learner.steps.high, learner.steps.low, learner.skipped, figures.terms]
+    return jnp.hstack([*counts, figures.totals], dtype=np.float32)
+
+
+class Driver(abc.ABC):
+    """Holds an agent's state and this rank's environments. ``begin`` or ``restore`` comes before the first round."""
+
+    state: AgentState
+    #: How many environments share a file in a checkpoint.
+    envs_per_part = 1
+
+    def __init__(self, agent: Agent, start: int) -> None:
+        """``start`` is the run's count of steps."""
+        self.agent, settings = agent, agent.settings
+        #: The global indices of this rank's environments. Their draws follow from those and the run's seed.
+        self.envs = agent.group.share(settings.env.count)
+        self.steps_per_round = agent.round_length * settings.env.count
+        #: The steps that this group has taken with its environments and its replay.
+        self.own_steps = 0
+        self._counter, self._names = start, agent.figure_names
+        self._record_length = _COUNTS + len(self._names)
+        self._acting_words = self._words(Stream.ACTING)
+        self._learning_words = derive_words(settings.seed, Stream.LEARNING, agent.group.number)
+
+    def _words(self, stream: Stream) -> np.ndarray:
+        return np.array([derive_words(self.agent.settings.seed, stream, env) for env in self.envs])
+
+    def _plans(self, steps: int, rounds: int) -> tuple[Plan, np.ndarray]:
+        """For the next rounds, whose steps now count as taken: the plans, and the counters for their keys."""
+        ahead = np.arange(rounds) * self.steps_per_round
+        plans = self.agent.plan(steps + ahead, self.own_steps + ahead)
+        counters = (self._counter + ahead).astype(">u8").view(">u4").reshape(rounds, 2).astype(np.uint32)
+        self.own_steps += rounds * self.steps_per_round
+        self._counter += rounds * self.steps_per_round
+        return {name: x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for name, x in plans.items()}, counters
+
+    def _noise(self, plan: Plan, counter: jax.Array) -> jax.Array:
+        """By time and environment."""
+        keys = round_keys(self._acting_words, counter)
+        return jax.vmap(self.agent.noise, (0, None), 1)(keys, plan)
+
+    def _chunk(self, records: np.ndarray, plans: Plan, episodes: np.ndarray) -> Chunk:
+        """``episodes`` has the number that ended in each round, their total return and their total length."""
+        faults, high, low, skipped, counts, *totals = records.T.astype(float)
+        if faults[-1] == Fault.OTHER_RANK and self.agent.group.world:
+            self.agent.group.world.barrier(name="the failure of a rank")  # That rank knows the cause, and ends the job.
+        updates = Count(high, low).exact()
+        self.agent.learner.check(self.state.learner, int(faults[-1]), int(updates[-1]), int(skipped[-1]))
+        figures = {name: (total, counts) for name, total in zip(self._names, totals, strict=True)}
+        figures |= {name: (plans[name], np.ones(len(records))) for name in self.agent.logged}
+        figures |= {"return_mean": (episodes[1], episodes[0]), "length_mean": (episodes[2], episodes[0])}
+        return Chunk(figures, updates, skipped.astype(int))
+
+    def pace(self) -> int:
+        """How many rounds the next call may have, so that the run can still stop in good time."""
+        return 1
+
+    @abc.abstractmethod
+    def run(self, steps: int, rounds: int) -> Chunk:
+        """Act and learn for so many rounds, ``steps`` into the run. Every member of the group asks for the same."""
+
+    @abc.abstractmethod
+    def _games(self) -> Iterator[State]:
+        """Where each environment stands, with its recurrent memory under "agent/memory"."""
+
+    @abc.abstractmethod
+    def _load_games(self, games: list[State]) -> list[int]:
+        """Returns those that did not come back the same, and begin a new episode."""
+
+    def begin(self, common: State | None = None) -> None:
+        """Start with new environments: from the beginning, or from what the group has in common."""
+        self.state = self.agent.init() if common is None else self.agent.restored(common, None)
+
+    def env_states(self) -> Iterator[State]:
+        """All that belongs to each environment."""
+        for game, learned in zip(self._games(), self.agent.env_states(self.state), strict=True):
+            yield game | nested("agent", learned)
+
+    def restore(self, common: State, envs: Iterator[State], own_steps: int) -> list[int]:
+        """Returns the global indices of the environments that did not come back the same."""
+        games: list[State] = []
+
+        def learned() -> Iterator[State]:  # One at a time, as each may hold gigabytes of replay.
+            for env in envs:
+                games.append({key: value for key, value in env.items() if key.startswith(("game/", "agent/memory"))})
+                yield inside("agent", env)
+
+        self.state, self.own_steps = self.agent.restored(common, learned()), own_steps
+        lost = self._load_games(games)
+        for env in lost:
+            self.state = self.agent.cut_short(self.state, env)
+        return [self.envs[env] for env in lost]

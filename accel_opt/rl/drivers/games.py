@@ -1,0 +1,82 @@
+"""A batch of device environments: it counts time and scores, resets, and keeps the observation from before a reset."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.rl.agents.agent import Acted, Rollout
+from accel_opt.rl.envs.device import CheckedEnv, PyTree
+
+
+class Games(NamedTuple):
+    """Where the environments stand. Every array has a row for each."""
+
+    states: PyTree
+    observations: jax.Array
+    #: The steps and the score of the episode so far.
+    lengths: jax.Array
+    scores: jax.Array
+    memory: jax.Array
+
+
+def begin(env: CheckedEnv, keys: jax.Array, memory_size: int) -> Games:
+    count = len(keys)
+    zeros = jnp.zeros(count, np.int32), jnp.zeros(count, np.float32), jnp.zeros((count, memory_size), np.float32)
+    return Games(*jax.vmap(env.reset)(keys), *zeros)
+
+
+def play(
+    env: CheckedEnv,
+    act: Callable[[jax.Array, jax.Array, jax.Array, jax.Array], Acted],
+    games: Games,
+    keys: jax.Array,
+    noise: jax.Array,
+) -> tuple[Games, Rollout, jax.Array]:
+    """A step for each row of the noise. Also returns the number of episodes that ended, their score and their length.
+
+    Every step has its next episode's start drawn beforehand, as one large draw is far cheaper than many small ones.
+    """
+    for_steps, for_starts = jax.vmap(lambda key: jax.random.split(key, (2, len(noise))), out_axes=2)(keys)
+    starts = jax.vmap(jax.vmap(env.reset))(for_starts)
+
+    def step(games: Games, given: tuple[jax.Array, jax.Array, PyTree]) -> tuple[Games, tuple[jax.Array, ...]]:
+        (noise, keys, start), first = given, games.lengths == 0
+        actions, memory, notes = act(games.observations, first, games.memory, noise)
+        states, reached, rewards, terminated = jax.vmap(env.step)(keys, games.states, actions)
+        lengths, scores = jnp.minimum(games.lengths, 2**31 - 2) + 1, games.scores + rewards
+        truncated = lengths >= env.max_episode_steps if env.max_episode_steps else jnp.zeros_like(terminated)
+        ended = terminated | truncated
+        following = jax.tree.map(
+            lambda new, old: _where(ended, new, old), (*start, 0, 0.0), (states, reached, lengths, scores)
+        )
+        seen = games.observations, actions, notes, rewards, terminated, reached, memory, lengths, scores
+        return Games(*following, memory), seen  # type: ignore[call-arg]
+
+    after, seen = jax.lax.scan(step, games, (noise, for_steps, starts))
+    observations, actions, notes, rewards, terminated, reached, memory, lengths, scores = seen
+    truncated = lengths >= env.max_episode_steps if env.max_episode_steps else jnp.zeros_like(terminated)
+    memory = jnp.concatenate([games.memory[None], memory])
+    rollout = Rollout(observations, lengths == 1, actions, notes, rewards, terminated, truncated, reached, memory)
+    episodes = jnp.stack([jnp.ones_like(scores), scores, lengths], dtype=np.float32)
+    return after, rollout, jnp.where(terminated | truncated, episodes, 0).sum(axis=(1, 2))
+
+
+def first_unfit(rollout: Rollout) -> jax.Array:
+    """The first number that is not finite, and its place among (time, environment, reward or observation); or 0, −1."""
+    columns = [rollout.rewards[..., None]]
+    if rollout.observations.dtype.kind == "f":
+        columns += [x.reshape(*rollout.rewards.shape, -1) for x in (rollout.observations, rollout.reached)]
+    numbers = jnp.concatenate(columns, axis=2)
+
+    def find() -> jax.Array:
+        row, column = jnp.divmod(jnp.argmin(jnp.isfinite(numbers).ravel()), numbers.shape[2])
+        return jnp.stack([numbers.reshape(-1, numbers.shape[2])[row, column], 2 * row + (column > 0)])
+
+    return jnp.where(jnp.isfinite(numbers).all(), np.array([0, -1], np.float32), find())
+
+
+def _where(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array) -> jax.Array:
+    return jnp.where(rows.reshape(-1, *[1] * (otherwise.ndim - 1)), chosen, otherwise)

@@ -1,0 +1,91 @@
+"""The host driver: Gymnasium environments step between compiled calls."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph.staging import Stage
+from accel_opt.optim.state import LearnerState
+from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
+from accel_opt.rl.drivers.driver import Chunk, Driver, record, round_keys
+from accel_opt.rl.sampler import Sampler
+from accel_opt.rl.state import State, inside, nested
+from accel_opt.sync import timing
+
+
+class HostDriver(Driver):
+    def __init__(self, agent: Agent, start: int, sampler: Sampler) -> None:
+        super().__init__(agent, start)
+        self.sampler, learner = sampler, agent.learner
+        self._memory = np.zeros((len(self.envs), agent.memory_size), np.float32)
+        self._action_width = 1 if agent.spaces.discrete else agent.spaces.action_size
+        self._act = jax.jit(self._trace_act, compiler_options=learner.compiler_options)
+        self._draw, self._record = jax.jit(self._trace_draw), jax.jit(record)
+        self._learn = learner.jit(self._trace_learn, donate_argnums=0)
+        self._acting, self._drawing, self._learning = Stage(), Stage(), Stage()
+
+    def _trace_draw(self, plan: Plan, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._noise(plan, counter), round_keys(self._learning_words, counter)
+
+    def _trace_act(
+        self, learner: LearnerState, observations: jax.Array, noise: jax.Array, *recurrent: jax.Array
+    ) -> jax.Array:
+        """One array comes back sooner than three."""
+        first, memory = recurrent or (jnp.zeros(len(noise), bool), jnp.zeros((len(noise), 0)))
+        actions, memory, notes = self.agent.act(learner, observations, first, memory, noise)
+        return jnp.concatenate([actions.reshape(len(noise), -1), memory, notes], axis=1, dtype=np.float32)
+
+    def _trace_learn(
+        self, state: AgentState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[AgentState, jax.Array]:
+        state, figures = self.agent.learn(state, rollout, plan, key)
+        return state, record(state, figures)
+
+    def run(self, steps: int, rounds: int) -> Chunk:
+        assert rounds == 1
+        plans, counters = self._plans(steps, 1)
+        plan = {name: values[0, ...] for name, values in plans.items()}
+        noise, key = self._draw(*self._drawing.tree((plan, counters[0])))
+        rollout = self._collect(np.asarray(noise))
+        with timing.Activity("gradient"):
+            learned = self.learn(rollout, plan, key)
+        episodes = self.sampler.take_episodes()
+        totals = len(episodes), sum(each.score for each in episodes), sum(each.length for each in episodes)
+        return self._chunk(learned[None], plans, np.array(totals, float)[:, None])
+
+    def learn(self, rollout: Rollout, plan: Plan, key: jax.Array) -> np.ndarray:
+        """Returns the round's record."""
+        if self.agent.traceable:
+            self.state, learned = self._learn(self.state, *self._learning.tree((rollout, plan)), key)
+        else:
+            self.state, figures = self.agent.learn(self.state, rollout, plan, key)
+            learned = self._record(self.state, figures)
+        return np.asarray(learned)
+
+    def _collect(self, noise: np.ndarray) -> Rollout:
+        agent, learner, width = self.agent, self.state.learner, self._action_width
+        acted = np.empty((len(noise) + 1, len(self.envs), width + agent.memory_size + agent.notes_size), np.float32)
+        memory, notes = acted[..., width : width + agent.memory_size], acted[1:, :, width + agent.memory_size :]
+        memory[0], actions = self._memory, acted[1:, :, 0] if agent.spaces.discrete else acted[1:, :, :width]
+
+        def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
+            arguments = [observations, noise[t, rows], *([first, memory[t, rows]] if agent.memory_size else [])]
+            acted[t + 1, rows] = self._act(learner, *self._acting(arguments))
+            return actions[t, rows]
+
+        steps = self.sampler.collect(policy, len(noise))
+        self._memory = memory[-1]
+        columns = steps.observations[:-1], steps.first[:-1], steps.actions, notes, steps.rewards
+        return Rollout(*columns, steps.terminated, steps.truncated, steps.reached(), memory)  # type: ignore[arg-type]
+
+    def _games(self) -> Iterator[State]:
+        for env, memory in enumerate(self._memory):
+            yield nested("game", self.sampler.env_state(env)) | {"agent/memory": memory}
+
+    def _load_games(self, games: list[State]) -> list[int]:
+        lost = self.sampler.restore([inside("game", game) for game in games])
+        self._memory = np.array([game["agent/memory"] for game in games], np.float32)
+        self._memory[lost] = 0
+        return lost
