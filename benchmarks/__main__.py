@@ -5,6 +5,7 @@ Contenders take turns on the same cores, and a ratio is taken within each turn.
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import scaling
+from benchmarks import training as against_rejax
 from benchmarks.launching import launch, result_of
 from benchmarks.models import MODELS
 from benchmarks.workloads import WORKLOADS
@@ -97,7 +99,7 @@ def training(options: argparse.Namespace) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["steps", "training", "scaling"]
+    parts = ["steps", "training", "scaling", "rejax"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--peers", default=sys.executable, help="a Python that has stable-baselines3 and sbx-rl")
@@ -118,6 +120,10 @@ def main() -> None:
             results["rows"].append(row.figures())
     if "scaling" in options.only:
         results["scaling"] = scaling.report()
+    if "rejax" in options.only and importlib.util.find_spec("rejax"):
+        results["rejax"] = against_rejax.report(turns=options.turns)
+    elif "rejax" in options.only:
+        print("\nrejax is not installed beside this JAX, so the comparison with it is left out.")
     options.out.mkdir(parents=True, exist_ok=True)
     (file := options.out / f"{library}.json").write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nThe figures are in {file}.")

@@ -1,0 +1,92 @@
+"""One run of rejax on a workload of `benchmarks.training`, which starts it. It prints its figures as JSON.
+
+Each fifth of the run is one compiled call, with the settings as constants, the state donated and no evaluation.
+The first fifth is not timed.
+"""
+
+import argparse
+import json
+import time
+
+import jax
+import rejax
+from rejax.buffers import Minibatch, ReplayBuffer
+
+from benchmarks.training_workloads import WORKLOADS, Workload
+
+_PARTS = 5
+
+
+def make(work: Workload, steps: int) -> rejax.Algorithm:
+    """An agent whose `train` takes a part of ``steps``, with the settings that ``work`` has under our names."""
+    config = work.config(steps)
+    agent, envs, part = config["agent"], config["env"]["count"], steps // _PARTS
+    settings = {
+        "env": work.env,
+        "num_envs": envs,
+        "total_timesteps": part,
+        "eval_freq": part,
+        "skip_initial_evaluation": True,
+        "gamma": agent["gamma"],
+        "learning_rate": config["optimizer"]["learning_rate"],
+        "max_grad_norm": config["optimizer"]["grad_norm_clip"],
+        "agent_kwargs": {"activation": config["network"]["activation"]},  # Its layers are 64-64 too.
+    }
+    if work.agent == "ppo":
+        made = rejax.PPO.create(
+            num_steps=agent["rollout_steps"],
+            num_epochs=agent["epochs"],
+            num_minibatches=envs * agent["rollout_steps"] // agent["minibatch_size"],
+            gae_lambda=agent["gae_lambda"],
+            clip_eps=agent["clip"],
+            ent_coef=agent["entropy_coef"],
+            **settings,
+        )
+    else:
+        made = rejax.DQN.create(
+            agent="QNetwork",
+            num_epochs=agent["updates"] * envs // agent["train_every"],
+            batch_size=agent["batch_size"],
+            buffer_size=agent["replay_size"],
+            fill_buffer=agent["learning_starts"],
+            target_update_freq=agent["target_period"],
+            polyak=0.0,
+            ddqn=agent["double"],
+            eps_end=agent["epsilon_end"],
+            exploration_fraction=agent["epsilon_steps"] / part,
+            **settings,
+        )
+    return made.replace(eval_callback=lambda *_: ())
+
+
+def sample_with_replacement(buffer: ReplayBuffer, count: int, key: jax.Array) -> Minibatch:
+    """As we sample. rejax's own way ranks a random number for every slot, which takes most of its time."""
+    rows = jax.random.randint(key, (count,), 0, buffer.num_entries)
+    return jax.tree.map(lambda array: array[rows], buffer.data)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=list(WORKLOADS))
+    parser.add_argument("steps", type=int)
+    parser.add_argument("--cache", required=True, help="the folder for compiled programs")
+    parser.add_argument("--with-replacement", action="store_true")
+    given = parser.parse_args()
+    jax.config.update("jax_compilation_cache_dir", given.cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if given.with_replacement:
+        ReplayBuffer.sample = sample_with_replacement
+
+    agent = make(WORKLOADS[given.workload], given.steps)
+    state = jax.jit(agent.init_state)(jax.random.PRNGKey(0))
+    train = jax.jit(lambda state: agent.train(train_state=state)[0], donate_argnums=0).lower(state).compile()
+    ready, marks = time.time(), []
+    for _ in range(_PARTS):
+        state = jax.block_until_ready(train(state))
+        updates = (state.actor_ts if isinstance(agent, rejax.PPO) else state.q_ts).step
+        marks.append({"steps": int(state.global_step), "updates": int(updates), "seconds": time.perf_counter()})
+    print(json.dumps({name: marks[-1][name] - first for name, first in marks[0].items()} | {"ready": ready}))
+
+
+if __name__ == "__main__":
+    main()

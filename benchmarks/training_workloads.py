@@ -1,0 +1,59 @@
+"""The work that `benchmarks.training` gives to every contender, as our configs."""
+
+import dataclasses
+
+_ENVS = 8
+_AGENTS = {
+    "ppo": {
+        "rollout_steps": 128,
+        "epochs": 4,
+        "minibatch_size": 256,
+        "gae_lambda": 0.95,
+        "clip": 0.2,
+        "entropy_coef": 0.01,
+    },
+    # The replay is small for rejax's sake: its time to sample grows with the capacity.
+    "dqn": {
+        "batch_size": 64,
+        "train_every": _ENVS,
+        "updates": 1,
+        "double": True,
+        "huber": None,
+        "replay_size": 10_000,
+        "learning_starts": 1000,
+        "target_period": 1000,
+        "epsilon_end": 0.05,
+        "epsilon_steps": 10_000,
+    },
+}
+#: The settings that count transitions over all ranks.
+_GLOBAL_COUNTS = ("minibatch_size", "batch_size", "train_every", "replay_size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    agent: str
+    env: str
+    #: A run's length: a few seconds on the device.
+    steps: int
+
+    def config(self, steps: int, width: int = 1) -> dict:
+        """With ``width`` times the environments and the batch, each of so many ranks has one rank's work."""
+        is_ppo = self.agent == "ppo"
+        agent = {key: value * width if key in _GLOBAL_COUNTS else value for key, value in _AGENTS[self.agent].items()}
+        return {
+            "total_steps": steps,
+            "device": "cpu",
+            "env": {"id": self.env, "count": _ENVS * width},
+            "network": {"hidden": [64, 64], "activation": "tanh" if is_ppo else "relu", "shared": False},
+            "agent": {"name": self.agent, "gamma": 0.99, **agent},
+            "optimizer": {"update_method": "adam", "learning_rate": 0.0003, "grad_norm_clip": 0.5 if is_ppo else 10},
+        }
+
+
+WORKLOADS = {
+    "ppo-cartpole": Workload("ppo", "CartPole-v1", 409_600),
+    "ppo-acrobot": Workload("ppo", "Acrobot-v1", 409_600),
+    "dqn-cartpole": Workload("dqn", "CartPole-v1", 102_400),
+    "dqn-acrobot": Workload("dqn", "Acrobot-v1", 102_400),
+}
