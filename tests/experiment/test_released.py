@@ -52,7 +52,9 @@ def summary(folder):
 
 
 def contents(folder):
-    return {file: file.read_bytes() for file in Path(folder).rglob("[!.]*") if file.is_file()}
+    """But for the config that a sweep writes for its trials on every call."""
+    files = (file for file in Path(folder).rglob("[!.]*") if file.is_file() and file.name != "trial.yaml")
+    return {file: file.read_bytes() for file in files}
 
 
 def assert_went_on(folder, output, total_steps=4096):
