@@ -143,7 +143,7 @@ def _draw_time(axes: Axes, groups: Sequence[Group]) -> None:
     seconds = np.array([list(group.time.values()) for group in shown])
     totals = seconds.sum(axis=1)
     shares = seconds / totals[:, None]
-    colours = "#7fcdb4", "#9ccfee", "#f2c464", "#e3b1cd", "#ea9566", "#d4d4d4"
+    colours = "#7fcdb4", "#9ccfee", "#f2c464", "#b9b3e6", "#e3b1cd", "#ea9566", "#d4d4d4"
     for activity, colour, share, end in zip(ACTIVITIES, colours, shares.T, shares.cumsum(axis=1).T, strict=True):
         bars = axes.barh(range(len(shown)), share, left=end - share, height=0.7, color=colour, label=activity)
         axes.bar_label(bars, [f"{part:.0%}" if part >= 0.06 else "" for part in share], label_type="center", fontsize=8)
