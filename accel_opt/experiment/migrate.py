@@ -6,6 +6,7 @@ Format 1 differs from 2 in these ways:
 * A normalizer's mean and variance are float64, where format 2 has a float32 and its rest.
 * A rank's part has random generators, which are no longer needed, and lacks ``own_steps``. DQN kept that count with
   each environment.
+* DQN's environments have no recurrent memory, where format 2 has an empty one.
 """
 
 from collections.abc import Callable
@@ -32,6 +33,8 @@ def part(stored: dict[str, Any], name: str, read: Callable[[str], State]) -> Sta
         return state
     if name.startswith("rank_"):
         return {"metrics": state["metrics"], "own_steps": read("env_0").get("agent/team_steps", stored["steps"])}
+    if name.startswith("env_"):
+        return {"agent/memory": np.zeros(0, np.float32)} | state
     for key in state.keys() & {f"{kind}/{x}" for kind in ("observations", "rewards") for x in ("mean", "variance")}:
         rounded = np.array(state[key], np.float32)
         state[key], state[f"{key}_rest"] = rounded, np.array(state[key] - rounded, np.float32)
