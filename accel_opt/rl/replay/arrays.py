@@ -248,6 +248,8 @@ class ArrayStore:
         if len(positions) != 1:
             raise ValueError("The stored replay's environments have not all taken the same number of steps.")
         cursor, filled = positions.pop()
+        if 1 - self._n_step <= filled < 0:  # The cursor is among the blanks at the end of a ring that may have grown.
+            cursor = filled % self._ring
         if not (
             0 <= cursor < self._ring and filled <= self._ring and filled in (self._ring, cursor, cursor - self._ring)
         ):
