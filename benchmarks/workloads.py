@@ -1,5 +1,7 @@
 """Whole training runs, with the same settings for accel-opt, Stable-Baselines3 and SBX.
 
+All step Gymnasium's environments on the host.
+
 `python -m benchmarks.workloads CONTENDER WORKLOAD [gpu]` trains one, and prints the steps, updates and seconds after
 the warm-up as JSON, and ours also by activity. The peers have an environment of their own, so nothing of ours is
 imported until it is needed.
@@ -70,7 +72,7 @@ def ours(work: Workload) -> Marks:
         {
             "total_steps": work.warm_up + work.timed,
             "device": work.device,
-            "env": {"id": "ALE/Pong-v5" if work.pixels else "CartPole-v1", "count": work.envs},
+            "env": {"id": "ALE/Pong-v5" if work.pixels else "CartPole-v1", "count": work.envs, "on_device": False},
             "network": {"hidden": work.hidden, "activation": "relu" if is_dqn or work.pixels else "tanh"}
             | ({"conv": "nature", "shared": True} if work.pixels else {}),
             "agent": {"name": work.agent, **work.options}
