@@ -13,7 +13,7 @@ pytestmark = pytest.mark.graphless
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return ranks.results(2, "tests.experiment.team_cases", OUT=tmp_path_factory.mktemp("runs"))
+    return ranks.results(2, "tests.experiment.group_cases", OUT=tmp_path_factory.mktemp("runs"))
 
 
 def test_running_statistics_count_each_row_once(job):
@@ -34,6 +34,7 @@ def test_ranks_with_unequal_shares_warm_up_and_finish_together(job):
     assert first["transport"].startswith("mpi") and "sharded 2 ways" in first["transport"]
     assert first["updates"] == second["updates"] == 17  # At steps 1020, 1050, ... 1500.
     assert first["params_sha256"] == second["params_sha256"]
+    assert not first["on_device"] and all(seconds > 0 for name, seconds in first["time"].items() if name != "compiled")
     assert first["eval_returns"] == second["eval_returns"] and len(first["eval_returns"]) == 20
 
 

@@ -9,13 +9,15 @@ import signal
 import numpy as np
 import pytest
 
+from accel_opt.experiment import saving
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.sync.waiting import poll
 from tests import ranks
 from tests.experiment import resume_jobs
 
-pytestmark = pytest.mark.graphless
+# The first test waits for four jobs, whose ranks may share a core.
+pytestmark = [pytest.mark.graphless, pytest.mark.timeout(900)]
 
 SIZES = {1: None, 2: 2}
 
@@ -25,12 +27,17 @@ def out(tmp_path_factory):
     """``before/<ranks>`` is as the interruptions left it, and ``after/<ranks>`` as the resumed runs did."""
     out = tmp_path_factory.mktemp("runs")
     for size, launched in SIZES.items():
-        status, output = ranks.run(launched, "-m", "tests.experiment.resume_jobs", "interrupt", out / f"after/{size}")
+        status, output = ranks.run(
+            launched, "-m", "tests.experiment.resume_jobs", "interrupt", out / f"after/{size}", timeout=400
+        )
         assert status != 0 and output.count("The run goes on") == 2 and "Traceback" not in output, output
     shutil.copytree(out / "after", out / "before")
     for size, launched in SIZES.items():
         shutil.copytree(out / f"before/{3 - size}/dqn-term", out / f"after/{size}/dqn-moved")
-        status, output = ranks.run(launched, "-m", "tests.experiment.resume_jobs", "resume", out / f"after/{size}")
+        shutil.copytree(out / f"before/{3 - size}/dqn_device-kill", out / f"after/{size}/dqn_device-moved")
+        status, output = ranks.run(
+            launched, "-m", "tests.experiment.resume_jobs", "resume", out / f"after/{size}", timeout=400
+        )
         assert status == 0 and "did not come back" not in output, output
     return out
 
@@ -49,14 +56,17 @@ def untimed(folder):
         ("dqn-term", "interrupted", 768),
         ("ppo-kill", None, 624),
         ("dqn-kill", None, 624),
+        ("ppo_device-kill", None, 624),
+        ("dqn_device-kill", None, 624),
         ("dqn-full", "failed", 624),
     ],
 )
 def test_a_resumed_run_ends_bit_identical_with_the_same_log(out, size, name, status, steps):
     before = RunFolder(out / f"before/{size}/{name}")
     assert ((before.summary() or {}).get("status"), before.checkpoints.latest().steps) == (status, steps)
-    resumed, whole = out / f"after/{size}/{name}", out / f"after/{size}/{name[:3]}-whole"
+    resumed, whole = out / f"after/{size}/{name}", out / f"after/{size}/{name.partition('-')[0]}-whole"
     assert untimed(resumed) == untimed(whole) and untimed(whole)[-1]["status"] == "done"
+    assert untimed(whole)[-1]["on_device"] == ("device" in name)
     ours, theirs = (RunFolder(folder).checkpoints.latest().manifest["parts"] for folder in (resumed, whole))
     assert ours == theirs  # The hashes of all that a checkpoint holds.
     assert len(os.listdir(resumed / "checkpoints")) == 3  # noqa: PTH208
@@ -88,20 +98,22 @@ def test_the_kill_came_in_the_middle_of_a_save(out, size):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_on_other_ranks_each_environment_keeps_its_replay(out, size):
-    folder = RunFolder(out / f"after/{size}/dqn-moved")
+@pytest.mark.parametrize(("agent", "stop", "count"), [("dqn", "term", 3), ("dqn_device", "kill", 48)])
+def test_on_other_ranks_each_environment_keeps_its_replay(out, size, agent, stop, count):
+    folder = RunFolder(out / f"after/{size}/{agent}-moved")
     assert [folder.summary()[key] for key in ("status", "steps", "ranks")] == ["done", 1440, size]
     assert [row["updates"] for row in folder.rows()] == [
-        row["updates"] for row in untimed(out / "after/1/dqn-whole")[:-1]
+        row["updates"] for row in untimed(out / f"after/1/{agent}-whole")[:-1]
     ]
     assert folder.checkpoints.paths()[0].name.endswith("912")
-    earlier = RunFolder(out / f"before/{3 - size}/dqn-term").checkpoints.latest()
-    later = type(earlier).open(folder.checkpoints.paths()[0])
-    for env in range(3):
-        old, new = (checkpoint.read(f"env_{env}") for checkpoint in (earlier, later))
-        written = np.arange(old["agent/replay/written"], new["agent/replay/written"]) % 166
-        kept = np.setdiff1d(np.arange(166), written)
-        assert len(kept) > 100 and np.array_equal(old["agent/replay/frames"][kept], new["agent/replay/frames"][kept])
+    earlier = RunFolder(out / f"before/{3 - size}/{agent}-{stop}").checkpoints.latest()
+    later, ring = type(earlier).open(folder.checkpoints.paths()[0]), 500 // count
+    assert earlier.has("env_1") == later.has("env_1") == (count == 3)
+    for old, new in zip(*(saving._envs(checkpoint, range(count)) for checkpoint in (earlier, later)), strict=True):
+        written = (old["agent/replay/cursor"] + np.arange((later.steps - earlier.steps) // count)) % ring
+        before, after = old["agent/replay/observations"], new["agent/replay/observations"]
+        assert len(written) < len(before) == ring
+        assert np.flatnonzero((before != after).any(axis=(1, 2))).tolist() == sorted(written)
 
 
 def test_a_signal_to_mpirun_saves_and_async_goes_on_from_the_central_state(tmp_path):

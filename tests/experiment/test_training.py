@@ -36,7 +36,7 @@ def test_the_main_job_learns_on_two_ranks_and_fills_its_folder(tmp_path):
     in_order = sorted(params, key=lambda key: int(key.split(":")[0]))
     assert params_sha256(params[key] for key in in_order) == summary["params_sha256"]
     time = summary["time"]
-    assert min(time.values()) > 0
+    assert summary["on_device"] and min(time[name] for name in ("compiled", "communication", "waiting", "other")) > 0
     assert sum(time.values()) == pytest.approx(summary["seconds"])
 
 

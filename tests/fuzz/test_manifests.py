@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from accel_opt.experiment import migrate
 from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.metrics import Clock
@@ -34,10 +35,11 @@ def sealed(manifest):
 def test_a_damaged_manifest_is_passed_over(folder):
     file = folder.checkpoints.paths()[-1] / "manifest.json"
     intact, steps = file.read_bytes(), collections.Counter()
+    manifest = migrate.manifest(json.loads(intact))
     for rng in mutations.cases(300):
         file.write_bytes(mutations.of_bytes(rng, intact))
         latest = folder.checkpoints.latest()
-        assert latest.steps == 240 or latest.manifest == json.loads(intact)  # Only white space has changed.
+        assert latest.steps == 240 or latest.manifest == manifest  # Only white space has changed.
         steps[latest.steps] += 1
     assert steps[240] > 250
 

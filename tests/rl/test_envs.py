@@ -23,7 +23,7 @@ def collect(steps, policy=lambda t, rows, observations, first: 0, seeds=(1, 2, 3
 @pytest.mark.parametrize("truncate", [False, True])
 def test_resets_take_no_step_and_keep_the_final_observation(truncate):
     rollout, episodes = collect(7, id="tests.envs:Counter-v0", kwargs={"truncate": truncate})
-    pairs = [(rollout.observations[t, 0, 0], rollout.reached(t)[0, 0]) for t in range(7)]
+    pairs = [(rollout.observations[t, 0, 0], rollout.reached()[t, 0, 0]) for t in range(7)]
     assert pairs == [(0, 1), (1, 2), (2, 3)] * 2 + [(0, 1)]
     assert (rollout.truncated.sum(), rollout.terminated.sum()) == ((6, 0) if truncate else (0, 6))
     assert [(episode.score, episode.length) for episode in episodes] == [(3, 3)] * 6
@@ -89,8 +89,8 @@ def test_atari_clips_rewards_and_ends_episodes_with_lives_but_scores_whole_games
     assert rewards.max() == 1 and game.score >= 5 * rewards.sum() > 0
     assert rollout.terminated[: game.length, 1].sum() == 3
     assert (rollout.observations.dtype, rollout.observations.shape[2:]) == (np.uint8, (4, 84, 84))
-    for t in range(1000):  # What compact replay relies on, also at the end of a life or a game.
-        assert np.array_equal(rollout.reached(t)[:, :-1], rollout.observations[t, :, 1:])
+    # What compact replay relies on, also at the end of a life or a game.
+    assert np.array_equal(rollout.reached()[:, :, :-1], rollout.observations[:-1, :, 1:])
 
 
 def test_ataris_time_limit_counts_frames_and_truncates_with_the_final_observation():
@@ -98,8 +98,8 @@ def test_ataris_time_limit_counts_frames_and_truncates_with_the_final_observatio
     rollout, games = collect(101, seeds=(1,), id="ALE/Pong-v5", kwargs=limit)
     assert np.flatnonzero(rollout.truncated).tolist() == [49, 99] and not rollout.terminated.any()
     assert [game.length for game in games] == [50, 50]
-    assert np.array_equal(rollout.reached(49)[:, :-1], rollout.observations[49, :, 1:])
-    assert not np.array_equal(rollout.reached(49), rollout.observations[50])
+    assert np.array_equal(rollout.reached()[49, :, :-1], rollout.observations[49, :, 1:])
+    assert not np.array_equal(rollout.reached()[49], rollout.observations[50])
 
 
 def test_ataris_actions_are_sticky_only_on_request():

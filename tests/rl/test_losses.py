@@ -6,6 +6,7 @@ import scipy.special
 import scipy.stats
 
 from accel_opt.graph import T, lib
+from accel_opt.graph.residency import wide_types
 from accel_opt.rl import losses
 from tests.reference import evaluate
 
@@ -69,4 +70,6 @@ def test_advantages(rng):
             expected[t, env] += (0.9 * 0.7) ** (k - t) * (rewards[k, env] + bootstrap - values[k, env])
             if ended[k, env]:
                 break
-    np.testing.assert_allclose(losses.advantages(rewards, values, next_values, terminated, ended, 0.9, 0.7), expected)
+    with wide_types():
+        estimates = losses.advantages(rewards, values, next_values, terminated, ended, 0.9, 0.7)
+    np.testing.assert_allclose(estimates, expected)

@@ -48,18 +48,12 @@ class Held:
         self.state = self._update(self.state, np.array(indices), np.array(priorities, np.float32))
 
     def save(self):
-        if not self.arrays:
-            return [{key: np.array(x) for key, x in self.store.env_state(env).items()} for env in range(self.n_envs)]
-        arrays = self.store.to_arrays(self.state)
-        assert {len(array) for array in arrays.values()} == {self.n_envs}
-        return [{key: np.array(array[env]) for key, array in arrays.items()} for env in range(self.n_envs)]
+        parts = [{key: np.array(x) for key, x in part.items()} for part in self.store.env_states(self.state)]
+        assert len(parts) == self.n_envs
+        return parts
 
     def load(self, parts):
-        if self.arrays:
-            self.state = self.store.from_arrays({key: np.stack([part[key] for part in parts]) for key in parts[0]})
-        else:
-            for env, part in enumerate(parts):
-                self.store.load_env_state(env, part)
+        self.state = self.store.restored(iter(parts))
         return self
 
 
@@ -278,8 +272,8 @@ def test_the_public_names_need_no_jax():
 def test_arrays_are_saved_as_views_of_what_is_filled(rng):
     held, envs = Held("arrays", 20_000, 2, alpha=1), naive_envs(rng, 2)
     held.add(play(envs, 7))
-    arrays = held.store.to_arrays(held.state)
-    assert arrays["observations"].shape == (2, 7, 2, DEPTH) and arrays["masses"].shape == (2, 7)
+    arrays, _ = held.store.env_states(held.state)
+    assert arrays["observations"].shape == (7, 2, DEPTH) and arrays["masses"].shape == (7,)
     if jax.default_backend() == "cpu":
         assert arrays["observations"].ctypes.data == held.state.observations.unsafe_buffer_pointer()
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
-import json
 
 import numpy as np
 import pytest
 
+from accel_opt.rl.drivers.host import HostDriver
 from accel_opt.rl.envs import atari, make_groups
 from accel_opt.rl.replay import PrioritizedReplay
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import EnvSettings
-from tests.rl.test_agents import make
+from tests.rl.driving import everything, figures, make, run
 
 
 def play(sampler, seed, rounds, steps):
@@ -80,14 +80,9 @@ def test_a_lost_episode_is_in_the_replay_as_if_its_time_had_run_out(age):
     ],
 )
 def test_noise_and_memory_come_back(options, network):
-    (first, games), (second, copies) = (make("Recall", options, network) for _ in range(2))
-    for steps in range(5):
-        first.run_round(games, steps)
-    second.load_state_dict(first.state_dict())
-    second.load_random_state(json.loads(json.dumps(first.random_state())), 5)
-    copies.restore([games.env_state(env) for env in range(8)])
-    for env in range(8):
-        second.load_env_state(env, first.env_state(env))
-    for steps in range(5, 8):
-        assert second.run_round(copies, steps) == first.run_round(games, steps)
-    np.testing.assert_equal(second.state_dict(), first.state_dict())
+    first, second = (make("Recall", options, network) for _ in range(2))
+    run(first, 5)
+    second = HostDriver(second.agent, first.own_steps, second.sampler)
+    assert second.restore(first.agent.common_state(first.state), first.env_states(), first.own_steps) == []
+    np.testing.assert_equal(figures(run(second, 3)), figures(run(first, 3)))
+    np.testing.assert_equal(everything(second), everything(first))

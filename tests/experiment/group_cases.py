@@ -13,26 +13,31 @@ from accel_opt.experiment.metrics import Metrics
 from accel_opt.experiment.training import Run
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.group import Group
-from accel_opt.rl.normalization import Moments
-from accel_opt.rl.sampler import Episode
+from accel_opt.rl.normalization import Moments, pooled
 from accel_opt.rl.settings import EnvSettings
 from tests.ranks import message_of
+from tests.rl.driving import make
 
 
 def make_run(name, *overrides):
-    return Run(load_config(name, ["network.hidden=[8]", *overrides]), name, Path(os.environ["OUT"]) / name)
+    config = load_config(name, ["network.hidden=[8]", "env.on_device=false", *overrides])
+    return Run(config, name, Path(os.environ["OUT"]) / name)
 
 
 def case_normalizer(world):
-    moments = Moments((), Group(world, world.rank))
-    moments.update([np.zeros(100), np.full(300, 10.0)][world.rank])
-    moments.update(np.zeros(0))
-    return [moments.mean, moments.variance, moments.count]
+    """100 zeros on one rank and 300 tens on the other, in two rounds."""
+    driver = make("Counter", {"name": "a2c"}, {"hidden": []})
+    learner, moments = driver.agent.learner, Moments.empty(())
+    merge = learner.jit(lambda state, moments, rows: moments.merged(pooled(learner, state, rows, [1, 3])[1]))
+    with driver.agent.optimizer:
+        for _ in range(2):
+            moments = merge(driver.state.learner, moments, [np.zeros(50), np.full(150, 10.0)][world.rank])
+    return [float(moments.mean), float(moments.variance), int(moments.seen)]
 
 
 def case_episodes(world):
     metrics = Metrics(Group(world, world.rank))
-    metrics.add_episodes([Episode(0, 10, 1), Episode(0, 20, 1)] * world.rank)
+    metrics.add({"return_mean": (np.array([10, 20]) * world.rank, np.array([1, 1]) * world.rank)}, slice(None))
     return [metrics.take_row()["return_mean"] for _ in range(2)]
 
 
@@ -52,18 +57,18 @@ def case_uneven_dqn(world):
         "sync.sharded=true",
     )
     optimizer = run.agent.optimizer
-    return run.train() | {"updates": optimizer.steps, "envs": run.sampler.count, "transport": optimizer.transport}
+    return run.train() | {"updates": optimizer.steps, "envs": len(run.driver.envs), "transport": optimizer.transport}
 
 
 def train_until_signal(run, world, number=signal.SIGTERM):
-    play = run.agent.run_round
+    play = run.driver.run
 
-    def play_and_signal(sampler, steps):
+    def play_and_signal(steps, rounds):
         if world.rank == 1 and steps >= 192:
             signal.raise_signal(number)
-        return play(sampler, steps)
+        return play(steps, rounds)
 
-    run.agent.run_round = play_and_signal
+    run.driver.run = play_and_signal
     return run.train()
 
 
@@ -76,7 +81,7 @@ def case_one_rank_is_told_to_stop(world):
 
 def case_one_rank_gets_notice(world):
     run = make_run("a2c_cartpole", "env.count=3", "agent.rollout_steps=32")
-    seeds = [seed for group, _ in run.sampler._groups for seed in group._seeds]
+    seeds = [seed for group, _ in run.driver.sampler._groups for seed in group._seeds]
     summary = train_until_signal(run, world, signal.SIGUSR1)
     world.barrier()
     checkpoint = run.folder.checkpoints.latest()
