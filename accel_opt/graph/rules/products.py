@@ -36,8 +36,8 @@ def _shuffle(node: Node, _: Precision) -> Rule:
 
 def _weight_gradient(a: Any, b: Any) -> Any:
     """a·b for a transposed a. A tall, narrow result, as for an output layer, is 5 times faster lying flat."""
-    if cpu.in_use() and b.shape[1] <= 32 and a.shape[0] >= 128:
-        return _barrier(jnp.dot(b.T, a.T)).T
+    if cpu.in_use() and b.shape[1] <= 32 and a.shape[0] >= max(32, 3 * b.shape[1]):
+        return _barrier(jnp.dot(_barrier(b.T), a.T)).T
     if cpu.in_use() and a.shape[0] * b.shape[1] > _LARGE_MATRIX:
         a = _barrier(a)  # The kernels for a transposed operand lose more than this copy costs.
     return jnp.dot(a, b)

@@ -19,6 +19,7 @@ from accel_opt.rl import losses
 from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout, repeat
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
+from accel_opt.rl.keys import nth_key
 from accel_opt.rl.networks import QNetwork, input_variable
 from accel_opt.rl.normalization import Moments
 from accel_opt.rl.periods import periods_passed
@@ -99,7 +100,11 @@ class Dqn(Agent[DqnState]):
         copy = learner.function([], updates=zip(self.target.get_params(), self.network.get_params(), strict=True))
         donating = functools.partial(learner.jit, donate_argnums=0)
         self._copy_to_target, self._observed = donating(lambda state: copy(state)[0]), donating(self.observed)
-        self._reseed, self._split, self._add_figures = donating(learner.reseed), compiled(_keys), compiled(self._add)
+        self._reseed, self._split, self._add_figures = (
+            donating(learner.reseed),
+            compiled(_burst_keys),
+            compiled(self._add),
+        )
 
     @property
     def traceable(self) -> bool:
@@ -195,8 +200,5 @@ class Dqn(Agent[DqnState]):
         return state._replace(replay=self.replay.cut_short(state.replay, env))
 
 
-def _keys(key: jax.Array, burst: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A key needs no hashing to be unrelated to another. A round's has the count of steps in its low bits."""
-    words, burst = jax.random.key_data(key), jnp.asarray(burst, np.uint32)
-    first, second = (words ^ jnp.stack([(2 * burst + n) << 12, np.uint32(0)]) for n in range(2))
-    return jax.random.wrap_key_data(first, impl="threefry2x32"), jax.random.wrap_key_data(second, impl="threefry2x32")
+def _burst_keys(key: jax.Array, burst: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return nth_key(key, 2 * burst), nth_key(key, 2 * burst + 1)

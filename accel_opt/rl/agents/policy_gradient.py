@@ -18,6 +18,7 @@ from accel_opt.rl import losses
 from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
+from accel_opt.rl.keys import nth_key
 from accel_opt.rl.networks import ActorCritic, input_variable
 from accel_opt.rl.normalization import CLIP, Moments, pooled
 from accel_opt.rl.sampler import Policy
@@ -163,7 +164,7 @@ class PolicyGradient(Agent[PolicyState]):
     ) -> tuple[PolicyState, Minibatches, list[jax.Array]]:
         state, batch = self.batch(state, rollout)
         state, minibatches = self._minibatches(state, batch, plan, key)
-        learner = self.learner.reseed(state.learner, jax.random.fold_in(key, 1))
+        learner = self.learner.reseed(state.learner, nth_key(key, 0))
         masks = [self._mask(learner, *minibatches.arrays)[1]] if self._mask else []
         return state._replace(learner=learner), minibatches, masks
 

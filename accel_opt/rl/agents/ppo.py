@@ -46,4 +46,12 @@ class Ppo(PolicyGradient):
 
 
 def _permutations(key: jax.Array, count: int, length: int) -> jax.Array:
-    return jax.vmap(lambda key: jax.random.permutation(key, length))(jax.random.split(key, count))
+    """Sorting one array is five times faster than sorting one by another, so the index goes into the low bits.
+
+    Rows that draw the same high bits stay in their order. Up to this length that touches only next neighbours.
+    """
+    if length > 1 << 16:
+        return jax.vmap(lambda key: jax.random.permutation(key, length))(jax.random.split(key, count))
+    low = np.uint32((1 << (length - 1).bit_length()) - 1)
+    marked = jax.random.bits(key, (count, length), np.uint32) & ~low | jnp.arange(length, dtype=np.uint32)
+    return (jax.lax.sort(marked, is_stable=False) & low).astype(np.int32)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.optim.state import Fault
+from accel_opt.rl import keys
 from accel_opt.rl.agents.agent import Agent, AgentState, Plan
 from accel_opt.rl.drivers import games
-from accel_opt.rl.drivers.driver import Chunk, Driver, record, round_keys
+from accel_opt.rl.drivers.driver import Chunk, Driver, record
 from accel_opt.rl.envs.device import CheckedEnv
 from accel_opt.rl.seeds import Stream
 from accel_opt.rl.state import State
@@ -41,20 +42,20 @@ class DeviceDriver(Driver):
         super().__init__(agent, start)
         self._env, self._env_words = env, self._words(Stream.TRAINING_ENV)
         self.envs_per_part = math.ceil(len(self.envs) / _MOST_PARTS)
-        begin = jax.jit(lambda *words: games.begin(env, round_keys(*words), agent.memory_size))
-        self.games = begin(self._words(Stream.FIRST_RESET), np.array(divmod(start, 2**32), np.uint32))
+        begin = jax.jit(lambda *words: games.begin(env, keys.round_keys(*words), agent.memory_size))
+        self.games = begin(self._words(Stream.FIRST_RESET), keys.counters(np.array(start)))
         self._rounds, self._pace = agent.learner.jit(self._trace_rounds, donate_argnums=(0, 1)), 1
 
     def _trace_round(
         self, state: AgentState, before: games.Games, plan: Plan, counter: jax.Array
     ) -> tuple[AgentState, games.Games, jax.Array]:
-        agent, keys = self.agent, round_keys(self._env_words, counter)
+        agent, for_envs = self.agent, keys.round_keys(self._env_words, counter)
         act = functools.partial(agent.act, state.learner)
-        after, rollout, episodes = games.play(self._env, act, before, keys, self._noise(plan, counter))
+        after, rollout, episodes = games.play(self._env, act, before, for_envs, self._noise(plan, counter))
         unfit = games.first_unfit(rollout)
         fault = Fault.CALLER.where(unfit[1] >= 0, state.learner.fault)
         state = state._replace(learner=state.learner._replace(fault=fault))
-        state, figures = agent.learn(state, rollout, plan, round_keys(self._learning_words, counter))
+        state, figures = agent.learn(state, rollout, plan, keys.round_keys(self._learning_words, counter))
         return state, after, jnp.concatenate([record(state, figures), episodes, unfit])
 
     def _trace_rounds(

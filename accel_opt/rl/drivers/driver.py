@@ -10,6 +10,7 @@ import numpy as np
 
 from accel_opt._count import Count
 from accel_opt.optim.state import Fault
+from accel_opt.rl import keys
 from accel_opt.rl.agents.agent import Agent, AgentState, Figures, Plan
 from accel_opt.rl.seeds import Stream, derive_words
 from accel_opt.rl.state import State, inside, nested
@@ -27,11 +28,6 @@ class Chunk:
     #: The learner's counts after the round.
     updates: np.ndarray
     skipped: np.ndarray
-
-
-def round_keys(words: jax.Array | np.ndarray, counter: jax.Array | np.ndarray) -> jax.Array:
-    """A round's keys, from a stream's words and a count of steps. So no random state is kept, or has to be saved."""
-    return jax.random.wrap_key_data(words ^ counter, impl="threefry2x32")
 
 
 def record(state: AgentState, figures: Figures) -> jax.Array:
@@ -68,15 +64,14 @@ class Driver(abc.ABC):
         """For the next rounds, whose steps now count as taken: the plans, and the counters for their keys."""
         ahead = np.arange(rounds) * self.steps_per_round
         plans = self.agent.plan(steps + ahead, self.own_steps + ahead)
-        counters = (self._counter + ahead).astype(">u8").view(">u4").reshape(rounds, 2).astype(np.uint32)
+        counters = keys.counters(self._counter + ahead)
         self.own_steps += rounds * self.steps_per_round
         self._counter += rounds * self.steps_per_round
         return {name: x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for name, x in plans.items()}, counters
 
     def _noise(self, plan: Plan, counter: jax.Array) -> jax.Array:
         """By time and environment."""
-        keys = round_keys(self._acting_words, counter)
-        return jax.vmap(self.agent.noise, (0, None), 1)(keys, plan)
+        return jax.vmap(self.agent.noise, (0, None), 1)(keys.round_keys(self._acting_words, counter), plan)
 
     def _chunk(self, records: np.ndarray, plans: Plan, episodes: np.ndarray) -> Chunk:
         """``episodes`` has the number that ended in each round, their total return and their total length."""

@@ -9,7 +9,8 @@ import numpy as np
 from accel_opt.graph.staging import Stage
 from accel_opt.optim.state import LearnerState
 from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
-from accel_opt.rl.drivers.driver import Chunk, Driver, record, round_keys
+from accel_opt.rl.drivers.driver import Chunk, Driver, record
+from accel_opt.rl.keys import round_keys
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.sync import timing
