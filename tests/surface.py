@@ -15,6 +15,7 @@ from accel_opt.experiment import loading
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.sweep.schema import SweepFile
 from accel_opt.optim import rules
+from accel_opt.optim.learner import Learner
 from accel_opt.optim.statistics import Diversity, Statistics
 from accel_opt.rl import memory, replay
 from accel_opt.sync import World
@@ -28,6 +29,7 @@ PROTOCOLS = ("__call__", "__enter__", "__len__")
 RESULTS = {
     "ao.world()": World,
     "grad_drop()": GradDrop,
+    "opt.learner()": Learner,
     "opt.statistics()": Statistics,
     "opt.gradient_diversity()": Diversity,
     "opt.staleness": Staleness,

@@ -15,7 +15,7 @@ from tests.ranks import ROOT
 TOP = [ROOT / "README.md", ROOT / "CHANGELOG.md"]
 PAGES = {page: page.read_text() for page in [*TOP, *sorted((ROOT / "docs").glob("*.md"))]}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-ON_BOTH_LIBRARIES = ("README", "optimizers", "compiler", "agents", "backprop")
+ON_BOTH_LIBRARIES = ("README", "optimizers", "learner", "compiler", "agents", "backprop")
 
 graphless = pytest.mark.graphless
 
@@ -104,14 +104,14 @@ def test_every_public_name_is_described():
 
 
 @graphless
-def test_the_architecture_names_the_modules_that_there_are():
-    _, *sections = PAGES[ROOT / "docs/architecture.md"].split("\n## ")
-    assert sections
-    for section in sections:
-        package, *named = re.findall(r"`([\w/]+(?:/|\.py))`", section)
-        modules = [path.name for path in (ROOT / package).glob("[!_]*.py")]
-        packages = [f"{path.parent.name}/" for path in (ROOT / package).glob("*/__init__.py")]
-        assert sorted(named) == sorted(modules + packages)
+def test_the_architecture_names_code_that_there_is():
+    named = re.findall(r"`([\w/]+(?:/|\.py))(?::([\w.]+))?`", PAGES[ROOT / "docs/architecture.md"])
+    assert len(named) > 20
+    for path, name in named:
+        file = ROOT / "accel_opt" / path
+        assert file.exists(), path
+        for part in filter(None, name.split(".")):
+            assert re.search(rf"(def|class) {part}\b", file.read_text()), f"{path}:{name}"
 
 
 @graphless

@@ -86,11 +86,32 @@ def rounded_and_accumulated(world, **options):
     return {"path": path, "resumed": resumed, "changed": changed, "saved": saved.hex()}
 
 
+def pure_steps(world, **options):
+    """Uneven rows through a learner: by step, by its stages, and by those inside JAX's own jit and scan."""
+    problem = Regression(seed=world.rank)
+    with problem.optimizer(strategy=ao.Sync(**options), lr_mult=SCHEDULE, **ADAM) as optimizer:
+        pure = optimizer.learner()
+        shares = [[np.split(array, CUTS[world.size])[world.rank] for array in batch] for batch in batches(3)]
+
+        def in_stages(state, arrays):
+            state, grad, _ = pure.gradient(state, arrays)
+            state, chunk, norm = pure.update(*pure.all_reduce(state, grad))
+            return pure.copy_params(state, chunk), norm
+
+        stepped = staged = start = pure.init()
+        for arrays in shares:
+            stepped, staged = pure.step(stepped, arrays)[0], in_stages(staged, arrays)[0]
+        stacked = [np.stack(column) for column in zip(*shares, strict=True)]
+        scanned, _ = jax.jit(lambda state: jax.lax.scan(in_stages, state, stacked))(start)
+        pure.commit(staged)
+    return {"step": stepped.params, "stages": problem.values(), "scan": scanned.params, "steps": optimizer.steps}
+
+
 def case_battery(world):
     found = {}
     for transport, sharded in itertools.product(os.environ["TEST_TRANSPORTS"].split(), (False, True)):
         with two_nodes(world) if transport == "hierarchical" else contextlib.nullcontext():
-            cases = adam_epochs, sgd_steps, rounded_and_accumulated
+            cases = adam_epochs, sgd_steps, rounded_and_accumulated, pure_steps
             results = {case.__name__: case(world, transport=transport, sharded=sharded) for case in cases}
         found[f"{transport} {'sharded' if sharded else 'replicated'}"] = results
     return found

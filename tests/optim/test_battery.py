@@ -137,3 +137,17 @@ def test_a_checkpoint_loads_on_another_number_of_ranks(job):
         optimizer.load_state_dict(safetensors.numpy.load(bytes.fromhex(found["saved"])))
         optimizer.optimize([[AWKWARD - 1]], weight=3 * job[1])
         np.testing.assert_allclose(w.get_value(), found["path"][4] - AWKWARD, atol=1e-6, err_msg=name)
+
+
+def test_the_four_stages_equal_the_step_and_one_process_on_the_whole_batch(job):
+    problem = Regression()
+    rule = optax.adam(optax.linear_schedule(0.05, 0, 12))
+    chain, params = optax.chain(optax.add_decayed_weights(0.01), optax.clip_by_global_norm(0.5), rule), problem.initial
+    state = chain.init(params)
+    for batch in batches(3):
+        updates, state = chain.update(jax.grad(problem.jax_loss)(params, *batch), state, params)
+        params = optax.apply_updates(params, updates)
+    for name, found in each(job, "pure_steps"):
+        assert found["steps"] == 3
+        for way in ("step", "stages", "scan"):
+            np.testing.assert_allclose(found[way], flat(params), atol=2e-6, err_msg=f"{name}, {way}")

@@ -1,7 +1,10 @@
+import jax
+import numpy as np
 import optax
 import pytest
 
 from accel_opt import schedules as s
+from accel_opt._count import Count
 
 pytestmark = pytest.mark.graphless
 
@@ -29,6 +32,9 @@ pytestmark = pytest.mark.graphless
 def test_values(ours, reference):
     assert [ours(n) for n in range(20)] == pytest.approx([float(reference(n)) for n in range(20)], abs=1e-6)
     assert ours(-5) == ours(0)
+    steps, expected = np.arange(20, dtype=np.int32), [ours(n) for n in range(20)]
+    traced = jax.jit(jax.vmap(lambda n: (ours(n), ours(Count(0 * n, n)))))(steps)
+    np.testing.assert_allclose([ours(steps), *traced], [expected] * 3, atol=1e-6)
 
 
 def test_bad_arguments_are_named():
