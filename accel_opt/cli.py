@@ -52,7 +52,7 @@ def _plain_failures() -> Iterator[None]:
 def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     folder = click.Path(path_type=Path)
     for option in [
-        click.option("--keys", type=folder, help="A folder from `accel-opt keys`, for a server beyond loopback."),
+        click.option("--keys", type=folder, help="A folder from `accel-opt keys`, for other users or machines."),
         click.option("--progress/--no-progress", default=None, help="Draw a progress bar. Default: on a terminal."),
         click.option("--out", type=folder, help="The run's folder. Default: one under runs/, named by the config."),
         click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]..."),
@@ -201,7 +201,7 @@ def doctor() -> None:
 @main.command()
 @click.argument("folder", type=click.Path(path_type=Path))
 def keys(folder: Path) -> None:
-    """Make the keys that a server and its workers need beyond loopback."""
+    """Make the keys that a server and its workers need if they differ in user or machine."""
     try:
         accel_opt.create_keys(folder)
     except (OSError, ValueError) as error:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import ending, launcher, mesh, placement
+from .privacy import private_files
 from .timing import Activity
 from .waiting import RankError, Watch
 
@@ -42,10 +43,12 @@ class World:
         #: Why the ranks do not form an XLA mesh, or None if they do. A lone process is one by itself.
         self._no_mesh: str | None = None
         if mpi:
-            self._watch = Watch(mpi, mpi.COMM_WORLD.Dup())
+            with private_files():
+                self._watch = Watch(mpi, mpi.COMM_WORLD.Dup())
             ending.install_hooks(mpi, self._watch)
-            self._comm = mpi.COMM_WORLD.Dup()
-            self._divide(self._comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank))
+            with private_files():
+                self._comm = mpi.COMM_WORLD.Dup()
+                self._divide(self._comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank))
             ending.unlink_mpi_segments()
         self._place()
         if mpi:
@@ -165,7 +168,8 @@ def world() -> World:
     if not (started or launcher.needs_mpi()):
         return World()
     with ending.bounded_start():
-        mpi = _start_mpi()
+        with private_files():  # MPI's messages pass through files in /dev/shm.
+            mpi = _start_mpi()
         return World(mpi if mpi.COMM_WORLD.size > 1 else None)
 
 

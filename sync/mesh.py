@@ -1,25 +1,22 @@
 """Joins the ranks' JAX back ends into one, so that compiled code can hold collectives. MPI introduces them."""
 
+import atexit
+import contextlib
 import importlib.util
 import os
+import re
+import shutil
 import signal
 import socket
+import tempfile
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol, TypedDict
+from pathlib import Path
+from typing import TypedDict
 
-from .address import meeting_point
+from .address import Ranks, meeting_point
 
 _TOO_LATE = "JAX had started before the ranks could join"
-
-
-class Ranks(Protocol):
-    """What a mesh needs of the job."""
-
-    rank: int
-    size: int
-
-    def gather(self, value: Any, *, name: str) -> list[Any]: ...
 
 
 class Facts(TypedDict):
@@ -80,31 +77,51 @@ def start(world: Ranks, *, timeout: float) -> None:
             f"XLA's collectives cannot be used: {_TOO_LATE} (on rank {started.index(True)}). Call "
             "ao.world().start_mesh() before anything is computed or a device is chosen, or set ACCEL_OPT_MESH=1."
         )
-    offer = None
-    if world.rank == 0:
-        interface, host = meeting_point(hosts)
-        interface = interface.replace("*", "0.0.0.0")
-        # Left alone, JAX would listen everywhere, on a port that it derives from the Slurm job's id.
-        with socket.socket() as probe:
-            probe.bind((interface, 0))
-            offer = [interface, host, probe.getsockname()[1]]
-    interface, host, port = world.gather(offer, name="start_mesh()")[0]
-    _prepare_environment(host)
+    address = (len(set(hosts)) == 1 and _private_socket(world)) or _free_port(world)
+    _prepare_environment(address.partition(":")[0])
     if len(set(hosts)) == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # It would prefer any other interface.
     handler = signal.getsignal(signal.SIGTERM)
     jax.distributed.initialize(
-        f"{host}:{port}",
+        address,
         world.size,
         world.rank,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=f"{interface}:{port}",
+        coordinator_bind_address=address,
         initialization_timeout=int(min(max(timeout, 10), 3600)),
     )
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # JAX has taken it over, and would ignore the signal.
     if len(set(hosts)) == 1:
         _keep_gloo_on_loopback()
+
+
+def _private_socket(world: Ranks) -> str | None:
+    """The coordinator asks for no key, so on one node it listens in a folder that only its owner can enter.
+
+    None if the ranks cannot meet there, as in containers with a /tmp each.
+    """
+    folder = None
+    if world.rank == 0:
+        with contextlib.suppress(OSError):
+            folder = tempfile.mkdtemp(prefix="accel-opt-mesh-")
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = world.gather(folder, name="start_mesh()")[0]
+    # A socket's path has at most 107 bytes, and gRPC reads it as a URI.
+    usable = bool(folder and re.fullmatch(r"[\w/.-]{1,100}", folder, re.ASCII) and Path(folder).is_dir())
+    return f"unix:{folder}/socket" if all(world.gather(usable, name="start_mesh()")) else None
+
+
+def _free_port(world: Ranks) -> str:
+    """Left alone, JAX would listen everywhere, on a port that it derives from the Slurm job's id."""
+    host, port = meeting_point(world), None
+    if world.rank == 0:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind((host, 0))
+            port = probe.getsockname()[1]
+    if not (port := world.gather(port, name="start_mesh()")[0]):
+        raise ValueError(f"Rank 0 cannot listen at {host}. Set ACCEL_OPT_HOST to an address of its node.")
+    return f"{host}:{port}"
 
 
 def _prepare_environment(host: str) -> None:

@@ -33,7 +33,8 @@ class ParameterServer:
         update_method_args: The rule's arguments.
         strategy: The workers' options. Its ``store``, ``connect`` and ``keys`` play no part here.
         address: Where to listen. Port 0 or * picks a free one.
-        keys: A folder from ``create_keys``. Required unless the address is loopback or IPC.
+        keys: A folder from ``create_keys``. Required unless the address is loopback or IPC, where a server without
+            keys admits only its owner's processes.
         until_tally: The total of the workers' ``tally`` at which the run is complete. None: serve until ``stop``.
         silence: Seconds without a request after which a worker counts as lost; by default ACCEL_OPT_TIMEOUT.
             One whose connection closes is lost sooner.

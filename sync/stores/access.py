@@ -11,6 +11,8 @@ from typing import Self
 import zmq
 import zmq.auth
 
+from . import owner
+
 _FILES = ("server.key", "server.key_secret", "client.key", "client.key_secret")
 
 
@@ -68,6 +70,11 @@ class ServerKeys:
             raise ValueError(f"{folder} has no client's public key, so nobody could connect. Put client.key there.")
         return cls(secret, frozenset(map(_load, paths)))
 
+    @classmethod
+    def of_owner(cls) -> Self:
+        """They admit this user's processes."""
+        return cls(owner.secret_key("server"), frozenset([zmq.curve_public(owner.secret_key("client"))]))
+
 
 @dataclasses.dataclass(frozen=True)
 class ClientKeys:
@@ -79,6 +86,11 @@ class ClientKeys:
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
         return cls(_load(Path(folder, "client.key_secret")), _load(Path(folder, "server.key")))
+
+    @classmethod
+    def of_owner(cls) -> Self:
+        """For a server of this user's."""
+        return cls(owner.secret_key("client"), zmq.curve_public(owner.secret_key("server")))
 
 
 def _load(path: Path) -> bytes:

@@ -37,15 +37,14 @@ class RemoteStore(Store):
     def __init__(self, schema: Schema, address: str, *, keys: access.ClientKeys | None = None) -> None:
         self._schema, self._address, self._keys = schema, access.endpoint(address), keys
         self._fingerprint, self._timeout, self._number = wire.fingerprint(schema), timeout_seconds(), 0
-        self._closes = 0
+        self._closes, keys = 0, keys or access.ClientKeys.of_owner()
         socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.DEALER)
         self._socket = socket
         socket.linger, socket.sndhwm, socket.rcvhwm = 0, wire.QUEUE, wire.QUEUE
         socket.maxmsgsize, socket.ipv6 = wire.largest_frame(schema), "[" in self._address
         socket.routing_id = secrets.token_hex(16).encode()  # It outlasts a broken connection.
-        if keys:
-            socket.curve_secretkey, socket.curve_publickey = keys.secret, zmq.curve_public(keys.secret)
-            socket.curve_serverkey = keys.server
+        socket.curve_secretkey, socket.curve_publickey = keys.secret, zmq.curve_public(keys.secret)
+        socket.curve_serverkey = keys.server
         self._poller = zmq.Poller()
         self._poller.register(socket, zmq.POLLIN)
         try:
@@ -76,7 +75,10 @@ class RemoteStore(Store):
                 return
             doubt = f" It closed {self._closes} connections unanswered, as a tunnel with no server behind it would too."
         if self._keys is None:
-            cause = "It probably requires keys, and this worker has none. Pass a copy of its keys folder."
+            cause = (
+                "It probably requires keys: without any, a server admits only its owner's processes that have its "
+                "HOME. Give the server and this worker copies of one keys folder."
+            )
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             cause = "It does not know this worker's key. Put the worker's client.key in the server's keys folder."
         else:

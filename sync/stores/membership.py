@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import socket
 import threading
 
 import numpy as np
@@ -64,17 +63,15 @@ class Member:
     def _start_server(self, schema: Schema, update: Update) -> Store:
         """Each side makes its own pair of keys, and only the public halves travel."""
         world, (public, secret) = self._world, zmq.curve_keypair()
-        hosts, clients = zip(
-            *world.gather([socket.gethostname(), public.decode()], name="the ranks' keys"), strict=True
-        )
+        host, clients = meeting_point(world), world.gather(public.decode(), name="the ranks' keys")
         offer = None
         if world.rank == 0:
-            (interface, host), (server_public, server_secret) = meeting_point(hosts), zmq.curve_keypair()
+            server_public, server_secret = zmq.curve_keypair()
             keys = ServerKeys(server_secret, frozenset(key.encode() for key in clients))
             # MPI watches over the ranks, so the server gives up on none.
-            server = Server(schema, update, f"tcp://{interface}:*", keys=keys, silence=float("inf"))
+            server = Server(schema, update, f"tcp://{host}:*", keys=keys, silence=float("inf"))
             self._host = _Host(server)
-            offer = [f"tcp://{host}:{server.address.rpartition(':')[2]}", server_public.decode()]
+            offer = [server.address, server_public.decode()]
         address, key = world.gather(offer, name="the server's address")[0]
         return RemoteStore(schema, address, keys=ClientKeys(secret, key.encode()))
 

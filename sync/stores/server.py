@@ -1,5 +1,6 @@
 """A ZeroMQ server that owns the central state, and takes one request at a time."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -11,6 +12,7 @@ import numpy as np
 import zmq
 from zmq.utils import z85
 
+from ..privacy import private_files
 from ..waiting import timeout_seconds
 from . import access, wire
 from .memory import MemoryStore
@@ -47,7 +49,8 @@ class ServerSummary:
 class Server:
     """Listens from the moment that it is made, and answers while ``serve`` runs.
 
-    A worker is lost once its connection has closed, or after ``silence`` seconds without a request.
+    Without ``keys`` it admits its owner's processes. A worker is lost once its connection has closed, or after
+    ``silence`` seconds without a request.
     """
 
     def __init__(
@@ -66,13 +69,15 @@ class Server:
                 "accel_opt.create_keys, or listen on 127.0.0.1."
             )
         self.store = MemoryStore(schema, update)
-        self._schema, self._keys, self._fingerprint = schema, keys, wire.fingerprint(schema)
+        self._schema, self._fingerprint = schema, wire.fingerprint(schema)
+        self._keys = keys or access.ServerKeys.of_owner()
         self._silence = timeout_seconds() if silence is None else silence
         self._roster, self._staleness, self._refused = Roster(), Staleness(), 0
         # A context has one gatekeeper, so each server needs its own.
         self._context = zmq.Context()
         try:
-            self.address = self._listen(address)
+            with private_files() if keys is None else contextlib.nullcontext():  # An IPC socket is a file.
+                self.address = self._listen(address)
         except BaseException:
             self._context.destroy(linger=0)
             raise
@@ -85,12 +90,11 @@ class Server:
         socket.maxmsgsize = wire.largest_frame(self._schema)
         socket.router_mandatory = socket.router_handover = 1
         socket.ipv6 = "[" in address
-        if self._keys:
-            # Without a handler at this address, CURVE admits whoever knows the server's public key.
-            self._gate = self._context.socket(zmq.REP)
-            self._gate.bind("inproc://zeromq.zap.01")
-            self._poller.register(self._gate, zmq.POLLIN)
-            socket.curve_server, socket.curve_secretkey = True, self._keys.secret
+        # Without a handler at this address, CURVE admits whoever knows the server's public key.
+        self._gate = self._context.socket(zmq.REP)
+        self._gate.bind("inproc://zeromq.zap.01")
+        self._poller.register(self._gate, zmq.POLLIN)
+        socket.curve_server, socket.curve_secretkey = True, self._keys.secret
         access.require_vacant(address)
         try:
             socket.bind(address)
@@ -134,9 +138,7 @@ class Server:
     def _check_key(self, version: bytes, request: bytes, _: bytes, peer: bytes, *rest: bytes) -> None:
         """Answer ZeroMQ's question whether to admit a client (ZAP, RFC 27)."""
         _, mechanism, *credentials = rest
-        known = False
-        if self._keys and mechanism == b"CURVE":
-            known = z85.encode(credentials[0]) in self._keys.clients
+        known = mechanism == b"CURVE" and z85.encode(credentials[0]) in self._keys.clients
         if not known:
             self._note_refusal(f"The key of the client at {peer.decode(errors='replace')} is unknown.")
         self._gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])

@@ -111,6 +111,7 @@ def _new_file(size: int) -> Iterator[tuple[str, int]]:
     """
     descriptor = os.memfd_create("accel-opt")
     try:
+        os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size)
         yield f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino
     finally:

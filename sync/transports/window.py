@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..job import World
+from ..privacy import private_files
 from ..timing import Activity
 from .transport import (
     ALIGNMENT,
@@ -39,7 +40,8 @@ def _allocate(world: World, size: int, name: str) -> tuple[Any, np.ndarray]:
     if world.local_size == 1:
         return None, aligned_zeros(size, np.uint8)
     mpi = world._mpi
-    window = mpi.Win.Allocate_shared(0 if world.local_rank else size + ALIGNMENT, 1, comm=world._node)
+    with private_files():
+        window = mpi.Win.Allocate_shared(0 if world.local_rank else size + ALIGNMENT, 1, comm=world._node)
     window.Lock_all(mpi.MODE_NOCHECK)  # Sync, the memory fence, is allowed only within an epoch.
     raw = np.frombuffer(window.Shared_query(0)[0], np.uint8)
     world._windows.append((window, weakref.ref(raw)))  # Every view keeps it alive.

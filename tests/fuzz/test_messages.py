@@ -13,15 +13,9 @@ import accel_opt as ao
 from accel_opt.sync.stores import Push, Schema, StoreError, client, wire
 from accel_opt.sync.stores.wire import Kind, Request, Response, Status
 from tests.fuzz import mutations
+from tests.sync.sockets import owners_socket
 
 pytestmark = pytest.mark.graphless
-
-
-@contextlib.contextmanager
-def socket_of(kind):
-    with zmq.Context.instance().socket(kind) as socket:
-        socket.linger, socket.rcvtimeo = 0, 30_000
-        yield socket
 
 
 def damaged(rng, message, rows):
@@ -59,7 +53,7 @@ def test_the_server_answers_every_message_and_a_refused_one_changes_nothing():
         stack.callback(server.stop)
         for number, rng in enumerate(mutations.cases(1000)):
             if number % 50 == 0:
-                socket = stack.enter_context(socket_of(zmq.DEALER))
+                socket = stack.enter_context(owners_socket(zmq.DEALER))
                 socket.connect(server.address)
                 assert ask(socket, [Request(Kind.HELLO, 1, wire.fingerprint(schema)).pack(), b""]) == Status.DONE
                 store.write(np.ones((schema.rows, 4)), 0, 0)
@@ -83,7 +77,7 @@ def test_a_worker_takes_a_sound_reply_or_raises_store_error(monkeypatch):
     monkeypatch.setattr(client, "_FIRST_RETRY", 30)
     schema, outcomes = Schema(length=4, dtype="float32"), collections.Counter()
     ones = np.ones((1, 4), "<f4")
-    with socket_of(zmq.ROUTER) as mock, ThreadPoolExecutor() as pool:
+    with owners_socket(zmq.ROUTER) as mock, ThreadPoolExecutor() as pool:
         mock.bind("tcp://127.0.0.1:*")
 
         def exchange(call, reply_to, rng=None):

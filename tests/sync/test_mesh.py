@@ -3,6 +3,9 @@
 import contextlib
 import os
 import socket
+import stat
+import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -22,8 +25,20 @@ def world(monkeypatch):
     return World()
 
 
-def test_two_meshes_in_one_slurm_job_get_a_port_each(world, monkeypatch):
+def test_on_one_host_only_the_owner_can_reach_the_coordinator(world, monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda address, *_, **options: calls.append((address, options)))
+    monkeypatch.setattr(tempfile, "tempdir", "/tmp")
+    mesh.start(world, timeout=10)
+    ((address, options),) = calls
+    scheme, path = address.split(":")
+    assert (scheme, options["coordinator_bind_address"]) == ("unix", address)
+    assert stat.S_IMODE(Path(path).parent.stat().st_mode) == 0o700
+
+
+def test_without_a_common_folder_two_meshes_in_one_slurm_job_get_a_port_each(world, monkeypatch, tmp_path):
     addresses = []
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
 
     def coordinate(address, size, rank, *, cluster_detection_method, coordinator_bind_address, **_):
         host, port = address.split(":")

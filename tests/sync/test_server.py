@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import hashlib
+import os
 import shutil
 import stat
 import struct
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,7 @@ from accel_opt.sync.stores.access import ClientKeys, ServerKeys, create_keys, en
 from accel_opt.sync.stores.client import RemoteStore
 from accel_opt.sync.stores.server import Server
 from accel_opt.sync.waiting import poll
+from tests.sync.sockets import owners_socket
 
 pytestmark = pytest.mark.graphless
 SCHEMA = Schema(length=6, dtype="float32", n_chunks=2, meaning="adding")
@@ -64,12 +67,7 @@ def connect(stack):
 
 @pytest.fixture
 def raw(stack):
-    def start(kind=zmq.DEALER):
-        socket = stack.enter_context(zmq.Context.instance().socket(kind))
-        socket.linger, socket.rcvtimeo = 0, 30_000
-        return socket
-
-    return start
+    return lambda kind=zmq.DEALER: stack.enter_context(owners_socket(kind))
 
 
 def header(kind, number, *, version=1, schema=SCHEMA, seen=0, amount=1):
@@ -296,6 +294,39 @@ def test_only_known_keys_are_admitted(serve, connect, tmp_path, monkeypatch):
     assert server.summary().joined == 1
     shutil.copy(theirs / "client.key", ours / "guest.key")
     assert connect(serve(keys=ServerKeys.load(ours)).address, keys=ClientKeys(foreign.secret, good.server)).worker == 0
+
+
+@pytest.mark.parametrize("transport", ["tcp", "ipc"])
+def test_by_default_only_the_owner_is_admitted(serve, connect, stack, transport, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(client, "_MOST_CLOSES", 2)
+    monkeypatch.setenv("HOME", str(home := tmp_path_factory.mktemp("h")))
+    stack.callback(os.umask, os.umask(0))
+    server = serve() if transport == "tcp" else serve(f"ipc://{home}/s")
+    assert connect(server.address).push(Push(ONES, 0)).applied
+    assert (home / ".accel-opt/secret").exists() and not any(path.stat().st_mode & 0o077 for path in home.rglob("*"))
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("h")))
+    with pytest.raises(StoreError, match="only its owner's processes"):
+        connect(server.address)
+    with zmq.Context.instance().socket(zmq.DEALER) as keyless:
+        keyless.linger = 0
+        keyless.connect(server.address)
+        keyless.send_multipart([header(HELLO, 1), b""])
+        assert not keyless.poll(300)
+    assert server.summary().joined == 1
+
+
+def test_the_owners_secret_needs_no_home_and_must_be_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "missing"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with ThreadPoolExecutor() as pool:
+        assert len(set(pool.map(lambda _: ClientKeys.of_owner(), range(8)))) == 1
+    (secret,) = tmp_path.glob("*/*")
+    secret.chmod(0o640)
+    with pytest.raises(ValueError, match="Other users may open"):
+        ServerKeys.of_owner()
+    monkeypatch.setattr(os, "geteuid", lambda: secret.stat().st_uid + 1)
+    with pytest.raises(OSError, match="no private place.*belongs to another user"):
+        ServerKeys.of_owner()
 
 
 def test_a_keys_folder_is_private_and_checked(tmp_path):

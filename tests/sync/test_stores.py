@@ -1,6 +1,8 @@
 """Both stores, on real ranks."""
 
 import re
+import socket
+from types import SimpleNamespace
 
 import pytest
 
@@ -110,7 +112,49 @@ def test_chunks_are_near_equal_and_cover_the_vector(length, chunks, count):
     assert len(spans) == count and {span.stop - span.start - length // count for span in spans} <= {0, 1}
 
 
-def test_the_job_listens_beyond_loopback_only_for_other_hosts():
-    assert meeting_point(["a", "a"], {}) == ("127.0.0.1", "127.0.0.1")
-    assert meeting_point(["a", "b"], {}) == ("*", "a")
-    assert meeting_point(["a", "b"], {"ACCEL_OPT_HOST": "127.0.0.2"}) == ("127.0.0.2", "127.0.0.2")
+def test_the_job_listens_at_the_one_address_that_the_other_hosts_know(monkeypatch):
+    def point(*others, chosen=""):
+        """Rank 0 is on host a. Each other rank has a host, and what it finds for a."""
+        answers = iter([[[host, None] for host, _ in others], [found for _, found in others]])
+        monkeypatch.setenv("ACCEL_OPT_HOST", chosen)
+        return meeting_point(SimpleNamespace(rank=0, gather=lambda value, name: [value, *next(answers)]))
+
+    monkeypatch.setattr(socket, "gethostname", lambda: "a")
+    assert point(("a", [])) == "127.0.0.1"
+    assert point(("a", []), ("b", ["127.0.0.3"]), ("c", ["127.0.0.3"])) == "127.0.0.3"
+    assert point(("b", None), chosen="127.0.0.2") == "127.0.0.2"
+    for others in ([("b", [None])], [("b", ["127.0.0.3"]), ("c", ["127.0.0.4"])]):
+        with pytest.raises(ValueError, match="no single address for a.*ACCEL_OPT_HOST"):
+            point(*others)
+
+
+def test_the_files_in_shared_memory_are_the_owners_alone():
+    code = """
+        import os, re
+        from pathlib import Path
+        os.umask(0)
+        from accel_opt.sync import world
+        from accel_opt.sync.stores import Schema
+        from accel_opt.sync.stores.shared_memory import SharedMemoryStore
+
+        def say_umask(call):
+            def said(*arguments, **options):
+                print("umask", re.search(r"Umask:\\s*(\\d+)", Path("/proc/self/status").read_text())[1], flush=True)
+                return call(*arguments, **options)
+            return said
+
+        from types import SimpleNamespace
+        from accel_opt.sync import job
+        from accel_opt.sync.transports import window
+        job._start_mpi = say_umask(job._start_mpi)
+        ranks = world()
+        store = SharedMemoryStore.among(ranks, Schema(length=4, dtype="float32"), None)
+        assert os.fstat(store._file.fileno()).st_mode & 0o777 == 0o600
+        mpi = ranks._mpi
+        allocating = SimpleNamespace(Allocate_shared=say_umask(mpi.Win.Allocate_shared))
+        ranks._mpi = SimpleNamespace(Win=allocating, MODE_NOCHECK=mpi.MODE_NOCHECK)
+        window._allocate(ranks, 64, "a window")
+        assert os.umask(0) == 0
+    """
+    status, output = ranks.run_code(2, code)
+    assert status == 0 and output.count("0077") == 4, output
