@@ -129,7 +129,8 @@ class Config(AgentSettings):
         """Its label holds what is global to the run, so that a server and its workers cannot differ in that."""
         label = (
             f"total_steps={self.total_steps} env.id={self.env.id} agent.name={self.agent.name} "
-            f"optimizer.learning_rate={self.optimizer.learning_rate} optimizer.schedule={self.optimizer.schedule}"
+            f"optimizer.learning_rate={self.optimizer.learning_rate} optimizer.schedule={self.optimizer.schedule} "
+            f"network={self.network.model_dump(mode='json')}"
         )
         return Async(**self.asynchronous.model_dump(), connect=connect, keys=keys, label=label)
 

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 
+from accel_opt.experiment.centre import ledger_of
 from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.optim.strategies import Async
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.agents import AGENTS
 from accel_opt.rl.agents.agent import Placement
@@ -58,5 +60,7 @@ def place(
     sampler = cleanup.enter_context(contextlib.closing(Sampler(make_groups(config.env, seeds))))
     placement = earlier or Placement(on_device=False, replay_on_host=asynchronous or suits_the_host(sampler.spaces))
     agent = make_agent(config, sampler.spaces, group)
+    if isinstance(strategy, Async):
+        strategy = strategy._with_ledger(ledger_of(agent))
     agent.start(strategy, placement)
     return Placed(HostDriver(agent, start, sampler), placement, why)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from accel_opt.experiment.checkpoints import Checkpoint, SaveError
+from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints, SaveError
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.rl.agents.agent import Placement
@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
 
 
 class Recorder:
-    """Every member of ``group`` saves together, and its first keeps the log."""
+    """Every member of ``group`` saves together, and its first keeps the log. ``into`` is by default the run's own."""
 
     def __init__(
         self,
@@ -37,7 +37,9 @@ class Recorder:
         group: Group,
         snapshot: Callable[[], Snapshot],
         start: Checkpoint | None,
+        into: Checkpoints | None = None,
     ) -> None:
+        self._checkpoints = into or folder.checkpoints
         self._folder, self._config, self._group, self._snapshot = folder, config, group, snapshot
         self._leads, self._saved = group.size == 1 or group.number == 0, start.steps if start else None
 
@@ -53,7 +55,7 @@ class Recorder:
             notes = {"ranks": ranks, "time": time, "fingerprint": self._config.fingerprint()}
             notes["placement"] = dataclasses.asdict(placement)
             keep = self._config.checkpoint.keep
-            self._folder.checkpoints.save(steps, self._after_the_log(parts), notes, self._group, keep)
+            self._checkpoints.save(steps, self._after_the_log(parts), notes, self._group, keep)
             self._saved = steps
 
     def _after_the_log(self, parts: Iterable[tuple[str, State]]) -> Iterator[tuple[str, State]]:
@@ -65,10 +67,16 @@ class Recorder:
         """The steps from here to the next checkpoint."""
         return self._config.checkpoint.every_steps - steps % self._config.checkpoint.every_steps
 
-    def save_if_due(self, before: int, steps: int) -> None:
+    def is_overdue(self, steps: int) -> bool:
+        """Whether the checkpoint before the latest that was due is missing too."""
+        every, paths = self._config.checkpoint.every_steps, self._checkpoints.paths()
+        return periods_passed(int(paths[-1].name.removeprefix("step_")) if paths else 0, steps, every) > 1
+
+    def save_if_due(self, before: int, steps: int, *, named: int | None = None) -> None:
+        """``named`` is the checkpoint's own count of steps, if that is not the run's."""
         if periods_passed(before, steps, self._config.checkpoint.every_steps):
             try:
-                self.save(steps)
+                self.save(steps if named is None else named)
             except SaveError as error:  # Stopping would save nothing, and there may be room by the next time.
                 if self._leads:
                     logger.warning("%s The run goes on.", error)

@@ -31,7 +31,7 @@ def score_checkpoint(path: Path, episodes: int | None, seed: int | None, video: 
         config = config.model_copy(update={"eval": evaluation, "seed": config.seed if seed is None else seed})
         state, agent = checkpoint.read("team"), idle_agent(config)
         if config.env.normalize_observations and not inside("observations", state):
-            raise ConfigError(f"{path} is a server's, and has no observation statistics. Score a worker's folder.")
+            raise ConfigError(f"{path} is an old server's, without observation statistics. Score a worker's folder.")
         agent.load_policy(state)
         if video and world().rank == 0:
             _record(agent, config, video)

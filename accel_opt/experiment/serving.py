@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from accel_opt.experiment.centre import Centre, ledger_of
 from accel_opt.experiment.config import Config, ConfigError, setting_up
 from accel_opt.experiment.metrics import staleness_figures
 from accel_opt.experiment.recording import Recorder, Snapshot
@@ -13,10 +14,9 @@ from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
 from accel_opt.optim.serving import ParameterServer
 from accel_opt.rl.agents import idle_agent
-from accel_opt.rl.agents.agent import Placement
 from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
-from accel_opt.rl.state import State, inside, nested
+from accel_opt.rl.state import inside
 from accel_opt.sync import world
 from accel_opt.sync.stores.server import ServerSummary
 
@@ -52,16 +52,18 @@ class ServedRun:
             names=[param.name for param in params],
             update_method=config.optimizer.update_method,
             update_method_args=config.optimizer.update_method_args,
-            strategy=config.async_strategy(),
+            strategy=config.async_strategy()._with_ledger(ledger_of(self._agent)),
             address=address,
             keys=keys,
             until_tally=config.total_steps,
         )
         self._cleanup.callback(self._server.close)
+        self._centre = Centre(self._agent, self._server._report, self._server.state_dict)
         self._recorder = Recorder(self.folder, config, Group(None), self._snapshot, checkpoint)
         if checkpoint:
             self.steps, self._seconds = checkpoint.steps, sum(checkpoint.manifest["time"].values())
-            self._server.load_state_dict(inside("optimizer", checkpoint.read("team")), tally=self.steps)
+            self._server.load_state_dict(inside("optimizer", checkpoint.read("team")))
+        self._centre.begin(checkpoint)
         self.address = self._server.address
         self.folder.begin(config, self.steps)
 
@@ -83,7 +85,11 @@ class ServedRun:
         def advance(state: ServerSummary) -> None:
             nonlocal last
             earlier, last = last, time.perf_counter()
+            self._centre.refresh()
             self.steps, self._seconds = state.tally, self._seconds + (last - earlier) * bool(state.joined)
+
+        def log(state: ServerSummary) -> None:
+            self._recorder.log(self._centre.take_row(self._seconds) | _workers(state), on_row)
 
         def on_progress(state: ServerSummary) -> None:
             if stop:
@@ -91,33 +97,31 @@ class ServedRun:
             before = self.steps
             advance(state)
             if periods_passed(before, self.steps, config.log.every_steps):
-                row = {"steps": self.steps, "seconds": round(self._seconds, 3)} | _figures(state)
-                self._recorder.log(row, on_row)
+                log(state)
             self._recorder.save_if_due(before, self.steps)
 
         with stop_requests() as stop:
             vector, state = self._server.run(on_progress, every=0.1)
             advance(state)
-            self._recorder.save(self.steps)
             done, scores = self.steps >= config.total_steps, Record()
-            # Observation statistics are each worker's own, so without them only the workers can score the policy.
-            if done and not config.env.normalize_observations:
-                self._agent.load_policy(self._state())
+            if done and self._centre.has_unlogged_steps:
+                log(state)
+            self._recorder.save(self.steps)
+            if done:
+                self._agent.load_policy(self._centre.state())
                 done = bool(scores := greedy_scores(self._agent, config, Group(None), lambda: bool(stop)))
             status = "done" if done else "interrupted"
             summary = summarize(status, self.steps, state.joined, self._seconds, params_sha256([vector]))
             self._recorder.conclude(summary := summary | scores | _figures(state))
         return summary
 
-    def _state(self) -> State:
-        return nested("optimizer", self._server.state_dict())
-
     def _snapshot(self) -> Snapshot:
-        return Snapshot(
-            1, {"other": self._seconds}, Placement(on_device=False, replay_on_host=True), [("team", self._state())]
-        )
+        return self._centre.snapshot(1, {"other": self._seconds})
+
+
+def _workers(state: ServerSummary) -> Record:
+    return {f"workers_{name}": getattr(state, name) for name in ("joined", "live", "finished", "lost")}
 
 
 def _figures(state: ServerSummary) -> Record:
-    workers = {f"workers_{name}": getattr(state, name) for name in ("joined", "live", "finished", "lost")}
-    return {"updates": state.steps} | staleness_figures(state.staleness) | workers
+    return {"updates": state.steps} | staleness_figures(state.staleness) | _workers(state)

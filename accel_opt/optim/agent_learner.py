@@ -12,6 +12,8 @@ from accel_opt.optim.learner import Learner, Results
 from accel_opt.optim.stages import Arrays, over_minibatches
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Engine
+from accel_opt.optim.strategies.workers import Worker
+from accel_opt.sync.stores import Reply
 
 
 class AgentLearner(Learner):
@@ -65,6 +67,13 @@ class AsyncLearner(AgentLearner):
     """Its steps go to the store, through the optimizer's own engine. The state is a copy of that engine's."""
 
     traceable = False
+    _engine: Worker
+
+    def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
+        return self._engine.report(amount, entry, take)
+
+    def flush(self) -> None:
+        self._engine.flush()
 
     def steps(
         self,

@@ -1,9 +1,12 @@
 """The options of asynchronous training, checked. Workers and the store both follow them."""
 
+import copy
 import dataclasses
 import os
+from typing import Self
 
 from accel_opt import _checks
+from accel_opt.sync.stores import Ledger
 from accel_opt.sync.stores.access import endpoint
 from accel_opt.sync.stores.membership import STORES
 
@@ -22,6 +25,13 @@ class AsyncOptions:
     connect: str | None = None
     keys: str | os.PathLike[str] | None = None
     label: str = ""
+    _ledger: Ledger = dataclasses.field(default=Ledger(), init=False, repr=False)
+
+    def _with_ledger(self, ledger: Ledger) -> Self:
+        """For a run, whose workers pool more than their steps."""
+        options = copy.copy(self)
+        object.__setattr__(options, "_ledger", ledger)
+        return options
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_update_chunks", _checks.count("n_update_chunks", self.n_update_chunks))

@@ -48,6 +48,7 @@ class CentralRule:
             reply_rows=n_pushed,
             n_chunks=options.n_update_chunks,
             max_staleness=options.max_staleness,
+            ledger=options._ledger,
             meaning=f"shapes {[tuple(map(int, shape)) for shape in shapes]}; {manner}"
             + (f"; {options.label}" if options.label else ""),
         )

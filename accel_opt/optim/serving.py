@@ -16,6 +16,7 @@ from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import make_rule
 from accel_opt.optim.strategies import Async
 from accel_opt.optim.vector import Layout
+from accel_opt.sync.stores import Reply
 from accel_opt.sync.stores.access import ServerKeys
 from accel_opt.sync.stores.server import Server, ServerSummary
 
@@ -118,6 +119,9 @@ class ParameterServer:
         rows, clock = self._central.rows_of(*state_dict.unpack(checked, self._layout, self._rule, progress, slots))
         self._server.store.write(rows, progress.steps, clock)
         self._server.store.tally(_checks.count("tally", tally, least=0))
+
+    def _report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
+        return self._server.store.report(amount, entry, take)
 
     def summary(self) -> ServerSummary:
         """The run so far. During ``run``, call it from ``on_progress`` only."""

@@ -11,7 +11,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ..waiting import LONGEST_GAP, Stopwatch, timeout_seconds
 from . import access, wire
-from .store import Counts, Push, Reply, Schema, Store, StoreError
+from .store import HURRIED, Counts, Push, Reply, Schema, Store, StoreError
 from .wire import Kind, MessageError, Request, Response, Status
 
 # Seconds until a request is sent again. The wait doubles each time, up to the second figure.
@@ -89,7 +89,7 @@ class RemoteStore(Store):
         self._number += 1
         frames: list[Any] = [
             Request(kind, self._number, self._fingerprint, **fields).pack(),
-            wire.encode(rows, self._schema),
+            wire.encode(kind, rows, self._schema),
         ]
         stopwatch, pause = Stopwatch(), _FIRST_RETRY
         while (now := stopwatch.read()) < self._timeout:
@@ -137,7 +137,7 @@ class RemoteStore(Store):
         if applied and fields.get("with_change"):
             count += 1
         try:
-            taken = wire.decode(frame, count, self._schema)
+            taken = wire.decode(kind, frame, count, self._schema)
         except MessageError as error:
             raise self._unreadable(error) from error
         counts = Counts(response.pushes, response.steps, response.dropped, response.tally)
@@ -156,16 +156,22 @@ class RemoteStore(Store):
     def tally(self, amount: int) -> Counts:
         return self._ask(Kind.TALLY, 0, amount=amount).counts
 
+    def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
+        return self._ask(Kind.REPORT, 0, entry, amount=amount, with_change=take)
+
     def read(self) -> Reply:
         return self._ask(Kind.READ, self._schema.rows)
 
     def write(self, rows: np.ndarray, steps: int, clock: int) -> None:
         self._ask(Kind.WRITE, 0, rows, amount=steps, clock=clock)
 
+    def hurry(self) -> None:
+        self._timeout = min(self._timeout, HURRIED)
+
     def close(self, *, orderly: bool = True) -> None:
         with self._socket:
             if orderly and not self._socket.closed:
                 # The work is in. A server that has heard this may be gone before its answer is out.
-                self._timeout = min(self._timeout, 5 * _FIRST_RETRY)
+                self.hurry()
                 with contextlib.suppress(StoreError):
                     self._exchange(Kind.GOODBYE)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 
 import numpy as np
 import zmq
@@ -16,6 +17,9 @@ from .shared_memory import SharedMemoryStore
 from .store import Counts, Reply, Schema, Store, Update
 
 STORES = ("auto", "shared_memory", "server")
+
+# Ctrl-C reaches every rank, and each then asks for the central state. Rank 0 serves for so many seconds more.
+_LAST_CALL = 2.0
 
 _serial_numbers = itertools.count()
 
@@ -98,6 +102,8 @@ class Member:
             self._activities.remove(self._activity)
         self.store.close(orderly=False)  # The job's own server needs no goodbye.
         if self._host:
+            if not orderly and self._world.size > 1:
+                time.sleep(_LAST_CALL)
             self._host.stop()
 
 

@@ -14,8 +14,13 @@ _HEAD = 8 * (8 + MOST_LOCKS)
 _PUSHES, _STEPS, _DROPPED, _TALLY = range(len(Counts._fields))
 
 
+def _start_of_rows(schema: Schema) -> int:
+    """The ledger lies before them."""
+    return _HEAD + 64 * -(-schema.ledger.length // 8)
+
+
 def size_in_bytes(schema: Schema) -> int:
-    return _HEAD + schema.rows * schema.length * np.dtype(schema.dtype).itemsize
+    return _start_of_rows(schema) + schema.rows * schema.length * np.dtype(schema.dtype).itemsize
 
 
 class MemoryStore(Store):
@@ -26,7 +31,8 @@ class MemoryStore(Store):
         raw = aligned_zeros(size_in_bytes(schema), np.uint8) if buffer is None else np.frombuffer(buffer, np.uint8)
         head = raw[:_HEAD].view(np.int64)
         self._counters, self._clocks = head[: len(Counts._fields)], head[8 : 8 + len(self._spans)]
-        self._rows = raw[_HEAD:].view(schema.dtype).reshape(schema.rows, schema.length)
+        self._ledger = raw[_HEAD : _HEAD + 8 * schema.ledger.length].view(np.float64)
+        self._rows = raw[_start_of_rows(schema) :].view(schema.dtype).reshape(schema.rows, schema.length)
 
     def _counting(self) -> contextlib.AbstractContextManager[Any]:
         """Sole use of the counters."""
@@ -101,6 +107,15 @@ class MemoryStore(Store):
         with self._counting():
             self._counters[_TALLY] += amount
             return self._counts()
+
+    def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
+        ledger = self._schema.ledger
+        with self._counting():
+            self._ledger[...] = merged = ledger.merged(self._ledger, entry)
+            self._counters[_TALLY] += amount
+            if take:
+                ledger.sections(self._ledger).recent[...] = 0
+            return Reply(merged, self._counts())
 
     def read(self) -> Reply:
         with self._alone():

@@ -174,7 +174,7 @@ class Server:
             reply = self._carry_out(request, rows, worker)
             status = Status.APPLIED if reply.applied else Status.DONE
             worker.response = Response(status, number, worker.number, reply.clock, reply.staleness, *reply.counts)
-            worker.rows = wire.encode(reply.rows, self._schema)
+            worker.rows = wire.encode(request.kind, reply.rows, self._schema)
         if worker.rows is None:
             reason = b"The server gave this worker up for lost, and no longer has its answer. Restart the worker."
             self._send(name, Response(Status.REFUSED, number).pack(), reason)
@@ -191,7 +191,7 @@ class Server:
         if len(frames) != 1:
             raise MessageError(f"A message has 2 frames, not {1 + len(frames)}.")
         count = {Kind.PUSH: schema.push_rows, Kind.EDIT: 1, Kind.WRITE: schema.rows}.get(Kind(request.kind), 0)
-        rows = wire.decode(frames[0].buffer, count, schema)
+        rows = wire.decode(request.kind, frames[0].buffer, count, schema)
         counts = self.store.tally(0)
         room = 2**62 - max(counts.steps, counts.tally)
         if not (0 <= request.amount < room and 0 <= request.clock < room and 0 <= request.seen <= counts.pushes):
@@ -200,6 +200,8 @@ class Server:
             )
         if request.kind == Kind.PUSH and not (math.isfinite(request.rate) and np.isfinite(rows).all()):
             raise MessageError("The push holds NaN or infinite values.")
+        if request.kind == Kind.REPORT and not np.isfinite(rows[schema.ledger.recent :]).all():
+            raise MessageError("The report holds NaN or infinite totals or moments.")
         return rows
 
     def _carry_out(self, request: Request, rows: np.ndarray, worker: Worker) -> Reply:
@@ -213,6 +215,8 @@ class Server:
                 return store.pull()
             case Kind.EDIT:
                 return store.edit(rows[0])
+            case Kind.REPORT:
+                return store.report(request.amount, rows, request.with_change)
             case Kind.READ:
                 return store.read()
             case Kind.WRITE:

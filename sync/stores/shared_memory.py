@@ -15,7 +15,7 @@ from typing import IO, Self
 from ..job import World
 from ..waiting import poll, timeout_seconds
 from .memory import MemoryStore, size_in_bytes
-from .store import MOST_LOCKS, Schema, StoreError, Update
+from .store import HURRIED, MOST_LOCKS, Schema, StoreError, Update
 
 # Byte n locks chunk n. These two follow.
 _COUNTERS, _GATE = MOST_LOCKS, MOST_LOCKS + 1
@@ -98,6 +98,9 @@ class SharedMemoryStore(MemoryStore):
             finally:
                 if held:
                     self._unlock(held.pop())
+
+    def hurry(self) -> None:
+        self._timeout = min(self._timeout, HURRIED)
 
     def close(self, *, orderly: bool = True) -> None:
         self._file.close()

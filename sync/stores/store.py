@@ -9,9 +9,12 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 
 from ..waiting import RankError
+from .ledger import Ledger
 
 # A visit has a fixed cost, however short the chunk, and finer locks than this spare nobody a wait.
 MOST_LOCKS = 64
+#: The seconds for which a worker that is failing still waits for its store.
+HURRIED = 5.0
 
 
 class StoreError(RankError):
@@ -26,6 +29,7 @@ class Schema:
         push_rows: How many vectors a push carries.
         reply_rows: How many vectors, from the first on, a worker takes as its own.
         meaning: Whatever else a worker and a server must agree on, as text.
+        ledger: The form of the numbers that workers pool beside the rows.
     """
 
     length: int
@@ -36,6 +40,7 @@ class Schema:
     n_chunks: int = 1
     max_staleness: int | None = None
     meaning: str = ""
+    ledger: Ledger = Ledger()  # noqa: RUF009  (it is frozen)
 
     def __post_init__(self) -> None:
         if not 1 <= self.n_chunks <= self.length:
@@ -54,7 +59,8 @@ class Schema:
     def layout(self) -> str:
         """All that decides the size and the sense of a message. Chunks and the bound are the store's own affair."""
         rows = f"{self.rows}/{self.push_rows}/{self.reply_rows}"
-        return f"{self.length} {self.dtype} values in {rows} rows; {self.meaning}"
+        ledger = f"; {self.ledger}" if self.ledger.length else ""
+        return f"{self.length} {self.dtype} values in {rows} rows; {self.meaning}{ledger}"
 
 
 class Counts(NamedTuple):
@@ -138,12 +144,22 @@ class Store(abc.ABC):
         """Add to the tally, exactly once."""
 
     @abc.abstractmethod
+    def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
+        """Add to the tally and the ledger at one moment, exactly once. The reply's ``rows`` is the ledger's vector.
+
+        With ``take``, its recent section then starts again at 0.
+        """
+
+    @abc.abstractmethod
     def read(self) -> Reply:
         """Every row, with no push half applied."""
 
     @abc.abstractmethod
     def write(self, rows: np.ndarray, steps: int, clock: int) -> None:
         """Replace every row, the count of steps, and every chunk's clock."""
+
+    def hurry(self) -> None:
+        """From now on, give up a wait after ``HURRIED`` seconds."""
 
     def close(self, *, orderly: bool = True) -> None:
         """Let go of the store. Unless ``orderly``, wait for nothing."""

@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import math
 import struct
 from typing import Any, NamedTuple, Self
 
@@ -26,6 +27,7 @@ class Kind(enum.IntEnum):
     READ = 6
     WRITE = 7
     GOODBYE = 8
+    REPORT = 9
 
 
 class Status(enum.IntEnum):
@@ -39,7 +41,10 @@ class MessageError(ValueError):
 
 
 class Request(NamedTuple):
-    """``number`` rises with each new request of a worker. ``amount`` is steps, or an addition to the tally."""
+    """``number`` rises with each new request of a worker. ``amount`` is steps, or an addition to the tally.
+
+    In a report, ``with_change`` asks to take the ledger's recent section.
+    """
 
     kind: int
     number: int
@@ -101,16 +106,20 @@ def fingerprint(schema: Schema) -> int:
 def largest_frame(schema: Schema) -> int:
     """A frame beyond this cuts the connection before it is read. There is room for CURVE and for a refusal."""
     rows = max(schema.rows, schema.push_rows, schema.reply_rows + 1)
-    return rows * schema.length * np.dtype(schema.dtype).itemsize + 2**16
+    return max(rows * schema.length * np.dtype(schema.dtype).itemsize, 8 * schema.ledger.length) + 2**16
 
 
-def encode(rows: np.ndarray, schema: Schema) -> np.ndarray:
-    return np.ascontiguousarray(rows, np.dtype(schema.dtype).newbyteorder("<"))
+def _dtype(kind: int, schema: Schema) -> np.dtype:
+    return np.dtype(np.float64 if kind == Kind.REPORT else schema.dtype)
 
 
-def decode(frame: Any, count: int, schema: Schema) -> np.ndarray:
-    """``count`` rows, which may be a view of ``frame``."""
-    dtype = np.dtype(schema.dtype).newbyteorder("<")
-    if len(frame) != (expected := count * schema.length * dtype.itemsize):
+def encode(kind: int, rows: np.ndarray, schema: Schema) -> np.ndarray:
+    return np.ascontiguousarray(rows, _dtype(kind, schema).newbyteorder("<"))
+
+
+def decode(kind: int, frame: Any, count: int, schema: Schema) -> np.ndarray:
+    """``count`` rows, or for a report the ledger's vector. It may be a view of ``frame``."""
+    dtype, shape = _dtype(kind, schema), (schema.ledger.length,) if kind == Kind.REPORT else (count, schema.length)
+    if len(frame) != (expected := math.prod(shape) * dtype.itemsize):
         raise MessageError(f"The message has {len(frame)} bytes of values, not {expected}.")
-    return np.require(np.frombuffer(frame, dtype), schema.dtype, "A").reshape(count, schema.length)
+    return np.require(np.frombuffer(frame, dtype.newbyteorder("<")), dtype, "A").reshape(shape)

@@ -15,6 +15,7 @@ from accel_opt.rl.envs import make_groups
 from accel_opt.rl.group import Group
 from accel_opt.rl.normalization import Moments, pooled
 from accel_opt.rl.settings import EnvSettings
+from accel_opt.sync.waiting import poll
 from tests.ranks import message_of
 from tests.rl.driving import make
 
@@ -112,6 +113,26 @@ def case_asynchronous(world):
     return [
         run.train() | {"pushes": run.agent.optimizer.staleness.pushes, "folder": str(run.folder.path)} for run in runs
     ]
+
+
+def case_pooling(world):
+    """Rank 0 plays its first round only once rank 1 has saved in its place."""
+    env = "env={id: 'tests.envs:Aim-v0', count: 2, normalize_observations: true, normalize_rewards: true}"
+    config = load_config("a3c_cartpole", [env, "total_steps=1500", "log.every_steps=200", "checkpoint.every_steps=100"])
+    run = Run(config, "", Path(os.environ["OUT"]) / "pooling")
+    play, seen = run.driver.run, []
+    learn = run.driver.learn
+
+    def play_later(steps, rounds):
+        assert world.rank or poll(run.folder.checkpoints.paths, 60)
+        return play(steps, rounds)
+
+    def learn_and_note(rollout, *arguments):
+        seen.extend(rollout.observations.ravel().tolist())
+        return learn(rollout, *arguments)
+
+    run.driver.run, run.driver.learn = play_later, learn_and_note
+    return run.train() | {"seen": seen, "folder": str(run.folder.path)}
 
 
 def case_one_worker_is_told_to_stop(world):

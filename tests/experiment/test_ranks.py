@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.experiment.scoring import score_checkpoint
 from accel_opt.rl.seeds import Stream, derive_seed
 from tests import ranks
 
@@ -68,6 +71,17 @@ def test_async_workers_share_the_step_budget_and_end_alike(job, run, updates_per
     assert first["params_sha256"] == second["params_sha256"]
     row = json.loads(Path(first["folder"], "metrics.jsonl").read_text().splitlines()[-1])
     assert row["staleness_max"] >= row["staleness_mean"] >= 0
+
+
+def test_async_workers_have_one_log_and_one_normalizer(job):
+    first, second = job["pooling"]
+    folder, seen = RunFolder(Path(first["folder"])), first["seen"] + second["seen"]
+    team = folder.checkpoints.latest().read("team")
+    assert sum(row["episodes"] for row in folder.rows()) == first["steps"] == len(seen)
+    assert team["observations/count"] == team["rewards/count"] == len(seen)
+    moments = [team["observations/mean"].item(), team["observations/variance"].item()]
+    assert moments == pytest.approx([np.mean(seen), np.var(seen)], abs=1e-6)
+    assert score_checkpoint(folder.path, None, None, None)["eval_returns"] == pytest.approx(first["eval_returns"])
 
 
 def test_a_signal_to_one_async_worker_stops_all(job):

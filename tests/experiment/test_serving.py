@@ -15,7 +15,6 @@ from accel_opt.experiment.checkpoints import SaveError
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.serving import ServedRun
-from accel_opt.rl.state import nested
 from tests import ranks
 
 pytestmark = pytest.mark.graphless
@@ -64,7 +63,7 @@ def test_the_run_finishes_and_says_so_when_one_of_three_workers_is_killed(start,
     )
     with again._server as extended:
         assert extended.summary().tally == summary["steps"] and extended.summary().steps == summary["updates"]
-        np.testing.assert_equal(nested("optimizer", extended.state_dict()), saved)
+        np.testing.assert_equal(again._centre.state(), saved)
         assert saved["optimizer/rmsprop/accumulator/0:actor.dense0.W"].all()
 
 

@@ -174,14 +174,28 @@ def test_tally_worker_and_staleness_under_every_strategy(strategy):
         optimizer.tally(1)
 
 
-def test_after_an_exception_the_parameters_stay_and_the_central_state_is_gone():
-    w, optimizer = linear(size=3, strategy=ao.Async(store="server"), shared_variables="device")
-    with pytest.raises(KeyError), optimizer:
-        optimizer.optimize([[2]])
-        raise KeyError
-    assert w.get_value().tolist() == [-2] * 3
-    with pytest.raises(RuntimeError, match="central state is gone"):
-        optimizer.state_dict()
+@pytest.mark.parametrize("options", [{}, {"store": "server"}, {"sync_period": 2}])
+def test_the_central_state_outlives_an_exception(options):
+    (_, alone), (w, optimizer) = (
+        linear(size=3, update_method="adam", strategy=s, shared_variables="device")
+        for s in ("single", ao.Async(**options))
+    )
+    for each in (alone, optimizer):
+        with pytest.raises(KeyboardInterrupt), each:
+            each.optimize_many([[[2], [-1], [5]]])
+            raise KeyboardInterrupt
+    assert_equal_states(optimizer.state_dict(), alone.state_dict(), atol=1e-6)
+    np.testing.assert_array_equal(w.get_value(), optimizer.state_dict()["params/0:w"])
+
+
+def test_a_state_dict_has_the_edits_and_the_steps_of_an_unfinished_period():
+    w, optimizer = linear(size=2, update_method="adam", strategy=ao.Async(1, sync_period=5))
+    with optimizer:
+        optimizer.optimize_many([[[1], [1]]])
+        w.set_value(np.array([7, w.get_value()[1]], "float32"))
+        state = optimizer.state_dict()
+    assert (state["steps"], state["adam/t"]) == (2, 2)
+    np.testing.assert_allclose(state["params/0:w"], [7, -2], rtol=1e-5)
 
 
 @pytest.mark.parametrize(

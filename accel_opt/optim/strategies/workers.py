@@ -1,5 +1,6 @@
 """The engines of asynchronous training. They differ in what a worker pushes, and how often."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from accel_opt.optim.stages import picked
 from accel_opt.optim.state import Fault
 from accel_opt.optim.strategies.engine import Engine, Held, Parts, Traced, require_data, start_from_rank_0, trace_copy
 from accel_opt.optim.vector import DeviceVector
-from accel_opt.sync.stores import Counts, Push, Reply
+from accel_opt.sync.stores import Counts, Push, Reply, StoreError
 from accel_opt.sync.stores.membership import Guest, Member
 from accel_opt.sync.stores.shared_memory import SharedMemoryStore
 from accel_opt.sync.timing import Activity
@@ -39,6 +40,8 @@ class Worker(Engine):
         self._pending = 0
         self._closed = False
         self._final: Reply | None = None
+        #: Whether a push was cut off, so that nobody knows if the store has it.
+        self._in_doubt = False
         self._copy_params = parts.program("copy_params", trace_copy, writes=[parts.vector])
         containers = list(map(Container.of, parts.objective.parameters))
         if parts.world.size > 1 or options.connect:
@@ -63,7 +66,7 @@ class Worker(Engine):
     def _compile(self) -> None:
         """Make the programs of a step."""
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """Push the pending steps."""
 
     def _count(self, norm: float) -> None:
@@ -87,9 +90,11 @@ class Worker(Engine):
         self._note(reply.counts)
 
     def _push(self, rows: np.ndarray, **fields: Any) -> Reply:
+        self._in_doubt = True
         reply = _communicate(self._store.push, Push(rows, self._seen, **fields))
         self.staleness = self.staleness._after(reply)
         self._adopt(reply)
+        self._in_doubt = False
         return reply
 
     def _pass_on_edits(self) -> None:
@@ -100,16 +105,32 @@ class Worker(Engine):
         changed = np.asarray(current) != np.asarray(values)
         if changed.any():
             edits = np.where(changed, np.asarray(current), np.nan)
-            self._flush()
+            self.flush()
             self._adopt(_communicate(self._store.edit, edits))
 
     def tally(self, amount: int) -> int:
         self._note(_communicate(self._store.tally, amount))
         return self.tallied
 
+    def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
+        reply = _communicate(self._store.report, amount, entry, take)
+        self._note(reply.counts)
+        return reply
+
+    def _catch_up(self) -> None:
+        """Bring the centre what only this worker has: its edits, and the steps of an unfinished period."""
+        if not self._in_doubt:
+            self._pass_on_edits()
+            self.flush()
+
     def pack(self) -> state_dict.StateDict:
         if self._closed and not self._final:
-            raise RuntimeError("An error closed the optimizer, and its central state is gone. Save it before that.")
+            raise RuntimeError(
+                "The optimizer was closed by an error, and its store did not answer then, so this worker has no copy "
+                "of the central state. Take it from the server, or from rank 0."
+            )
+        if not (self._closed or self._options.elastic_period):  # An elastic exchange would change the run.
+            self._catch_up()
         parts, reply = self.parts, self._final or _communicate(self._store.read)
         progress = copy.copy(parts.progress)
         progress.steps = reply.counts.steps
@@ -128,11 +149,27 @@ class Worker(Engine):
         try:
             if orderly:
                 self._pass_on_edits()
-                self._flush()
+                self.flush()
                 self._final = _communicate(self._membership.finish)
                 self._adopt(self._final)
         finally:
-            self._membership.close(orderly=self._final is not None)
+            orderly = self._final is not None
+            try:
+                if not orderly:
+                    self._salvage()
+            finally:
+                self._membership.close(orderly=orderly)
+
+    def _salvage(self) -> None:
+        """Keep a copy of the central state, while an exception is on its way. No failure here may hide that one."""
+        self._store.hurry()
+        # The exception may have cut a step short, and taken its buffers.
+        with contextlib.suppress(RuntimeError, ValueError):
+            if self._pending and not self._in_doubt:
+                self.flush()
+        with contextlib.suppress(StoreError):
+            self._final = _communicate(self._store.read)
+            self._note(self._final.counts)
 
 
 def _communicate(call: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -223,7 +260,7 @@ class _LocalWorker(Worker):
         self._pending += bool(np.isfinite(results[-1][0]))
         self._count(results[-1][0])
         if self._pending == self._period:
-            self._flush()
+            self.flush()
         return results
 
     def _stepped(self) -> None:
@@ -247,7 +284,7 @@ class PeriodicWorker(_LocalWorker):
         with wide_types():
             self._left_as = current.copy(), current
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._pending:
             self._push(np.asarray(self._sums.value), steps=self._pending)
 
@@ -263,6 +300,6 @@ class ElasticWorker(_LocalWorker):
     def _pass_on_edits(self) -> None:
         """An edit lasts here, and reaches the centre as a step does."""
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._pending:
             self._push(np.asarray(self.parts.vector.peek())[None], steps=self._pending)

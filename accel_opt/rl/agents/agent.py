@@ -168,6 +168,18 @@ class Agent(abc.ABC, Generic[S]):
     def first_moments(self) -> Moments | None:
         return Moments.empty(self.spaces.observation_shape) if self.normalizer else None
 
+    @property
+    def moment_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the normalizers that are in use, by name."""
+        return {"observations": self.spaces.observation_shape} if self.normalizer else {}
+
+    def moments(self, state: S) -> dict[str, Moments]:
+        return {name: getattr(state, name) for name in self.moment_shapes}
+
+    def with_moments(self, state: S, moments: dict[str, Moments]) -> S:
+        state = state._replace(**moments)
+        return self._normalizing(state, state.observations) if state.observations else state
+
     def observed(self, state: S, observations: jax.Array) -> S:
         """The state with a rollout's observations in its normalizer."""
         if state.observations is None:
@@ -199,9 +211,10 @@ class Agent(abc.ABC, Generic[S]):
 
     def restored(self, common: State, envs: Iterator[State] | None) -> S:
         """The state that was saved. Without ``envs``, the environments' part of it is new."""
-        self.optimizer.load_state_dict(inside("optimizer", common))
+        if saved := inside("optimizer", common):  # A standalone worker has its server's.
+            self.optimizer.load_state_dict(saved)
         state = self.init()
-        if self.normalizer and (moments := inside("observations", common)):  # A standalone server has none.
+        if self.normalizer and (moments := inside("observations", common)):
             return self._normalizing(state, Moments.from_state(moments))
         return state
 

@@ -191,7 +191,7 @@ class Dqn(Agent[DqnState]):
 
     def restored(self, common: State, envs: Iterator[State] | None) -> DqnState:
         state, params = super().restored(common, envs), self.target.get_params()
-        # A standalone server has no target network. Its workers begin with the copy that `init` made.
+        # A new async worker has no target network saved, and begins with the copy that `init` made.
         target = {params[int(position)]: value for position, value in inside("target", common).items()}
         state = state._replace(learner=self.learner.set_values(state.learner, target))
         return state._replace(replay=self.replay.restored(inside("replay", env) for env in envs)) if envs else state

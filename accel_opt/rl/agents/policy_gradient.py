@@ -251,6 +251,10 @@ class PolicyGradient(Agent[PolicyState]):
 
         return policy
 
+    @property
+    def moment_shapes(self) -> dict[str, tuple[int, ...]]:
+        return super().moment_shapes | ({"rewards": ()} if self.settings.env.normalize_rewards else {})
+
     def common_state(self, state: PolicyState) -> State:
         return super().common_state(state) | nested("rewards", state.rewards.to_state() if state.rewards else {})
 

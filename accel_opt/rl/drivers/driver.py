@@ -105,6 +105,12 @@ class Driver(abc.ABC):
         """Start with new environments: from the beginning, or from what the group has in common."""
         self.state = self.agent.init() if common is None else self.agent.restored(common, None)
 
+    def begin_anew(self, common: State, envs: Iterator[State], own_steps: int) -> None:
+        """Start new episodes, but keep what the agent has of the earlier ones. ``envs`` is from its ``env_states``."""
+        self.state, self.own_steps = self.agent.restored(common, envs), own_steps
+        for env in range(len(self.envs)):
+            self.state = self.agent.cut_short(self.state, env)
+
     def env_states(self) -> Iterator[State]:
         """All that belongs to each environment."""
         for game, learned in zip(self._games(), self.agent.env_states(self.state), strict=True):

@@ -1,0 +1,153 @@
+"""What the workers of an async run have in common: the central state, the log's figures and the normalizers.
+
+A job's rank 0 and a standalone server log and save it in this one way.
+"""
+
+import math
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from accel_opt.experiment.checkpoints import Checkpoint
+from accel_opt.experiment.metrics import Metrics
+from accel_opt.experiment.recording import Snapshot
+from accel_opt.experiment.run_folder import Record
+from accel_opt.rl.agents.agent import Agent, Placement
+from accel_opt.rl.group import Group
+from accel_opt.rl.state import State, inside, nested
+from accel_opt.sync.stores import Counts, Ledger, Reply
+
+PLACEMENT = Placement(on_device=False, replay_on_host=True)
+
+
+class Totals(NamedTuple):
+    """Over all workers: updates skipped, pushes applied, the sum of their staleness, and pushes dropped."""
+
+    skipped: float = 0
+    pushes: float = 0
+    staleness: float = 0
+    dropped: float = 0
+
+
+class Peaks(NamedTuple):
+    staleness: float = 0
+    #: A random number by which a worker's folder is known to belong to this run. Only the centre's keeper gives it.
+    run: float = 0
+
+
+def _figure_names(agent: Agent) -> list[str]:
+    return ["return_mean", "length_mean", *agent.figure_names, *agent.logged]
+
+
+def ledger_of(agent: Agent) -> Ledger:
+    widths = tuple(map(math.prod, agent.moment_shapes.values()))
+    return Ledger(2 * len(_figure_names(agent)), len(Totals._fields), len(Peaks._fields), widths)
+
+
+def as_rows(moments: State) -> np.ndarray:
+    """A normalizer's saved moments as a ledger holds them."""
+    exact = (moments[name].astype(float) + moments[f"{name}_rest"] for name in ("mean", "variance"))
+    return np.array(np.broadcast_arrays(float(moments["count"]), *exact)).reshape(3, -1)
+
+
+def _as_state(rows: np.ndarray, shape: tuple[int, ...]) -> State:
+    count = int(rows[0, 0])
+    state = {"count": np.array(count)}
+    for name, exact in (("mean", rows[1]), ("variance", rows[2] if count else np.ones_like(rows[2]))):
+        rounded = exact.astype(np.float32)
+        state |= {name: rounded.reshape(shape), f"{name}_rest": (exact - rounded).astype(np.float32).reshape(shape)}
+    return state
+
+
+class Centre:
+    """A view of it, as of the latest ``report``. The steps, figures and moments in that view are of one moment."""
+
+    def __init__(
+        self, agent: Agent, report: Callable[[int, np.ndarray, bool], Reply], state_dict: Callable[[], State]
+    ) -> None:
+        self._report, self._state_dict = report, state_dict
+        self._ledger, self._names, self._shapes = ledger_of(agent), _figure_names(agent), agent.moment_shapes
+        self._counts, self._view = Counts(), self._ledger.sections(np.zeros(self._ledger.length))
+        self._logged = 0
+
+    @property
+    def steps(self) -> int:
+        return self._counts.tally
+
+    @property
+    def run(self) -> int:
+        return int(Peaks(*self._view.peaks).run)
+
+    @property
+    def has_unlogged_steps(self) -> bool:
+        return self.steps > self._logged
+
+    def begin(self, checkpoint: Checkpoint | None) -> None:
+        """For its keeper, before any worker reports. The optimizer's state is the caller's to load."""
+        team, self._logged = (checkpoint.read("team"), checkpoint.steps) if checkpoint else ({}, 0)
+        # A server may go on with a run that began without one.
+        log = team.get("log", {"figures": {}, "totals": {"skipped": team.get("optimizer/skipped", 0)}, "peaks": {}})
+        moments = {name: as_rows(saved) for name in self._shapes if (saved := inside(name, team))}
+        peaks = Peaks(**{"run": 1 + secrets.randbits(48)} | log["peaks"])
+        self.report(self._logged, log["figures"], Totals(**log["totals"]), peaks, moments)
+
+    def report(
+        self,
+        steps: int,
+        figures: Mapping[str, Sequence[float]],
+        totals: Totals,
+        peaks: Peaks,
+        moments: Mapping[str, np.ndarray],
+    ) -> None:
+        """Add steps, with all that came of them. Each figure is a total and a count."""
+        entry = np.zeros(self._ledger.length)
+        sections = self._ledger.sections(entry)
+        sections.recent[:] = np.ravel([figures.get(name, (0, 0)) for name in self._names])
+        sections.totals[:], sections.peaks[:] = totals, peaks
+        for name, rows in zip(self._shapes, sections.moments, strict=True):
+            rows[...] = moments.get(name, 0)
+        self._see(self._report(steps, entry, False))
+
+    def refresh(self, *, take: bool = False) -> None:
+        self._see(self._report(0, np.zeros(self._ledger.length), take))
+
+    def _see(self, reply: Reply) -> None:
+        self._counts, self._view = reply.counts, self._ledger.sections(np.array(reply.rows))
+
+    def _figures(self) -> dict[str, list[float]]:
+        pairs = zip(self._names, self._view.recent.reshape(-1, 2).tolist(), strict=True)
+        return {name: [total, int(count)] for name, (total, count) in pairs if count}
+
+    def take_row(self, seconds: float) -> Record:
+        """Of all that any worker has reported since the last row. It brings the view up to date."""
+        self.refresh(take=True)
+        metrics, totals = Metrics(Group(None)), Totals(*self._view.totals.tolist())
+        metrics.add_sums(self._figures())
+        self._view.recent[:], self._logged = 0, self.steps
+        return {
+            "steps": self.steps,
+            "seconds": round(seconds, 3),
+            "updates": self._counts.steps,
+            "skipped_updates": int(totals.skipped),
+            "staleness_mean": totals.staleness / max(totals.pushes, 1),
+            "staleness_max": int(Peaks(*self._view.peaks).staleness),
+            "dropped_pushes": int(totals.dropped),
+        } | metrics.take_row()
+
+    def moments(self) -> dict[str, State]:
+        """Each normalizer's, as an agent saves them."""
+        pairs = zip(self._shapes.items(), self._view.moments, strict=True)
+        return {name: _as_state(rows, shape) for (name, shape), rows in pairs}
+
+    def state(self) -> State:
+        """A whole policy, and what the log has yet to show."""
+        totals, peaks = Totals(*self._view.totals.tolist()), Peaks(*self._view.peaks.tolist())
+        state = nested("optimizer", self._state_dict())
+        for name, moments in self.moments().items():
+            state |= nested(name, moments)
+        return state | {"log": {"figures": self._figures(), "totals": totals._asdict(), "peaks": peaks._asdict()}}
+
+    def snapshot(self, ranks: int, time: dict[str, float]) -> Snapshot:
+        return Snapshot(ranks, time, PLACEMENT, [("team", self.state())])
