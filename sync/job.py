@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import ending, launcher, mesh, placement
-from .privacy import private_files
+from .privacy import private_files, private_mpi
 from .timing import Activity
 from .waiting import RankError, Watch
 
@@ -168,7 +168,7 @@ def world() -> World:
     if not (started or launcher.needs_mpi()):
         return World()
     with ending.bounded_start():
-        with private_files():  # MPI's messages pass through files in /dev/shm.
+        with private_mpi():
             mpi = _start_mpi()
         return World(mpi if mpi.COMM_WORLD.size > 1 else None)
 

@@ -24,6 +24,15 @@ def needs_mpi(environ: Mapping[str, str] = os.environ) -> bool:
     return announced[1] > 1 if announced else "PMIX_RANK" in environ or "PMI_RANK" in environ
 
 
+def on_one_node(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether the launcher says that all copies are on this node."""
+    announced = announced_size(environ)
+    local = environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or environ.get("MPI_LOCALNRANKS")
+    if announced and local:
+        return local == str(announced[1])
+    return bool(announced) and "OMPI_COMM_WORLD_SIZE" not in environ and environ.get("SLURM_STEP_NUM_NODES") == "1"
+
+
 def outside_the_job(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The environment for a child process that must not take itself for a rank."""
     # Open MPI also takes the user's settings from such variables. Within a job they are mixed with its own.

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from accel_opt.sync.address import meeting_point
+from accel_opt.sync.privacy import mpi_settings
 from accel_opt.sync.stores import Schema
 from tests import ranks
 
@@ -128,6 +129,13 @@ def test_the_job_listens_at_the_one_address_that_the_other_hosts_know(monkeypatc
             point(*others)
 
 
+def test_mpi_stays_on_loopback_only_if_the_job_has_one_node_and_the_user_says_nothing():
+    one, two = ({"PMI_SIZE": "2", "MPI_LOCALNRANKS": local} for local in "21")
+    assert mpi_settings(one) == {"UCX_TLS": "^sysv", "UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
+    assert mpi_settings(two) == mpi_settings({}) == {"UCX_TLS": "^sysv"}
+    assert mpi_settings(one | {"UCX_TLS": "rc", "FI_PROVIDER": "verbs"}) == {}
+
+
 def test_the_files_in_shared_memory_are_the_owners_alone():
     code = """
         import os, re
@@ -155,6 +163,8 @@ def test_the_files_in_shared_memory_are_the_owners_alone():
         ranks._mpi = SimpleNamespace(Win=allocating, MODE_NOCHECK=mpi.MODE_NOCHECK)
         window._allocate(ranks, 64, "a window")
         assert os.umask(0) == 0
+        segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+        assert all(row[2].endswith("00") for row in segments if row[4] == str(os.getpid())), segments
     """
     status, output = ranks.run_code(2, code)
     assert status == 0 and output.count("0077") == 4, output
