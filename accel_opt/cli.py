@@ -42,10 +42,11 @@ def _plain_errors() -> Iterator[None]:
 def _plain_failures() -> Iterator[None]:
     """Those of a run under way. For any other, as from a user's environment, the traceback helps."""
     from accel_opt.experiment.checkpoints import SaveError
+    from accel_opt.rl.faults import DataError
 
     try:
         yield
-    except (SaveError, accel_opt.NonFiniteError, accel_opt.RankError) as error:
+    except (SaveError, DataError, accel_opt.NonFiniteError, accel_opt.RankError) as error:
         raise click.ClickException(str(error)) from error
 
 
@@ -171,14 +172,17 @@ def report(folder: Path) -> None:
 @click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--episodes", type=click.IntRange(1), help="Default: the run's eval.episodes.")
 @click.option("--seed", type=click.IntRange(0), help="For the environments. Default: the run's.")
+@click.option("--max-steps", type=click.IntRange(1), help="Count only so many steps. Default: eval.max_steps.")
 @click.option("--video", type=click.Path(dir_okay=False, path_type=Path), help="Record one episode, as .mp4 or .gif.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def evaluate(run: Path, episodes: int | None, seed: int | None, video: Path | None, as_json: bool) -> None:
+def evaluate(
+    run: Path, episodes: int | None, seed: int | None, max_steps: int | None, video: Path | None, as_json: bool
+) -> None:
     """Score the greedy policy of RUN: a run's folder, for its latest checkpoint, or a checkpoint's."""
-    with _plain_errors():
+    with _plain_errors(), _plain_failures():
         from accel_opt.experiment.scoring import score_checkpoint
 
-        result = score_checkpoint(run, episodes, seed, video)
+        result = score_checkpoint(run, episodes, seed, video, max_steps)
     if accel_opt.world().rank:
         return
     scores = result["eval_returns"]

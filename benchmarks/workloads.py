@@ -41,6 +41,8 @@ class Workload:
         return ["sb3"] if self.pixels or self.agent == "a2c" else ["sb3", "sbx"]  # SBX has no A2C.
 
 
+# Stable-Baselines3 plays without sticky actions.
+_PONG = {"id": "ALE/Pong-v5", "kwargs": {"repeat_action_probability": 0.0}}
 _DQN = {"learning_starts": 0, "target_period": 1000, "replay_size": 10_000, "updates": 1}
 WORKLOADS = {
     "cartpole-ppo": Workload(
@@ -72,7 +74,7 @@ def ours(work: Workload) -> Marks:
         {
             "total_steps": work.warm_up + work.timed,
             "device": work.device,
-            "env": {"id": "ALE/Pong-v5" if work.pixels else "CartPole-v1", "count": work.envs, "on_device": False},
+            "env": (_PONG if work.pixels else {"id": "CartPole-v1"}) | {"count": work.envs, "on_device": False},
             "network": {"hidden": work.hidden, "activation": "relu" if is_dqn or work.pixels else "tanh"}
             | ({"conv": "nature", "shared": True} if work.pixels else {}),
             "agent": {"name": work.agent, **work.options}

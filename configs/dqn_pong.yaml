@@ -5,6 +5,7 @@ strategy: auto
 device: auto
 env:
   id: ALE/Pong-v5
+  kwargs: {repeat_action_probability: 0.0}  # No sticky actions, as in the papers.
   count: 4
 network:
   conv: nature

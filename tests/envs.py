@@ -99,5 +99,25 @@ class Wild(Recall):
         return observation + np.random.default_rng().random(2, np.float32) / 9, *rest
 
 
-for _kind in (Counter, Recall, Aim, Lamps, Echo, Wild):
+class Spiky(gym.Env):
+    """Pays 1 a step without end. At step ``when`` it gives ``value``, unless the variable MENDED is set."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (2,)), Discrete(2)
+
+    def __init__(self, spoils="reward", value="nan", when=0, rank=None):
+        self._spoils, self._value, self._when = spoils, float(value), when
+        self._mended = "MENDED" in os.environ or rank not in (None, int(os.environ.get("SPIKY_RANK", 0)))
+
+    def reset(self, *, seed=None, options=None):
+        self._time = 0
+        return np.array([0, self._value if self._spoils == "reset" else 1]), {}
+
+    def step(self, action):
+        self._time += 1
+        now = self._time == self._when and not self._mended
+        seen, reward = (1, self._value) if self._spoils == "reward" else (self._value, 1)
+        return np.array([action, seen if now else 1]), reward if now else 1, now and self._spoils == "final", False, {}
+
+
+for _kind in (Spiky, Counter, Recall, Aim, Lamps, Echo, Wild):
     gym.register(f"{_kind.__name__}-v0", _kind, disable_env_checker=True)

@@ -15,7 +15,7 @@ from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Secti
 
 # Where a run computes and what it records. A resumed run may change these.
 CIRCUMSTANCES: tuple[str, ...] = ("checkpoint.", "log.", "eval.", "device", "asynchronous.store")
-CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every")
+CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every", "agent.clip_returns")
 
 
 class ConfigError(ValueError):
@@ -57,8 +57,8 @@ class LogSettings(Section):
 class EvalSettings(Section):
     episodes: Whole = 20
     """Greedy episodes played at the end."""
-    max_steps: Count = 27_000
-    """An episode is cut off here, and counts with its score so far."""
+    max_steps: Count | None = None
+    """Score only so many steps of each episode. null: whole episodes."""
 
 
 class SyncSettings(Section):
@@ -90,7 +90,7 @@ class AsyncSettings(Section):
 
 
 class Config(AgentSettings):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     """The version of this file format."""
     device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
     """auto is a GPU if JAX has one."""
@@ -106,8 +106,21 @@ class Config(AgentSettings):
             raise ValueError("sync.accumulate needs strategy sync or auto, which also run on one rank")
         return self
 
-    def fault_on(self, ranks: int) -> str | None:
+    def idle_keys(self, *, served: bool) -> dict[str, str]:
+        """The keys that are set but would have no effect, each with what it needs. ``served``: with a server."""
+        asynchronous, needs = served or self.strategy == "async", {}
+        if not asynchronous:
+            needs["asynchronous."] = "strategy=async, or a server"
+        elif self.asynchronous.elastic_period is None:
+            needs["asynchronous.elastic_alpha"] = "asynchronous.elastic_period"
+        if asynchronous or self.strategy == "single":
+            needs["sync."] = "strategy=sync or auto, without a server"
+        return {key: need for key in self.non_defaults() for start, need in needs.items() if key.startswith(start)}
+
+    def fault_on(self, ranks: int, *, served: bool = False) -> str | None:
         """What keeps it from running on so many ranks."""
+        for key, need in self.idle_keys(served=served).items():
+            return f"{key} is set, but would have no effect: it needs {need}. Set that, or leave the key out."
         if self.strategy == "single" and ranks > 1:
             return f"strategy is single, but there are {ranks} ranks. Use sync or async."
         counts = {"env.count": self.env.count}

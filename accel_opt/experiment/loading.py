@@ -11,14 +11,14 @@ from typing import Any, Literal
 import pydantic
 
 from accel_opt import _checks
-from accel_opt.experiment import yaml_reader
+from accel_opt.experiment import migrate, yaml_reader
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.optim.rules import make_rule
-from accel_opt.rl.settings import Section
+from accel_opt.rl.settings import STICKINESS, Section
 
 MOST_FILES = 16
 # The keys inside are the user's own, and keep their letter case and their dots.
-_VERBATIM = "kwargs"
+_VERBATIM = {"kwargs", "update_method_args"}
 
 #: Which file or override set each dotted key.
 Origins = dict[str, str]
@@ -51,13 +51,11 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """``source`` is a path or a shipped config's name; each override is ``dotted.key=value``."""
     origins: Origins = {}
     data = read_config(find(source), origins)
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        label = f"The override {override!r}"
-        if not equals:
-            raise ConfigError(f"{label} must look like key=value, such as optimizer.learning_rate=1e-3.")
+    changes = list(map(_read_override, overrides))
+    leave_atari(data, {key: value for _, key, value in changes}.get("env.id"))
+    for label, key, value in changes:
         try:
-            origins[assign(data, key, yaml_reader.parse(text, "its value"))] = label
+            origins[assign(data, key, value)] = label
         except ValueError as error:
             raise ConfigError(f"{label}: {error}") from None
     config = validate(data, str(source), origins)
@@ -69,15 +67,37 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def _read_override(override: str) -> tuple[str, str, object]:
+    key, equals, text = override.partition("=")
+    label = f"The override {override!r}"
+    if not equals:
+        raise ConfigError(f"{label} must look like key=value, such as optimizer.learning_rate=1e-3.")
+    try:
+        return label, ".".join(_parts(key)), yaml_reader.parse(text, "its value")
+    except ValueError as error:
+        raise ConfigError(f"{label}: {error}") from None
+
+
+def leave_atari(data: dict[str, Any], env_id: object) -> None:
+    """Before ``env_id`` is set: an Atari config's choice of sticky actions means nothing to other environments."""
+    env = data.get("env")
+    if not (isinstance(env_id, str) and isinstance(env, dict) and isinstance(env.get("kwargs"), dict)):
+        return
+    if str(env.get("id")).lower().startswith("ale/") and not env_id.lower().startswith("ale/"):
+        data["env"] = env | {"kwargs": {key: value for key, value in env["kwargs"].items() if key != STICKINESS}}
+
+
 def read_config(file: Any, origins: Origins | None = None) -> dict[str, Any]:
     """A file's data, laid over that of the files that it extends."""
     data: dict[str, Any] = {}
     for source, layer in _layers(file, (), []):
         try:
-            _merge(data, _folded(layer), "", source, {} if origins is None else origins)
+            env = (folded := _folded(layer)).get("env")
+            leave_atari(data, env.get("id") if isinstance(env, dict) else None)
+            _merge(data, folded, "", source, {} if origins is None else origins)
         except ValueError as error:
             raise ConfigError(f"{source}: {error}") from None
-    return data
+    return migrate.config(data)
 
 
 def _layers(file: Any, chain: tuple[Path, ...], opened: list[Path]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -112,7 +132,7 @@ def _parts(key: Any) -> list[str]:
     if len(parts) > yaml_reader.DEEPEST:
         raise ValueError(f"the key {key!r:.60}... has more than {yaml_reader.DEEPEST} parts.")
     lowered = [part.lower() for part in parts]
-    end = lowered.index(_VERBATIM) + 1 if _VERBATIM in lowered else len(parts)
+    end = next((n for n, part in enumerate(lowered, 1) if part in _VERBATIM), len(parts))
     return lowered[:end] + parts[end:]
 
 
@@ -138,15 +158,21 @@ def assign(data: dict[str, Any], key: str, value: Any, *, once: bool = False) ->
         data = data[section]
     if once and last in data:
         raise ValueError(f"the key {key!r} is repeated in another spelling.")
-    data[last] = value if _VERBATIM in parts else _folded(value)
+    _set(data, last, value if _VERBATIM.intersection(parts) else _folded(value))
     return ".".join(parts)
+
+
+def _set(data: dict[str, Any], key: str, value: object) -> None:
+    """The key moves to the end, since of two spellings of a built-in rule's argument the later counts."""
+    data.pop(key, None)
+    data[key] = value
 
 
 def _merge(data: dict[str, Any], layer: dict[str, Any], prefix: str, source: str, origins: Origins) -> None:
     for key, value in layer.items():
         origins[f"{prefix}{key}"] = source
         if not (isinstance(value, dict) and value):
-            data[key] = value
+            _set(data, key, value)
             continue
         below = data.get(key)
         if not isinstance(below, dict) or (f"{prefix}{key}" == "agent" and _names_differ(below, value)):
@@ -168,7 +194,7 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
     if fault := next(_unwritable(data), None):
         raise ConfigError(f"{origin(fault[0])}: {ascii(fault[0])[1:-1]} {fault[1]}.")
     try:
-        config = Config.model_validate(data)
+        config = Config.model_validate(migrate.config(data))
     except pydantic.ValidationError as error:
         lines = (f"{origin(_locate(item, Config)[0])}: {describe(item, Config)}" for item in error.errors())
         raise ConfigError("\n".join(lines)) from None

@@ -1,23 +1,64 @@
-"""Opens what earlier releases stored. No other code asks which format a checkpoint has.
+"""Opens what earlier releases stored. No other code asks which format a config or a checkpoint has.
 
-Format 1 differs from 2 in these ways:
+A config of format 1 differs from 2 in these ways:
 
-* Its manifest has no placement: the environments and the replay were always on the host.
+* An Atari game had no sticky actions unless ``env.kwargs`` said so.
+* Keys that the run's strategy does not read were ignored, where they are now refused.
+
+A checkpoint of format 1 differs from 2 in these ways:
+
+* Its manifest has no placement: the environments and the replay were always on the host. Its fingerprint is of the
+  config before migration.
 * A normalizer's mean and variance are float64, where format 2 has a float32 and its rest.
 * A rank's part has random generators, which are no longer needed, and lacks ``own_steps``. DQN kept that count with
   each environment.
-* DQN's environments have no recurrent memory, where format 2 has an empty one.
+* DQN's environments have no recurrent memory, where format 2 has an empty one, and no watch on their returns.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pydantic
 
+from accel_opt.experiment.config import Config
+from accel_opt.rl import support
+from accel_opt.rl.settings import STICKINESS
 from accel_opt.rl.state import State
 
 #: The formats of checkpoints that can be opened. The last is the one that is written.
 FORMATS = (1, 2)
+_ALWAYS_WRITTEN = {"seed", "strategy", "device", "network", "sync", "asynchronous", "checkpoint", "log", "eval"}
+
+
+def config(stored: dict[str, Any], *, served: bool | None = None) -> dict[str, Any]:
+    """A config's data in the present format. ``served`` says whether its run had a server, if that is known."""
+    if not isinstance(stored, dict) or stored.get("format") != 1:
+        return stored
+    data: dict[str, Any] = stored | {"format": 2}
+    if not data.keys() >= _ALWAYS_WRITTEN:  # No run wrote it, so it means what it would without its format.
+        return data
+    try:
+        parsed = Config.model_validate(data)
+    except pydantic.ValidationError:  # The caller reports it.
+        return data
+    if parsed.env.is_atari:
+        data["env"] = data["env"] | {"kwargs": {STICKINESS: 0.0} | data["env"].get("kwargs", {})}
+    idle = [parsed.idle_keys(served=guess).keys() for guess in ((False, True) if served is None else (served,))]
+    for section, name in (key.split(".") for key in idle[0] & idle[-1]):
+        data[section] = {key: value for key, value in data[section].items() if key != name}
+    return data
+
+
+def belongs_to(manifest: dict[str, Any], stored: dict[str, Any], migrated: Config) -> bool:
+    """Whether a checkpoint is of the run whose config.yaml holds ``stored``."""
+    if manifest["format"] != 1:
+        return manifest["fingerprint"] == migrated.fingerprint()
+    if stored.get("format") != 1:  # The run that wrote the file anew had compared the two.
+        return True
+    parsed = Config.model_validate(stored | {"format": 2})
+    env = parsed.env.model_copy(update={"kwargs": stored["env"].get("kwargs", {})})
+    return manifest["fingerprint"] == parsed.model_copy(update={"env": env}).fingerprint()
 
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +75,7 @@ def part(stored: dict[str, Any], name: str, read: Callable[[str], State]) -> Sta
     if name.startswith("rank_"):
         return {"metrics": state["metrics"], "own_steps": read("env_0").get("agent/team_steps", stored["steps"])}
     if name.startswith("env_"):
-        return {"agent/memory": np.zeros(0, np.float32)} | state
+        return {"agent/memory": np.zeros(0, np.float32), "agent/watch": np.zeros(support.COLUMNS, np.float32)} | state
     for key in state.keys() & {f"{kind}/{x}" for kind in ("observations", "rewards") for x in ("mean", "variance")}:
         rounded = np.array(state[key], np.float32)
         state[key], state[f"{key}_rest"] = rounded, np.array(state[key] - rounded, np.float32)

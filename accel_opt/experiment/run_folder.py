@@ -5,6 +5,7 @@ import glob
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
@@ -24,6 +25,8 @@ FORMAT = 1
 
 Record = dict[str, Any]
 
+# The hash of the config, and the number of a second run with it.
+_AFTER_THE_NAME = r"-([0-9a-f]{8})(-([2-9]|[1-9][0-9]{1,2}))?"
 _FIGURES = ("seconds", "eval_return_mean")
 
 
@@ -92,12 +95,32 @@ class RunFolder:
     @classmethod
     def _candidates(cls, name: str, config: Config, fresh: bool) -> Iterator[Path]:
         stem = f"runs/{name}-{config.fingerprint()[:8]}"
-        paths = (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+        stored = {} if fresh else cls._stored(name, config)
         # This very run comes before a shorter one that could be extended.
-        for file in () if fresh else sorted(Path().glob(f"{glob.escape(stem)}*/config.yaml")):
-            if cls(file.parent).config().total_steps == config.total_steps:
-                yield file.parent
+        yield from (path for path, steps in stored.items() if steps == config.total_steps)
+        yield from stored
+        paths = (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
         yield from (path for path in paths if not (fresh and path.exists()))
+
+    @classmethod
+    def _stored(cls, name: str, config: Config) -> dict[Path, int]:
+        """The runs under runs/ that have this config, with their total_steps. A folder that was renamed is none.
+
+        They are known by their configs, since a folder keeps its name when its config is migrated.
+        """
+        found, fingerprint = {}, config.fingerprint()
+        for file in sorted(Path().glob(f"runs/{glob.escape(name)}-*/config.yaml")):
+            if not (named := re.fullmatch(_AFTER_THE_NAME, file.parent.name.removeprefix(name))):
+                continue
+            try:
+                stored = cls(file.parent).config()
+            except (ConfigError, OSError):
+                if fingerprint.startswith(named[1]):
+                    raise
+                continue
+            if stored.fingerprint() == fingerprint:
+                found[file.parent] = stored.total_steps
+        return found
 
     def _obstacle(self, config: Config) -> str | None:
         if not self._lock:
@@ -136,9 +159,13 @@ class RunFolder:
     def config(self) -> Config:
         file = self.path / "config.yaml"
         try:
-            return validate(yaml_reader.read(file), str(file))
+            return validate(migrate.config(yaml_reader.read(file), served=self._served()), str(file))
         except ValueError as error:
             raise ConfigError(str(error)) from None
+
+    def _served(self) -> bool | None:
+        """False if the run is known to have had no server: only then does a checkpoint have a rank's part."""
+        return False if any(self.checkpoints.folder.glob("step_*/rank_0.safetensors")) else None
 
     def finished(self, config: Config) -> Record | None:
         """The summary, if nothing is left to do for ``config``."""
@@ -148,7 +175,8 @@ class RunFolder:
     def latest_checkpoint(self, config: Config) -> Checkpoint | None:
         """Where to go on from. None if the run may start at the beginning."""
         checkpoint, summary = self.checkpoints.latest(), self.summary()
-        if checkpoint and checkpoint.manifest["fingerprint"] != config.fingerprint():
+        file = self.path / "config.yaml"
+        if checkpoint and not migrate.belongs_to(checkpoint.manifest, yaml_reader.read(file), config):
             raise ConfigError(f"{self.path}/config.yaml has been edited. Undo that, or choose another --out.")
         if not checkpoint and summary and summary["status"] != "failed" and summary["steps"]:
             raise ConfigError(f"The run in {self.path} cannot go on: its checkpoints are gone. Choose another --out.")

@@ -14,6 +14,7 @@ from accel_opt.experiment.summary import greedy_scores
 from accel_opt.rl.agents import Agent, idle_agent
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.envs.local import LocalEnvs
+from accel_opt.rl.evaluation import play
 from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.seeds import Stream, derive_seed
@@ -23,11 +24,14 @@ from accel_opt.sync import world
 _ATARI_STEPS_PER_SECOND = 15
 
 
-def score_checkpoint(path: Path, episodes: int | None, seed: int | None, video: Path | None) -> Record:
+def score_checkpoint(
+    path: Path, episodes: int | None, seed: int | None, video: Path | None, max_steps: int | None = None
+) -> Record:
     """``path`` is a run's folder or a checkpoint's. Nothing in it changes."""
     with setting_up():
         config, checkpoint = _open(path)
-        evaluation = config.eval.model_copy(update={"episodes": episodes or config.eval.episodes or 1})
+        lengths = {"episodes": episodes or config.eval.episodes or 1, "max_steps": max_steps or config.eval.max_steps}
+        evaluation = config.eval.model_copy(update=lengths)
         config = config.model_copy(update={"eval": evaluation, "seed": config.seed if seed is None else seed})
         state, agent = checkpoint.read("team"), idle_agent(config)
         if config.env.normalize_observations and not inside("observations", state):
@@ -63,11 +67,7 @@ def _record(agent: Agent, config: Config, file: Path) -> None:
         writer: Any = imageio.get_writer(file, **options)
         with writer:
             writer.append_data(first)
-            for _ in range(config.eval.max_steps):
-                sampler.collect(policy, 1)
-                if sampler.take_episodes():
-                    break
-                writer.append_data(shoot())
+            play(sampler, policy, config.eval.max_steps, config.env.id, range(1), lambda: writer.append_data(shoot()))
 
 
 def _camera(config: Config) -> tuple[Sampler, Callable[[], np.ndarray], float]:

@@ -35,6 +35,8 @@ class ServedRun:
                 raise ConfigError("env.on_device is true, but a server's workers step environments on the host.")
             if config.optimizer.has_own_rule:
                 raise ConfigError("A server cannot run a rule of your own (optimizer.update_method). Use train.")
+            if fault := config.fault_on(1, served=True):
+                raise ConfigError(fault)
             self.folder = RunFolder.claim(out, f"{name}-server", config)
             self._cleanup.callback(self.folder.release)
             self.finished = self.folder.finished(config)

@@ -23,8 +23,8 @@ def run_sweep(source: str | Path, out: Path | None = None, *, dry_run: bool = Fa
     plan = load_plan(source)
     # No time stamp, so that the same command finds the same folder.
     folder = SweepFolder(out or Path("runs", plan.name))
+    plan = folder.with_stored_ids(plan)
     if dry_run:
-        folder.check()
         board = Board(plan, folder)
         board.list_all()
         _introduce(plan, folder, board)

@@ -25,6 +25,7 @@ from accel_opt.experiment.working import Worker, claim_folder, own_checkpoints
 from accel_opt.optim.strategies import Async, Single
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.drivers.driver import Chunk
+from accel_opt.rl.faults import DataError, UnfitError, raise_together
 from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.state import State
@@ -69,7 +70,7 @@ class Run:
             raise ConfigError("Start workers with --connect outside mpirun, which would end them all when one dies.")
         if keys and not connect:
             raise ConfigError("--keys goes with --connect. A job's own server makes its keys itself.")
-        if fault := self.config.fault_on(size):
+        if fault := self.config.fault_on(size, served=connect is not None):
             raise ConfigError(fault)
         if connect or self.config.strategy == "async":
             return self.config.async_strategy(connect, keys)
@@ -176,34 +177,44 @@ class Run:
         optimizer = self.agent.optimizer
         with stop_requests() as stop, optimizer:
             if self._worker:
-                self._work(self._worker, stop, on_row)
+                failure = self._work(self._worker, stop, on_row)
                 self._finish_work(self._worker, on_row)
             else:
-                self._loop(stop, on_row)
+                failure = self._loop(stop, on_row)
                 self.agent.commit(self.driver.state)
-                self._recorder.save(self.steps)
+                if self.steps or not failure:
+                    self._recorder.save(self.steps)
             optimizer.close()
+            raise_together(Group(self.world, self.world.rank), failure, "the end of training")
             summary = self._conclude(stop)
             if self.world.rank == 0:
                 self._recorder.conclude(summary)
             self.world.barrier(name="the end of the run")
         return summary
 
-    def _loop(self, stop: list[int], on_row: Callable[[Record], None]) -> None:
+    def _loop(self, stop: list[int], on_row: Callable[[Record], None]) -> DataError | None:
+        """Returns what ended this rank's training, if its data did."""
         driver, total = self.driver, self.config.total_steps
         stopping, pace = self.steps >= total, 1
+        failure = self.agent.objection(driver.state)
         self._clock.start()
         while not stopping:
             before, began = self.steps, self._clock.seconds
             ahead = min(total - before, self._recorder.steps_to_save(before))
-            chunk = driver.run(before, min(pace, -(-ahead // driver.steps_per_round)))
-            steps, asked, pace = self._agree(len(chunk.updates), asked=bool(stop))
+            try:
+                chunk = driver.run(before, min(pace, -(-ahead // driver.steps_per_round)))
+            except UnfitError as error:  # The whole group has it.
+                failure = error
+                break
+            failure = self.agent.objection(driver.state)
+            steps, asked, pace = self._agree(len(chunk.updates), asked=bool(stop or failure))
             self.steps = int(steps[-1])
             stopping = asked or self.steps >= total
             self._log(chunk, before, steps, began, on_row)
             if not stopping:
                 self._recorder.save_if_due(before, self.steps)
         self._clock.stop()
+        return failure
 
     def _agree(self, rounds: int, *, asked: bool) -> tuple[np.ndarray, bool, int]:
         """After a chunk: the run's steps after each round, whether to stop, and the most rounds for the next."""
@@ -211,27 +222,34 @@ class Run:
         asks, paces = zip(*self.group.gather([asked, driver.pace()], "the end of a chunk"), strict=True)
         return self.steps + driver.steps_per_round * np.arange(1, rounds + 1), any(asks), min(paces)
 
-    def _work(self, worker: Worker, stop: list[int], on_row: Callable[[Record], None]) -> None:
+    def _work(self, worker: Worker, stop: list[int], on_row: Callable[[Record], None]) -> DataError | None:
         """The loop of an async worker, which waits for no other."""
         driver, centre, config = self.driver, worker.centre, self.config
-        stopping = self.steps >= config.total_steps
+        stopping, failure = self.steps >= config.total_steps, self.agent.objection(driver.state)
         self._clock.start()
         while not stopping:
             before, began = self.steps, self._clock.seconds
-            chunk = driver.run(before, 1)
+            try:
+                chunk = driver.run(before, 1)
+            except UnfitError as error:
+                self._stop_flag.set()
+                failure = error
+                break
+            failure = self.agent.objection(driver.state)
             worker.report(driver.steps_per_round, chunk.figures)
             if self._standalone:  # The run's log is its server's. This one has its own episodes.
                 self._log(chunk, before, np.array([centre.steps]), began, on_row)
             elif self.world.rank == 0 and periods_passed(before, centre.steps, config.log.every_steps):
                 self._recorder.log(centre.take_row(self._clock.seconds), on_row)
             self.steps = centre.steps
-            if stop:  # A standalone worker is a job by itself, and the others go on without it.
+            if stop or failure:  # A standalone worker is a job by itself, and the others go on without it.
                 self._stop_flag.set()
             stopping = self._stop_flag.is_set() or self.steps >= config.total_steps
             if not stopping and periods_passed(before, self.steps, config.checkpoint.every_steps):
                 self._save_centre(before)
                 self._own_recorder.save_if_due(before, self.steps, named=driver.own_steps)
         self._clock.stop()
+        return failure
 
     def _save_centre(self, before: int) -> None:
         """It is rank 0's task. If that rank stands still, another steps in."""

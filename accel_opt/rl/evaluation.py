@@ -4,12 +4,16 @@ import contextlib
 from collections.abc import Callable
 
 from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs.screening import UnfitValueError
+from accel_opt.rl.faults import DataError, raise_together
 from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Policy, Sampler
 from accel_opt.rl.seeds import Stream, derive_seed
 from accel_opt.rl.settings import EnvSettings
 
 _SIDE_BY_SIDE = 32
+#: An episode without a time limit that lasts so many steps is taken to be endless.
+ENDLESS = 50_000
 
 
 def evaluate(
@@ -17,25 +21,45 @@ def evaluate(
     env: EnvSettings,
     seed: int,
     episodes: int,
-    max_steps: int,
+    max_steps: int | None,
     group: Group,
     stopped: Callable[[], bool] = bool,
 ) -> list[float]:
     """The group's scores. Each environment plays one game, so short games count no more than long ones."""
-    mine, scores = group.share(episodes), []
-    for start in range(0, len(mine), _SIDE_BY_SIDE):
-        seeds = [derive_seed(seed, Stream.EVALUATION_ENV, index) for index in mine[start : start + _SIDE_BY_SIDE]]
-        with contextlib.closing(Sampler(make_groups(env, seeds, training=False))) as sampler:
-            scores += _play(sampler, make_policy(len(seeds)), max_steps, stopped)
+    mine, failure = group.share(episodes), None
+    scores: list[float] = []
+    try:
+        for start in range(0, len(mine), _SIDE_BY_SIDE):
+            numbers = mine[start : start + _SIDE_BY_SIDE]
+            seeds = [derive_seed(seed, Stream.EVALUATION_ENV, number) for number in numbers]
+            with contextlib.closing(Sampler(make_groups(env, seeds, training=False))) as sampler:
+                scores += play(sampler, make_policy(len(seeds)), max_steps, env.id, numbers, stopped)
+    except DataError as error:
+        failure = error
+    raise_together(group, failure, "the evaluation")
     return [score for part in group.gather(scores, "the evaluation") for score in part]
 
 
-def _play(sampler: Sampler, policy: Policy, max_steps: int, stopped: Callable[[], bool]) -> list[float]:
+def play(
+    sampler: Sampler, policy: Policy, max_steps: int | None, env_id: str, numbers: range, between: Callable[[], object]
+) -> list[float]:
+    """The scores of the games with these ``numbers``. ``between`` comes after a step, and ends them if it is true."""
     scores: dict[int, float] = {}
-    for _ in range(max_steps):
-        sampler.collect(policy, 1)
+    steps = 0
+    while steps != max_steps:
+        if steps == ENDLESS and max_steps is None and not sampler.time_limited:
+            raise DataError(
+                f"A greedy episode of {env_id} has no time limit and has not ended in {ENDLESS:,} steps, so it has no "
+                "score. Set eval.max_steps, or `eval --max-steps`, to the number of steps that count."
+            )
+        try:
+            sampler.collect(policy, 1)
+        except UnfitValueError as found:
+            who = f"Evaluation environment {numbers[found.env]} of {env_id}"
+            raise found.named(who, steps + found.time) from None
+        steps += 1
         for episode in sampler.take_episodes():
             scores.setdefault(episode.env, episode.score)
-        if len(scores) == sampler.count or stopped():
+        if len(scores) == sampler.count or between():
             break
     return [float(scores.get(env, sampler.scores[env])) for env in range(sampler.count)]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from accel_opt.rl.envs.interface import Envs, Outcomes, Plans
+from accel_opt.rl.envs.screening import screen, screen_step
 from accel_opt.rl.journal import Journal
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.sync import timing
@@ -55,7 +56,7 @@ class Sampler:
     def __init__(self, groups: Sequence[Envs]) -> None:
         ends = list(itertools.accumulate(group.count for group in groups))
         self._groups = list(zip(groups, itertools.starmap(slice, itertools.pairwise([0, *ends])), strict=True))
-        self.spaces, self.count = groups[0].spaces, ends[-1]
+        self.spaces, self.time_limited, self.count = groups[0].spaces, groups[0].time_limited, ends[-1]
         self.observations = np.concatenate([group.reset() for group in groups])
         self._first = np.ones(self.count, bool)
         #: The score and length so far of each environment's game.
@@ -63,7 +64,12 @@ class Sampler:
         self._episodes: list[Episode] = []
         self._journal = Journal(self.count)
 
-    def collect(self, policy: Policy, steps: int) -> Rollout:
+    def collect(self, policy: Policy, steps: int, confirm: Callable[[], None] = lambda: None) -> Rollout:
+        """``confirm`` is called after the last step, and may raise. A NaN or an infinity raises UnfitValueError.
+
+        After an exception, ``env_state`` is still that from before the call, and no more steps may be taken.
+        """
+        screen(self.observations, 0, 0, is_observation=True)
         shape, spaces = (steps, self.count), self.spaces
         observations = np.empty((steps + 1, *self.observations.shape), spaces.observation_dtype)
         first = np.empty((steps + 1, self.count), bool)
@@ -77,6 +83,7 @@ class Sampler:
             for group, rows in self._groups:
                 if t:
                     step, at = group.receive(), (t - 1, rows)
+                    screen_step(step, rows.start, t)
                     observations[t, rows], first[t, rows] = step.observations, step.terminated | step.truncated
                     rewards[at], terminated[at], truncated[at] = step.rewards, step.terminated, step.truncated
                     scores[at], over[at], reseeded[at] = step.scores, step.game_over, step.reseeded
@@ -87,8 +94,9 @@ class Sampler:
                     actions[t, rows] = policy(t, rows, observations[t, rows], first[t, rows])
                     timing.switch("environment")
                     group.send(actions[t, rows])
-        self.observations, self._first = observations[-1], first[-1]
         timing.switch(outer)
+        confirm()
+        self.observations, self._first = observations[-1], first[-1]
         rollout = Rollout(observations, first, actions, rewards, terminated, truncated, finals)
         self._keep_score(rollout, scores, over, reseeded)
         return rollout

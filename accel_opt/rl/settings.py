@@ -12,6 +12,7 @@ from accel_opt import _user_code, schedules
 from accel_opt.rl.env_ids import as_registered
 
 MOST_STEPS = 1 << 43
+STICKINESS = "repeat_action_probability"
 NUMBER = r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 
@@ -88,8 +89,8 @@ class EnvSettings(Section):
     """Environments stepped side by side."""
     on_device: Annotated[Literal["auto"] | bool, AnyCase] = "auto"
     """Run them inside compiled rounds: `auto` where that can be done, `true` or else refuse, or `false`."""
-    kwargs: dict[str, pydantic.JsonValue] = {}
-    """Passed to `gymnasium.make`, or for Atari to ale-py's `AtariVectorEnv`."""
+    kwargs: dict[str, pydantic.JsonValue] = Field({}, validate_default=True)
+    """Passed to `gymnasium.make`, or for Atari to ale-py's `AtariVectorEnv`, with `repeat_action_probability` 0.25."""
     wrappers: list[WrapperSettings] = []
     """Applied in order, each as `{name, kwargs}`."""
     workers: Whole = 0
@@ -104,6 +105,15 @@ class EnvSettings(Section):
     @property
     def is_atari(self) -> bool:
         return self.id.startswith("ALE/")
+
+    @pydantic.field_validator("kwargs")
+    @classmethod
+    def _sticky_as_registered(cls, kwargs: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
+        """Every v5 game has sticky actions, and ale-py's vector environment does not. A run's config names its game."""
+        if not info.data.get("id", "").startswith("ALE/"):
+            return kwargs
+        chance = kwargs.get(STICKINESS, 0.25)
+        return kwargs | {STICKINESS: float(chance) if type(chance) is int and chance in (0, 1) else chance}
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -177,7 +187,7 @@ class OptimizerSettings(Section):
     def _numbers_for_built_in(cls, arguments: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
         """A user's own rule gets its arguments as they are written."""
         own = ":" in info.data.get("update_method", ":")
-        return arguments if own else _RULE_ARGUMENTS.validate_python(arguments)
+        return arguments if own else _RULE_ARGUMENTS.validate_python({k.lower(): v for k, v in arguments.items()})
 
 
 _RULE_KEYS = {"update_method", "update_method_args"}
@@ -309,6 +319,8 @@ class DqnSettings(Section):
     """Its lowest point."""
     v_max: Real = 10.0
     """Its highest point."""
+    clip_returns: bool = False
+    """Clip returns to those two points. Otherwise a return outside them stops the run."""
     noisy: bool = False
     """Explore by noisy dense layers instead of random actions."""
 

@@ -20,7 +20,7 @@ def _switchboard():
 
 
 class Walk(gym.Env):
-    """Pays 1 for a step towards the middle. A single NaN replaces a 0, so a run that fixes it is unchanged."""
+    """Pays 1 for a step towards the middle."""
 
     observation_space, action_space = gym.spaces.Box(-9, 9, (2,)), gym.spaces.Discrete(2)
 
@@ -42,14 +42,13 @@ def _obey(reward):
     if board.microseconds_per_step:
         time.sleep(board.microseconds_per_step / 1e6)
     order = board.order if board.target == os.getpid() else Order.NONE
-    if not order or (order == Order.NAN and reward):
+    if not order:
         return reward
     board.obeyed = 1
     if order == Order.LEAK:
         _leaked.append((os.urandom(8192), board.steps % 50 or os.dup(2)))
         return reward
-    if order != Order.NAN_FOREVER:
-        board.order = Order.NONE
+    board.order = Order.NONE
     if order == Order.RAISE:
         raise OSError("the simulator broke")
     while order == Order.HANG:

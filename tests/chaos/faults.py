@@ -157,15 +157,8 @@ def _give(order, arena, rng, room):
 
 
 def nan_reward(arena, rng):
-    _goes_on(arena, _give(Order.NAN, arena, rng, _ROOM))
-    require("NaN" in arena.output(), "the NaN went unmentioned")
-
-
-def nan_rewards_for_good(arena, rng):
-    """Under async the other worker may use up the steps before this one gives up."""
-    _give(Order.NAN_FOREVER, arena, rng, 2 * _ROOM)
-    arena.exact = False
-    _ends(arena, saying="steps in a row" if arena.layout.exact else "NaN")
+    _give(Order.NAN, arena, rng, _ROOM)
+    _ends(arena, saying="gave the reward nan at step")
 
 
 def environment_raises(arena, rng):
@@ -216,7 +209,7 @@ def truncated_checkpoint(arena, rng):
 def of(layout):
     """By name, the faults that apply to it."""
     faults = {f"kill-{role}": functools.partial(kill, role) for role in layout.roles}
-    simple = [kill_at_the_start, suspend, nan_reward, nan_rewards_for_good, environment_raises]
+    simple = [kill_at_the_start, suspend, nan_reward, environment_raises]
     simple += [full_disk, full_disk_at_a_stop, truncated_checkpoint, pause_briefly]
     faults["environment-hangs"] = functools.partial(environment_hangs, Order.HANG)
     if len(layout.roles) > 1:  # Somebody must be left to notice.

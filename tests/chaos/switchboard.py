@@ -11,7 +11,6 @@ HOME = "CHAOS_HOME"
 class Order(enum.IntEnum):
     NONE = 0
     NAN = 1
-    NAN_FOREVER = 2
     RAISE = 3
     HANG = 4
     HANG_IN_C = 5

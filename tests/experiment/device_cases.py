@@ -48,6 +48,13 @@ def case_dqn(world):
     return training.train() | {"updates": training.agent.optimizer.steps}
 
 
+def case_importance(world):
+    agent = make("Ledge", {"name": "dqn", "prioritized": True}, {"hidden": []}, **UNEVEN).agent
+    chances = np.float32([[1, 4], [9, 36]] if world.rank else [[0.25], [81]])
+    with agent.optimizer:
+        return np.asarray(agent._reweighed(agent.learner.init(), chances, np.float32(0.5))[1]).tolist()
+
+
 def endless(out, number=None, **kwargs):
     """With ``number``, the last rank gets that signal from another thread, once its chunks have many rounds."""
     agent = {"name": "ppo", "rollout_steps": 5, "minibatch_size": 8, "epochs": 1}

@@ -126,3 +126,36 @@ def test_extends_merges_sections_and_errors_name_the_file_that_set_the_key(tmp_p
     (tmp_path / "bases/wide.yaml").write_text("extends: ppo_cartpole\nenv: {cuont: 3}")
     with pytest.raises(ConfigError, match="wide.yaml: Unknown key 'env.cuont'. Did you mean 'env.count'"):
         load_config(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "served", "idle"),
+    [
+        (["asynchronous.elastic_period=2"], False, "asynchronous.elastic_period"),
+        (["asynchronous.elastic_period=2"], True, None),
+        (["strategy=sync", "asynchronous.store=server"], False, "asynchronous.store"),
+        (["strategy=async", "asynchronous.elastic_alpha=0.5"], False, "asynchronous.elastic_alpha"),
+        (["strategy=async", "sync.wire_dtype=bfloat16"], False, "sync.wire_dtype"),
+        (["strategy=single", "sync.sharded=true"], False, "sync.sharded"),
+        (["sync.accumulate=2"], True, "sync.accumulate"),
+        (["sync.transport=mpi"], False, None),
+    ],
+)
+def test_keys_for_another_strategy_are_refused(overrides, served, idle):
+    fault = load_config("a2c_cartpole", overrides).fault_on(1, served=served)
+    assert (fault and fault.partition(" is set, but would have no effect")[0]) == idle
+
+
+def test_the_arguments_of_a_users_rule_keep_their_case(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: dqn_cartpole\noptimizer.Update_Method_Args: {L2: 1, l2: {A: 2}}")
+    own = ["optimizer.update_method=mine:rule", "optimizer.update_method_args.Beta=3"]
+    assert load_config(tmp_path / "mine.yaml", own).optimizer.update_method_args == {"L2": 1, "l2": {"A": 2}, "Beta": 3}
+    spellings = [f"optimizer.update_method_args.{key}" for key in ("epsilon=1", "Epsilon=2", "epsilon=3")]
+    assert load_config("dqn_cartpole", spellings).optimizer.update_method_args == {"epsilon": 3}
+
+
+def test_an_atari_config_takes_another_environment(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: dqn_pong\nenv.id: CartPole-v1")
+    assert load_config(tmp_path / "mine.yaml").env.kwargs == {}
+    assert load_config("dqn_pong", ["env.id=CartPole-v1"]).env.kwargs == {}
+    assert load_config("dqn_pong", ["env.id=ALE/Boxing-v5"]).env.kwargs == {"repeat_action_probability": 0}

@@ -87,7 +87,7 @@ def test_where_no_episode_ever_ends_the_figures_are_null_and_the_evaluation_ends
 
 
 @pytest.mark.parametrize(("spoils", "named"), [("reward", "the reward"), ("observation", "an observation with")])
-def test_a_nan_from_one_environment_is_named_and_neither_learned_nor_saved(spoils, named, tmp_path):
+def test_a_nan_from_one_environment_is_named_and_the_rounds_before_it_are_saved(spoils, named, tmp_path):
     env = {"kwargs": {"loser": tickets(8)[5], "when": 33, "spoils": spoils}, "normalize_observations": True}
     config = configure("Lottery", {"name": "a2c"}, {"hidden": []}, on_device=True, sections=periods(40, 160), **env)
     run = Run(config, "run", tmp_path)
@@ -95,7 +95,7 @@ def test_a_nan_from_one_environment_is_named_and_neither_learned_nor_saved(spoil
         run.train()
     learner, checkpoint = run.driver.state.learner, run.folder.checkpoints.latest()
     assert int(learner.steps) == 6 and np.isfinite(learner.params).all()
-    assert (run.folder.summary()["status"], checkpoint.steps) == ("failed", 160)
+    assert (run.folder.summary()["status"], checkpoint.steps) == ("failed", 240)
     parts = [checkpoint.read(name) for name in checkpoint.manifest["parts"]]
     assert all(np.isfinite(x).all() for part in parts for x in part.values() if isinstance(x, np.ndarray))
     assert [row["steps"] for row in run.folder.rows()][:4] == [40, 80, 120, 160]

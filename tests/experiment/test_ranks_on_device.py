@@ -39,6 +39,10 @@ def test_dqn_warms_up_and_ends_alike_on_a_sharded_mesh(job):
     assert first["params_sha256"] == second["params_sha256"]
 
 
+def test_importance_weights_are_relative_to_the_largest_of_all_ranks(job):
+    np.testing.assert_allclose(np.hstack(job["importance"]), [[1, 0.5, 0.25], [1 / 3, 1, 0.5]], rtol=1e-6)
+
+
 def test_sigterm_to_one_rank_within_a_chunk_has_both_save_the_same_step(job, out):
     steps = RunFolder(out / "endless").checkpoints.latest().steps
     assert [(rank["status"], rank["steps"]) for rank in job["sigterm"]] == [("interrupted", steps)] * 2
@@ -50,7 +54,7 @@ def test_a_nan_on_one_rank_ends_the_job_and_names_the_environments_global_index(
     assert status != 0 and named in output, output
     folder = RunFolder(tmp_path)
     assert folder.summary()["status"] == "failed" and named in folder.summary()["error"]
-    assert not folder.checkpoints.paths()
+    assert folder.checkpoints.latest().steps == 90
 
 
 def test_a_rank_that_is_killed_within_a_chunk_ends_the_job(tmp_path):

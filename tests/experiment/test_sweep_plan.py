@@ -92,7 +92,7 @@ def test_ids_are_a_stored_format(plan, tmp_path):
         "checkpoint.keep: [1, 2]",
         "device: [cpu, gpu]",
         "strategy: [single, sync]",
-        "asynchronous.store: [server, shared_memory]",
+        "strategy: [async], asynchronous.store: [server, shared_memory]",
     ],
 )
 def test_whatever_is_swept_gives_distinct_trials(plan, axis):

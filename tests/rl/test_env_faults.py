@@ -1,16 +1,16 @@
 """Environments that give NaN or hang, and workers that die or stall."""
 
 import contextlib
-import math
 import os
 import signal
 import socket
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
 from accel_opt.rl.envs import make_groups, remote
+from accel_opt.rl.evaluation import evaluate
+from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.sync.waiting import poll
@@ -21,49 +21,31 @@ from tests.chaos.switchboard import HOME, Order, Switchboard
 pytestmark = pytest.mark.graphless
 
 
-class Spiky(gym.Env):
-    """Gives its values in turn, as the reward and as half of the observation."""
-
-    observation_space, action_space = gym.spaces.Box(-math.inf, math.inf, (2,)), gym.spaces.Discrete(2)
-
-    def __init__(self, values):
-        self._values = list(map(float, values))
-
-    def reset(self, *, seed=None, options=None):
-        self._time = -1
-        return np.array([7, math.nan]), {}
-
-    def step(self, action):
-        self._time += 1
-        value = self._values[self._time % len(self._values)]
-        return np.array([7, value]), value, False, False, {}
-
-
-gym.register("Spiky-v0", Spiky, disable_env_checker=True)
-
-
 def sampler_of(env_id, **settings):
     return contextlib.closing(Sampler(make_groups(EnvSettings(id=env_id, **settings), [1])))
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_values_that_are_not_finite_count_as_0_also_on_resuming(caplog):
-    values = {"values": ["nan", "3", "inf", "-1e39", "1e30", "-inf"]}
-    with sampler_of("Spiky-v0", kwargs=values) as sampler, sampler_of("Spiky-v0", kwargs=values) as resumed:
-        rollout = sampler.collect(lambda *_: 0, 300)
-        assert resumed.restore([sampler.env_state(0)]) == []
-    expected = np.float32([0, 3, 0, 0, 1e30, 0] * 50).tolist()
-    assert rollout.rewards[:, 0].tolist() == expected
-    assert rollout.observations[:, 0].tolist() == [[7, value] for value in [0, *expected]]
-    assert [record.args[1] for record in caplog.records] == [1, 1, 10, 100]
+@pytest.mark.parametrize(
+    ("spoils", "value", "named", "workers"),
+    [
+        ("reward", "-inf", "the reward -inf", 0),
+        ("reward", "1e39", r"the reward 1e\+39", 0),
+        ("observation", "inf", "an observation with inf", 0),
+        ("final", "nan", "an observation with nan", 1),
+        ("reset", "nan", "an observation with nan", 0),
+    ],
+)
+def test_evaluation_names_the_environment_the_step_and_the_value(spoils, value, named, workers):
+    env = EnvSettings(id="tests.envs:Spiky-v0", kwargs={"spoils": spoils, "value": value, "when": 3}, workers=workers)
+    step = 0 if spoils == "reset" else 3
+    with pytest.raises(FloatingPointError, match=f"environment 0 of tests.envs:Spiky-v0 gave {named} at step {step},"):
+        evaluate(lambda n: lambda *_: 0, env, 0, 2, None, Group(None))
 
 
-def test_an_environment_that_gives_nothing_but_nan_is_named():
-    with (
-        sampler_of("Spiky-v0", kwargs={"values": ["nan"]}) as sampler,
-        pytest.raises(FloatingPointError, match="Spiky-v0 gave a reward and an observation .* 100 steps in a row"),
-    ):
-        sampler.collect(lambda *_: 0, 100)
+def test_large_finite_values_pass_unchanged():
+    with sampler_of("tests.envs:Spiky-v0", kwargs={"value": "1e30", "when": 2}) as sampler:
+        assert sampler.collect(lambda *_: 0, 3).rewards[:, 0].tolist() == [1, np.float32(1e30), 1]
 
 
 def test_a_worker_killed_between_two_steps_is_named():

@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -102,14 +103,16 @@ def test_ataris_time_limit_counts_frames_and_truncates_with_the_final_observatio
     assert not np.array_equal(rollout.reached()[49], rollout.observations[50])
 
 
-def test_ataris_actions_are_sticky_only_on_request():
+def test_ataris_actions_are_sticky_as_in_gymnasium():
     def seeds_matter(**kwargs):
         rollout, _ = collect(
             40, lambda t, *_: 2 + t % 2, seeds=(1, 2), id="ALE/Pong-v5", kwargs={"noop_max": 0} | kwargs
         )
         return not np.array_equal(rollout.observations[:, 0], rollout.observations[:, 1])
 
-    assert not seeds_matter() and seeds_matter(repeat_action_probability=0.25)
+    assert seeds_matter() and not seeds_matter(repeat_action_probability=0)
+    registered = gym.spec("ALE/Pong-v5").kwargs["repeat_action_probability"]
+    assert EnvSettings(id="ale/pong-v5").kwargs == {"repeat_action_probability": registered}
 
 
 @pytest.mark.parametrize(("cores", "threads"), [([5], 1), ([4, 5, 6], 2)])
@@ -125,6 +128,18 @@ def test_evaluation_plays_each_episode_once_and_cuts_off_endless_ones():
         return evaluate(lambda n: lambda *_: 0, EnvSettings(id="tests.envs:Counter-v0"), 0, 35, max_steps, Group(None))
 
     assert (scores(100), scores(2)) == ([3] * 35, [2] * 35)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_evaluation_scores_whole_episodes_and_refuses_an_endless_one(workers, monkeypatch):
+    def scores(**kwargs):
+        env = EnvSettings(id="tests.envs:Spiky-v0", kwargs=kwargs, workers=workers)
+        return evaluate(lambda n: lambda *_: 0, env, 0, 1, None, Group(None))
+
+    monkeypatch.setattr("accel_opt.rl.evaluation.ENDLESS", 10)
+    assert scores(max_episode_steps=25) == [25]
+    with pytest.raises(RuntimeError, match="has not ended in 10 steps.*eval.max_steps"):
+        scores()
 
 
 def test_runs_and_environments_share_no_seeds():

@@ -134,3 +134,12 @@ def test_the_reset_steps_of_a_gymnasium_vector_env_can_be_left_out():
     batch = replay.sample(200)
     assert set(zip(batch.observations[:, 0], batch.next_observations[:, 0], strict=True)) == {(0, 1), (1, 2), (2, 3)}
     assert len(replay) == 9 + 8
+
+
+def test_a_reset_that_is_passed_as_a_step_is_refused_and_leaves_nothing():
+    replay = Replay(16, (1,))
+    replay.add([[2]], [0], [1], [True], [False], [[3]])
+    with pytest.raises(ValueError, match="Pass valid="):
+        replay.add([[3]], [0], [0], [False], [False], [[0]])
+    replay.add([[3]], [0], [0], [False], [False], [[0]], valid=[False])
+    assert len(replay) == 1

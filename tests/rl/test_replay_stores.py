@@ -344,3 +344,13 @@ def test_the_extreme_fractions_draw_the_first_and_last_leaves_with_any_mass():
     tree = array_tree.build(masses)
     leaves, found = array_tree.draw(tree, jnp.tile(jnp.array([0, 1 - 2**-24]), (len(tree), 1)))
     assert leaves.tolist() == [37, 4999] and (found == masses[leaves]).all()
+
+
+@both
+def test_chances_are_relative_to_uniform_sampling_whatever_the_scale(kind):
+    held, rng = Held(kind, 16, alpha=1.0), np.random.default_rng(0)
+    frames, no = rng.random((2, 1, DEPTH), np.float32), np.zeros((2, 1), bool)
+    held.add(Transitions(frames, np.zeros((2, 1), np.int32), np.zeros((2, 1), np.float32), no, no, frames))
+    indices = np.unique(held.sample().indices)
+    held.update(indices, [10, 30])
+    np.testing.assert_allclose(held.store.chances(held.state, indices), [0.5, 1.5], rtol=1e-6)

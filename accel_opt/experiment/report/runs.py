@@ -90,7 +90,7 @@ def _read(folder: TrialFolder, name: str, entry: dict[str, Any]) -> Run:
         raise ValueError("its config holds no keys")
     # Filling in defaults keeps runs of two releases together. A config that is no longer valid is taken as it is.
     with contextlib.suppress(ConfigError):
-        config = loading.validate(config, name).model_dump(mode="json")
+        config = (folder.config() if file.exists() else loading.validate(config, name)).model_dump(mode="json")
     summary, status = folder.summary() or {}, folder.status()
     scored = {row["steps"]: row for row in folder.rows() if _number(row.get("return_mean")) is not None}
     returns = [(steps, row["return_mean"], row.get("episodes") or 1) for steps, row in sorted(scored.items())]

@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from accel_opt._atomic import write_atomically
-from accel_opt.experiment import yaml_reader
+from accel_opt.experiment import loading, migrate, yaml_reader
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.run_folder import RunFolder, read_row
-from accel_opt.experiment.sweep.plan import Plan
+from accel_opt.experiment.sweep.plan import Plan, identify
 
 #: The version of sweep.json, and of the files that a sweep adds to its run folders.
 FORMAT = 1
@@ -74,6 +75,10 @@ class TrialFolder(RunFolder):
         self._failure_file.unlink(missing_ok=True)
 
 
+def _is_id(name: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{12}", name))
+
+
 def _tail(path: Path) -> list[str]:
     try:
         with path.open("rb") as file:
@@ -105,6 +110,23 @@ class SweepFolder:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ConfigError(f"{file} is damaged ({error!r}). Remove it, and the sweep writes it anew.") from None
         return manifest
+
+    def with_stored_ids(self, plan: Plan) -> Plan:
+        """The plan, with the ids that its trials have here. A trial keeps its id when its config is migrated."""
+        self.check()
+        entries, ids = (self.manifest() or {}).get("trials", {}), {}
+        planned = {trial.id for trial in plan.trials}
+        for stored in sorted(filter(_is_id, entries.keys() - planned)):
+            with contextlib.suppress(ValueError, OSError, KeyError, TypeError):  # It is then no trial of this plan.
+                data = migrate.config(yaml_reader.read(self.trial(stored).config_file), served=False)
+                ids[identify(loading.validate(data, stored), entries[stored]["ranks"], entries[stored]["values"])] = (
+                    stored
+                )
+        trials = [
+            dataclasses.replace(trial, id=ids[trial.id]) if trial.id in ids and trial.id not in entries else trial
+            for trial in plan.trials
+        ]
+        return dataclasses.replace(plan, trials=trials)
 
     def check(self) -> None:
         """Raise ConfigError if a sweep cannot go here."""

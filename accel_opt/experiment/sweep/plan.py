@@ -77,7 +77,7 @@ def load_plan(source: str | Path) -> Plan:
         dump = config.model_dump(mode="json")
         context |= {key: labels.look_up(dump, key, value) for key, value in values.items()}
         context.pop("seed", None)
-        trial = Trial(_identify(config, ranks, context), config, ranks, context)
+        trial = Trial(identify(config, ranks, context), config, ranks, context)
         trials.setdefault(trial.id, trial)
     if faults:
         raise ConfigError(_explain(faults, settings.count()))
@@ -116,6 +116,7 @@ def _configure(base: dict[str, Any], fixed: dict[str, Any], values: dict[str, An
     name = str(labels.look_up(data, "agent.name")).lower()
     if str(fixed.get("agent.name", name)).lower() != name:
         data.pop("agent", None)  # As with `extends`: one agent's keys mean nothing to another.
+    loading.leave_atari(data, (fixed | values).get("env.id"))
     # Sections come before the keys within them, which they would otherwise wipe out.
     for key, value in sorted((fixed | values).items(), key=lambda item: item[0].count(".")):
         try:
@@ -125,7 +126,7 @@ def _configure(base: dict[str, Any], fixed: dict[str, Any], values: dict[str, An
     return loading.validate(data, source)
 
 
-def _identify(config: Config, ranks: int, swept: dict[str, Any]) -> str:
+def identify(config: Config, ranks: int, swept: dict[str, Any]) -> str:
     """A circumstance counts only where it is swept, so saving more often does not start a sweep afresh."""
     prefixes = tuple(f"{key}." for key in swept)
     inert = {

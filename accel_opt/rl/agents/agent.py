@@ -17,6 +17,7 @@ from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.vector import Layout
 from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
 from accel_opt.rl.normalization import Moments, ObservationNormalizer, pooled
 from accel_opt.rl.sampler import Policy
@@ -137,6 +138,10 @@ class Agent(abc.ABC, Generic[S]):
     @abc.abstractmethod
     def learn(self, state: S, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[S, Figures]:
         """``state`` is used up."""
+
+    def objection(self, state: S) -> DataError | None:
+        """Between rounds: why this rank's data cannot be learned rightly, if it cannot."""
+        return None
 
     @abc.abstractmethod
     def greedy_policy(self, n_envs: int) -> Policy:

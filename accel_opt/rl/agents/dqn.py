@@ -15,9 +15,10 @@ from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import DqnOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl import losses
+from accel_opt.rl import losses, support
 from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout, repeat
 from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
 from accel_opt.rl.keys import nth_key
 from accel_opt.rl.networks import QNetwork, input_variable
@@ -36,6 +37,8 @@ class DqnState(NamedTuple):
     learner: LearnerState
     observations: Moments | None
     replay: Any
+    #: Whether the returns fit a categorical support: a row of ``support.COLUMNS`` for each environment.
+    watch: jax.Array | None
 
 
 class Dqn(Agent[DqnState]):
@@ -62,6 +65,7 @@ class Dqn(Agent[DqnState]):
         )
         self._beta = schedules.linear(steps=settings.total_steps, start=options.priority_beta, end=1)
         self._batch_size = len(group.share(options.batch_size))
+        self._watches = options.categorical and not options.clip_returns
 
     # The graphs
 
@@ -105,6 +109,8 @@ class Dqn(Agent[DqnState]):
             compiled(_burst_keys),
             compiled(self._add),
         )
+        self._watched = compiled(functools.partial(support.watched, self.options))
+        self._reweighed = donating(self._trace_reweighed)
 
     @property
     def traceable(self) -> bool:
@@ -113,7 +119,8 @@ class Dqn(Agent[DqnState]):
     # A round
 
     def init(self) -> DqnState:
-        return DqnState(self._copy_to_target(self.learner.init()), self.first_moments(), self.replay.init())
+        watch = jnp.zeros((self.n_envs, support.COLUMNS), np.float32) if self._watches else None
+        return DqnState(self._copy_to_target(self.learner.init()), self.first_moments(), self.replay.init(), watch)
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
         """Every rank counts the same steps, so all start learning and copy the target together."""
@@ -153,6 +160,8 @@ class Dqn(Agent[DqnState]):
         ends = rollout.terminated, rollout.truncated
         steps = Transitions(rollout.observations, rollout.actions, rollout.rewards, *ends, rollout.reached)
         state = state._replace(replay=self.replay.add(state.replay, steps))
+        if state.watch is not None:
+            state = state._replace(watch=self._watched(state.watch, rollout.rewards, *ends))
         if self.normalizer:
             state = self._observed(state, rollout.observations)
         state = state._replace(learner=repeat(plan["copies"], lambda _, x: self._copy_to_target(x), state.learner))
@@ -163,15 +172,31 @@ class Dqn(Agent[DqnState]):
         self, plan: Plan, key: jax.Array, index: jax.Array, carry: tuple[DqnState, Figures]
     ) -> tuple[DqnState, Figures]:
         """Its minibatches are drawn together, so their priorities change after it."""
-        ((learner, moments, replay), figures), updates = carry, self.options.updates
+        ((learner, moments, replay, watch), figures), updates = carry, self.options.updates
         for_replay, for_noise = self._split(key, index)
         batch = self.replay.sample(replay, for_replay, (updates, self._batch_size), plan["beta"])
+        if self.options.prioritized and self.group.size > 1:
+            chances = self.replay.chances(replay, batch.indices)
+            learner, importance = self._reweighed(learner, chances, plan["beta"])
+            batch = batch._replace(weights=importance)
         if self.options.noisy:
             learner = self._reseed(learner, for_noise)
         picks, weights = np.arange(updates, dtype=np.int32), np.full(updates, self._batch_size, np.float32)
         learner, (loss, priorities, norms) = self.learner.steps(learner, batch[:-1], picks, weights, plan["rate"])
         replay = self.replay.update_priorities(replay, batch.indices, priorities)
-        return DqnState(learner, moments, replay), self._add_figures(figures, loss, norms)
+        return DqnState(learner, moments, replay, watch), self._add_figures(figures, loss, norms)
+
+    def _trace_reweighed(
+        self, learner: LearnerState, chances: jax.Array, beta: jax.Array
+    ) -> tuple[LearnerState, jax.Array]:
+        """The importance weights, over their maximum in each minibatch of all ranks."""
+        learner, least = self.learner.gather(learner, chances.min(axis=-1, keepdims=True))
+        return learner, (least.min(axis=0) / chances) ** beta
+
+    def objection(self, state: DqnState) -> DataError | None:
+        if state.watch is not None and (why := support.objection(self.options, state.watch, self.settings.env.id)):
+            return DataError(why)
+        return None
 
     def _add(self, figures: Figures, loss: jax.Array, norms: jax.Array) -> Figures:
         return Figures(figures.totals + self.step_figures(loss, norms, jnp.ones_like(loss)), figures.terms + 1)
@@ -187,17 +212,29 @@ class Dqn(Agent[DqnState]):
         return super().common_state(state) | {f"target/{n}": np.array(value) for n, value in enumerate(target)}
 
     def env_states(self, state: DqnState) -> Iterator[State]:
-        return (nested("replay", ring) for ring in self.replay.env_states(state.replay))
+        watch = np.zeros((self.n_envs, support.COLUMNS), np.float32) if state.watch is None else np.array(state.watch)
+        rings = self.replay.env_states(state.replay)
+        return (nested("replay", ring) | {"watch": row} for ring, row in zip(rings, watch, strict=True))
 
     def restored(self, common: State, envs: Iterator[State] | None) -> DqnState:
         state, params = super().restored(common, envs), self.target.get_params()
         # A new async worker has no target network saved, and begins with the copy that `init` made.
         target = {params[int(position)]: value for position, value in inside("target", common).items()}
         state = state._replace(learner=self.learner.set_values(state.learner, target))
-        return state._replace(replay=self.replay.restored(inside("replay", env) for env in envs)) if envs else state
+        if envs is None:
+            return state
+        rows: list[np.ndarray] = []
+
+        def ring(env: State) -> State:
+            rows.append(env["watch"])
+            return inside("replay", env)
+
+        replay = self.replay.restored(map(ring, envs))
+        return state._replace(replay=replay, watch=jnp.array(np.stack(rows)) if self._watches else None)
 
     def cut_short(self, state: DqnState, env: int) -> DqnState:
-        return state._replace(replay=self.replay.cut_short(state.replay, env))
+        watch = None if state.watch is None else support.cut_short(state.watch, env)
+        return state._replace(replay=self.replay.cut_short(state.replay, env), watch=watch)
 
 
 def _burst_keys(key: jax.Array, burst: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.optim.state import Fault
 from accel_opt.rl import keys
-from accel_opt.rl.agents.agent import Agent, AgentState, Plan
+from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout, repeat
 from accel_opt.rl.drivers import games
 from accel_opt.rl.drivers.driver import Chunk, Driver, record
 from accel_opt.rl.envs.device import CheckedEnv
+from accel_opt.rl.faults import UnfitError, raise_together, unfit_error
 from accel_opt.rl.seeds import Stream
 from accel_opt.rl.state import State
 from accel_opt.sync import timing
@@ -24,8 +24,8 @@ from accel_opt.sync import timing
 _SECONDS_PER_CALL = 0.25
 _MOST_ROUNDS = 4096
 _MOST_PARTS = 16
-# A round's record ends with its episodes' three totals, and the two numbers of `first_unfit`.
-_OWN_COLUMNS = 5
+# A round's record ends with its episodes' three totals.
+_OWN_COLUMNS = 3
 
 
 class _Carry(NamedTuple):
@@ -33,6 +33,8 @@ class _Carry(NamedTuple):
     state: AgentState
     games: games.Games
     records: jax.Array
+    #: Whether every rank's numbers in the latest rollout were finite.
+    fit: jax.Array
 
 
 class DeviceDriver(Driver):
@@ -46,31 +48,39 @@ class DeviceDriver(Driver):
         self.games = begin(self._words(Stream.FIRST_RESET), keys.counters(np.array(start)))
         self._rounds, self._pace = agent.learner.jit(self._trace_rounds, donate_argnums=(0, 1)), 1
 
-    def _trace_round(
+    def _trace_play(
         self, state: AgentState, before: games.Games, plan: Plan, counter: jax.Array
-    ) -> tuple[AgentState, games.Games, jax.Array]:
-        agent, for_envs = self.agent, keys.round_keys(self._env_words, counter)
-        act = functools.partial(agent.act, state.learner)
-        after, rollout, episodes = games.play(self._env, act, before, for_envs, self._noise(plan, counter))
-        unfit = games.first_unfit(rollout)
-        fault = Fault.CALLER.where(unfit[1] >= 0, state.learner.fault)
-        state = state._replace(learner=state.learner._replace(fault=fault))
-        state, figures = agent.learn(state, rollout, plan, keys.round_keys(self._learning_words, counter))
-        return state, after, jnp.concatenate([record(state, figures), episodes, unfit])
+    ) -> tuple[games.Games, Rollout, jax.Array]:
+        act, for_envs = functools.partial(self.agent.act, state.learner), keys.round_keys(self._env_words, counter)
+        return games.play(self._env, act, before, for_envs, self._noise(plan, counter))
+
+    def _trace_round(self, carry: _Carry, plan: Plan, counter: jax.Array) -> _Carry:
+        agent, state = self.agent, carry.state
+        after, rollout, episodes = self._trace_play(state, carry.games, plan, counter)
+        fit = games.is_fit(rollout, after)
+        if agent.group.size > 1:
+            learner, everyone = agent.learner.gather(state.learner, fit.astype(np.float32))
+            state, fit = state._replace(learner=learner), everyone.all()
+
+        def learn(_: jax.Array, carry: _Carry) -> _Carry:
+            state, figures = agent.learn(carry.state, rollout, plan, keys.round_keys(self._learning_words, counter))
+            row = jnp.concatenate([record(state, figures), episodes])
+            records = jax.lax.dynamic_update_index_in_dim(carry.records, row, carry.rounds, 0)
+            return _Carry(carry.rounds + 1, state, after, records, carry.fit)
+
+        # A loop of one turn or none updates the replay in place, where a conditional would copy it.
+        return repeat(fit.astype(np.int32), learn, carry._replace(state=state, fit=fit))
 
     def _trace_rounds(
         self, state: AgentState, start: games.Games, rounds: jax.Array, plans: Plan, counters: jax.Array
     ) -> _Carry:
         def advance(carry: _Carry) -> _Carry:
-            plan, counter = jax.tree.map(lambda rows: rows[carry.rounds], (plans, counters))
-            state, after, row = self._trace_round(carry.state, carry.games, plan, counter)
-            records = jax.lax.dynamic_update_index_in_dim(carry.records, row, carry.rounds, 0)
-            return _Carry(carry.rounds + 1, state, after, records)
+            return self._trace_round(carry, *jax.tree.map(lambda rows: rows[carry.rounds], (plans, counters)))
 
         records = jnp.zeros((len(counters), self._record_length + _OWN_COLUMNS), np.float32)
-        carry = _Carry(jnp.int32(0), state, start, records)
+        carry = _Carry(jnp.int32(0), state, start, records, jnp.bool_(True))
         return jax.lax.while_loop(
-            lambda carry: (carry.rounds < rounds) & (carry.state.learner.fault == 0), advance, carry
+            lambda carry: (carry.rounds < rounds) & carry.fit & (carry.state.learner.fault == 0), advance, carry
         )
 
     def pace(self) -> int:
@@ -83,24 +93,31 @@ class DeviceDriver(Driver):
         plans, counters = self._plans(steps, rounds)
         padded = jax.tree.map(lambda rows: np.resize(rows, (_MOST_ROUNDS, *rows.shape[1:])), (plans, counters))
         with timing.Activity("compiled"):
-            done, self.state, self.games, written = self._rounds(self.state, self.games, np.int32(rounds), *padded)
+            done, self.state, self.games, written, _ = self._rounds(self.state, self.games, np.int32(rounds), *padded)
             records = np.asarray(written)[: int(done)]
-        if (place := int(records[-1, -1])) >= 0:
-            raise self._unfit(steps + (len(records) - 1) * self.steps_per_round, place, records[-1, -2])
+        if not len(records):
+            error = self._unfit(steps, *jax.tree.map(lambda rows: rows[0], (plans, counters)))
+            raise_together(self.agent.group, error, "the end of a rollout")
+            raise UnfitError(f"{self.agent.settings.env.id} gave NaN or infinity just after step {steps:,}.")
         affordable = int(rounds * _SECONDS_PER_CALL / (time.monotonic() - began))
         self._pace = max(1, min(affordable, 8 * self._pace, _MOST_ROUNDS))
+        chunk = self._chunk(records[:, :-_OWN_COLUMNS], plans, records[:, -_OWN_COLUMNS:].T)
         if warming and self.own_steps + self.steps_per_round >= self.agent.warm_up:
             self._pace = 1
-        return self._chunk(records[:, :-_OWN_COLUMNS], plans, records[:, -_OWN_COLUMNS:-2].T)
+        return chunk
 
-    def _unfit(self, steps: int, place: int, value: float) -> FloatingPointError:
-        row, is_observation = divmod(place, 2)
-        t, env = divmod(row, len(self.envs))
-        return FloatingPointError(
-            f"Environment {self.envs[env]} of {self.agent.settings.env.id} gave "
-            f"{'an observation with' if is_observation else 'the reward'} {value} at step "
-            f"{steps + (t + 1) * self.agent.settings.env.count:,}. Nothing was learned from it. Fix the environment."
-        )
+    def _unfit(self, steps: int, plan: Plan, counter: np.ndarray) -> UnfitError | None:
+        """Plays the round again to find the place, so that the rounds that go well need not look for it."""
+
+        def find(state: AgentState, before: games.Games, plan: Plan, counter: jax.Array) -> games.Unfit:
+            after, rollout, _ = self._trace_play(state, before, plan, counter)
+            return games.first_unfit(rollout, after)
+
+        found = self.agent.learner.jit(find)(self.state, self.games, plan, counter)
+        if math.isfinite(value := float(found.value)):
+            return None
+        who, step = self._env_name(int(found.env)), steps + int(found.time) * self.agent.settings.env.count
+        return unfit_error(who, is_observation=bool(found.is_observation), value=value, step=step)
 
     def _leaves(self) -> dict[str, jax.Array]:
         paths = jax.tree.leaves_with_path(self.games._replace(memory=None))

@@ -60,13 +60,14 @@ class Driver(abc.ABC):
     def _words(self, stream: Stream) -> np.ndarray:
         return np.array([derive_words(self.agent.settings.seed, stream, env) for env in self.envs])
 
+    def _env_name(self, env: int) -> str:
+        return f"Environment {self.envs[env]} of {self.agent.settings.env.id}"
+
     def _plans(self, steps: int, rounds: int) -> tuple[Plan, np.ndarray]:
-        """For the next rounds, whose steps now count as taken: the plans, and the counters for their keys."""
+        """For the next rounds: the plans, and the counters for their keys."""
         ahead = np.arange(rounds) * self.steps_per_round
         plans = self.agent.plan(steps + ahead, self.own_steps + ahead)
         counters = keys.counters(self._counter + ahead)
-        self.own_steps += rounds * self.steps_per_round
-        self._counter += rounds * self.steps_per_round
         return {name: x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for name, x in plans.items()}, counters
 
     def _noise(self, plan: Plan, counter: jax.Array) -> jax.Array:
@@ -74,14 +75,19 @@ class Driver(abc.ABC):
         return jax.vmap(self.agent.noise, (0, None), 1)(keys.round_keys(self._acting_words, counter), plan)
 
     def _chunk(self, records: np.ndarray, plans: Plan, episodes: np.ndarray) -> Chunk:
-        """``episodes`` has the number that ended in each round, their total return and their total length."""
+        """``episodes`` has the number that ended in each round, their total return and their total length.
+
+        The steps of these rounds now count as taken.
+        """
+        self.own_steps += len(records) * self.steps_per_round
+        self._counter += len(records) * self.steps_per_round
         faults, high, low, skipped, counts, *totals = records.T.astype(float)
         if faults[-1] == Fault.OTHER_RANK and self.agent.group.world:
             self.agent.group.world.barrier(name="the failure of a rank")  # That rank knows the cause, and ends the job.
         updates = Count(high, low).exact()
         self.agent.learner.check(self.state.learner, int(faults[-1]), int(updates[-1]), int(skipped[-1]))
         figures = {name: (total, counts) for name, total in zip(self._names, totals, strict=True)}
-        figures |= {name: (plans[name], np.ones(len(records))) for name in self.agent.logged}
+        figures |= {name: (plans[name][: len(records)], np.ones(len(records))) for name in self.agent.logged}
         figures |= {"return_mean": (episodes[1], episodes[0]), "length_mean": (episodes[2], episodes[0])}
         return Chunk(figures, updates, skipped.astype(int))
 
@@ -91,7 +97,11 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def run(self, steps: int, rounds: int) -> Chunk:
-        """Act and learn for so many rounds, ``steps`` into the run. Every member of the group asks for the same."""
+        """Act and learn for so many rounds, ``steps`` into the run. Every member of the group asks for the same.
+
+        A round in which any member meets NaN or infinity is not taken. The chunk ends before it; or, if it is the
+        first, all raise UnfitError, and can still be saved.
+        """
 
     @abc.abstractmethod
     def _games(self) -> Iterator[State]:

@@ -65,18 +65,28 @@ def play(
     return after, rollout, jnp.where(terminated | truncated, episodes, 0).sum(axis=(1, 2))
 
 
-def first_unfit(rollout: Rollout) -> jax.Array:
-    """The first number that is not finite, and its place among (time, environment, reward or observation); or 0, −1."""
-    columns = [rollout.rewards[..., None]]
-    if rollout.observations.dtype.kind == "f":
-        columns += [x.reshape(*rollout.rewards.shape, -1) for x in (rollout.observations, rollout.reached)]
-    numbers = jnp.concatenate(columns, axis=2)
+class Unfit(NamedTuple):
+    """Where a number is not finite, after so many steps of a rollout."""
 
-    def find() -> jax.Array:
-        row, column = jnp.divmod(jnp.argmin(jnp.isfinite(numbers).ravel()), numbers.shape[2])
-        return jnp.stack([numbers.reshape(-1, numbers.shape[2])[row, column], 2 * row + (column > 0)])
+    time: jax.Array
+    env: jax.Array
+    is_observation: jax.Array
+    value: jax.Array
 
-    return jnp.where(jnp.isfinite(numbers).all(), np.array([0, -1], np.float32), find())
+
+def is_fit(rollout: Rollout, after: Games) -> jax.Array:
+    arrays = [rollout.rewards, rollout.observations, rollout.reached, after.observations]
+    return jnp.isfinite(jnp.concatenate([x.ravel() for x in arrays if x.dtype.kind == "f"])).all()
+
+
+def first_unfit(rollout: Rollout, after: Games) -> Unfit:
+    """Its value is finite if there is none."""
+    steps, count = rollout.rewards.shape
+    numbers = jnp.concatenate([rollout.rewards[..., None], rollout.reached.reshape(steps, count, -1)], axis=2)
+    seen = jnp.concatenate([rollout.observations, after.observations[None]]).reshape(steps + 1, count, -1)
+    numbers = jnp.concatenate([jnp.pad(numbers, [(1, 0), (0, 0), (0, 0)]), seen], axis=2)
+    time, env, column = jnp.unravel_index(jnp.argmin(jnp.isfinite(numbers)), numbers.shape)
+    return Unfit(time, env, column > 0, numbers[time, env, column])
 
 
 def _where(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array) -> jax.Array:

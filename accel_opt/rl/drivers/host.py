@@ -10,6 +10,8 @@ from accel_opt.graph.staging import Stage
 from accel_opt.optim.state import LearnerState
 from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
 from accel_opt.rl.drivers.driver import Chunk, Driver, record
+from accel_opt.rl.envs.screening import UnfitValueError
+from accel_opt.rl.faults import UnfitError, raise_together
 from accel_opt.rl.keys import round_keys
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.state import State, inside, nested
@@ -49,12 +51,18 @@ class HostDriver(Driver):
         plans, counters = self._plans(steps, 1)
         plan = {name: values[0, ...] for name, values in plans.items()}
         noise, key = self._draw(*self._drawing.tree((plan, counters[0])))
-        rollout = self._collect(np.asarray(noise))
+        try:
+            rollout = self._collect(np.asarray(noise))
+        except UnfitValueError as found:
+            self._confirm(found.named(self._env_name(found.env), steps + found.time * self.agent.settings.env.count))
         with timing.Activity("gradient"):
             learned = self.learn(rollout, plan, key)
         episodes = self.sampler.take_episodes()
         totals = len(episodes), sum(each.score for each in episodes), sum(each.length for each in episodes)
         return self._chunk(learned[None], plans, np.array(totals, float)[:, None])
+
+    def _confirm(self, error: UnfitError | None = None) -> None:
+        raise_together(self.agent.group, error, "the end of a rollout")
 
     def learn(self, rollout: Rollout, plan: Plan, key: jax.Array) -> np.ndarray:
         """Returns the round's record."""
@@ -76,7 +84,7 @@ class HostDriver(Driver):
             acted[t + 1, rows] = self._act(learner, *self._acting(arguments))
             return actions[t, rows]
 
-        steps = self.sampler.collect(policy, len(noise))
+        steps = self.sampler.collect(policy, len(noise), self._confirm)
         self._memory = memory[-1]
         columns = steps.observations[:-1], steps.first[:-1], steps.actions, notes, steps.rewards
         return Rollout(*columns, steps.terminated, steps.truncated, steps.reached(), memory)  # type: ignore[arg-type]

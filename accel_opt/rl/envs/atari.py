@@ -1,9 +1,9 @@
 """Atari through ale-py's C++ vector environment.
 
 Its defaults are the standard preprocessing: up to 30 no-ops and FIRE at a reset, 4 frames to a step with the last
-two max-pooled, 84 x 84 grey, stacks of 4, and 108,000 frames at most. Actions are not sticky, unlike those of
-`gymnasium.make` for the same id. For learning, rewards are clipped to their sign and a lost life ends an episode.
-Both happen here, so that scores are those of whole, unclipped games.
+two max-pooled, 84 x 84 grey, stacks of 4, and 108,000 frames at most. The settings add the id's sticky actions.
+For learning, rewards are clipped to their sign and a lost life ends an episode. Both happen here, so that scores are
+those of whole, unclipped games.
 """
 
 import re
@@ -53,6 +53,7 @@ class AtariEnvs:
         self._clip = options.pop("reward_clipping", True)
         self._episodic_life = options.pop("episodic_life", True) and training
         self._seeds, self.count = seeds, len(seeds)
+        self.time_limited = options.get("max_num_frames_per_episode") != 0
         self._seedings, self._ages = np.zeros(self.count, int), np.zeros(self.count, int)
         try:
             self._env = AtariVectorEnv(rom, self.count, autoreset_mode="SameStep", reward_clipping=False, **options)

@@ -53,6 +53,8 @@ def nth_seed(seed: int, seeding: int) -> int:
 class Envs(Protocol):
     spaces: Spaces
     count: int
+    #: Whether every episode is known to end.
+    time_limited: bool
 
     def reset(self) -> np.ndarray: ...
     def send(self, actions: np.ndarray) -> None: ...

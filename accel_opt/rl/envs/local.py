@@ -13,8 +13,7 @@ import numpy as np
 
 from accel_opt.rl.envs.adapting import adapt
 from accel_opt.rl.envs.interface import Outcomes, Plans, Step, nth_seed
-from accel_opt.rl.envs.making import make_env
-from accel_opt.rl.envs.screening import Screen, zero_unfit
+from accel_opt.rl.envs.making import has_time_limit, make_env
 from accel_opt.rl.envs.watchdog import Watchdog
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.sync.waiting import start_up_seconds, timeout_seconds
@@ -26,13 +25,14 @@ class LocalEnvs:
     def __init__(self, settings: EnvSettings, seeds: Sequence[int], *, watched: bool = True) -> None:
         patience = start_up_seconds() if watched else math.inf
         self._seeds, self.count, self._seedings = seeds, len(seeds), [0] * len(seeds)
-        self._screen, self._watchdog = Screen(settings.id), Watchdog(settings.id, patience)
+        self._watchdog = Watchdog(settings.id, patience)
         self._envs: list[gym.Env] = []
         try:
             for _ in seeds:
                 with self._watchdog:
                     self._envs.append(make_env(settings))
             self.spaces, self._translate = adapt(self._envs[0])
+            self.time_limited = has_time_limit(self._envs[0])
         except BaseException:
             self.close()
             raise
@@ -41,9 +41,7 @@ class LocalEnvs:
 
     def reset(self) -> np.ndarray:
         with self._watchdog:
-            observations = np.array([self._begin(n, 0) for n in range(self.count)], self.spaces.observation_dtype)
-        self._screen(np.zeros(0), observations)
-        return observations
+            return np.array([self._begin(n, 0) for n in range(self.count)], self.spaces.observation_dtype)
 
     def _begin(self, n: int, seeding: int) -> np.ndarray:
         self._seedings[n] = seeding
@@ -65,7 +63,6 @@ class LocalEnvs:
                 if dead or cut:
                     finals[n] = observations[n].copy()
                     observations[n] = self._begin(n, self._seedings[n] + 1)
-        self._screen(rewards, observations, *finals.values())
         ended = terminated | truncated
         return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended)
 
@@ -81,8 +78,6 @@ class LocalEnvs:
             if ended := dead or cut:
                 break
         observation = np.array(observation, self.spaces.observation_dtype)
-        zero_unfit(observation)
-        zero_unfit(rewards)
         return observation, math.nan if ended else float(rewards.sum())
 
     @property

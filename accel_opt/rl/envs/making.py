@@ -72,6 +72,10 @@ def make_env(settings: EnvSettings) -> gym.Env:
     return env
 
 
+def has_time_limit(env: gym.Env) -> bool:
+    return isinstance(env, gym.wrappers.TimeLimit) or (isinstance(env, gym.Wrapper) and has_time_limit(env.env))
+
+
 def _wrap(env: gym.Env, wrapper: WrapperSettings) -> gym.Env:
     name = wrapper.name if ":" in wrapper.name else f"gymnasium.wrappers:{wrapper.name}"
     try:

@@ -127,7 +127,8 @@ class RemoteEnvs:
             raise
         for worker in self._workers:
             worker.link.timeout = timeout_seconds()
-        self.spaces = Spaces(**replies[0] | {"observation_shape": tuple(replies[0]["observation_shape"])})
+        spaces, self.time_limited = replies[0]
+        self.spaces = Spaces(**spaces | {"observation_shape": tuple(spaces["observation_shape"])})
 
     def reset(self) -> np.ndarray:
         return np.concatenate([worker.reply()["observations"] for worker in self._workers])
@@ -183,7 +184,7 @@ def serve(descriptor: int, parent: int | None) -> None:
             link.send(json.dumps(str(error) if isinstance(error, ValueError) else _described(error)).encode())
             return
         with contextlib.closing(envs):
-            link.send(json.dumps(dataclasses.asdict(envs.spaces)).encode())
+            link.send(json.dumps([dataclasses.asdict(envs.spaces), envs.time_limited]).encode())
             _work(link, envs)
 
 

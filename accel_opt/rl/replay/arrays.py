@@ -175,6 +175,10 @@ class ArrayStore:
         actions, rewards, discounts = jnp.unstack(scalars, axis=-1)
         return Batch(before, actions.astype(jnp.int32), rewards, discounts, after, weights, slots)
 
+    def chances(self, state: ArrayState, indices: Array) -> jax.Array:
+        masses = state.tree[0].at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return masses / (state.tree[-1].sum() / (state.filled * self._n_envs))
+
     def update_priorities(self, state: ArrayState, indices: Array, priorities: Array) -> ArrayState:
         if not state.tree:
             return state

@@ -51,7 +51,7 @@ class FrameStore:
     def _replay(self) -> Replay:
         """Made on first use, after the caller has compared ``bytes_needed`` with the memory there is."""
         kind = Replay if self._alpha is None else functools.partial(PrioritizedReplay, alpha=self._alpha)
-        return kind(
+        replay = kind(
             self._size,
             self._shape,
             dtype=self._dtype,
@@ -60,6 +60,8 @@ class FrameStore:
             n_step=self._n_step,
             gamma=self._gamma,
         )
+        replay._trusted = True  # No driver spends a step on a reset.
+        return replay
 
     def bytes_needed(self, steps: int | None = None) -> int:
         # Pages that are never written cost nothing, and an episode takes a few frames more than its steps.
@@ -81,6 +83,11 @@ class FrameStore:
         if isinstance(replay, PrioritizedReplay):
             return replay.sample(shape, beta=float(beta))
         return replay.sample(shape)
+
+    def chances(self, state: None, indices: Array) -> np.ndarray:
+        assert isinstance(self._replay, PrioritizedReplay)
+        tree = self._replay._tree
+        return (tree.weights[np.asarray(indices)] * len(self._replay) / tree.total).astype(np.float32)
 
     def update_priorities(self, state: None, indices: Array, priorities: Array) -> None:
         if not isinstance(self._replay, PrioritizedReplay):

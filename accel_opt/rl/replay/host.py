@@ -54,6 +54,8 @@ class Replay:
         self._powers = gamma ** np.arange(n_step + 1)
         self._rng = np.random.default_rng(seed)
         self._count = 0
+        #: Whether the steps are known to hold no reset, or ``valid`` marks those.
+        self._trusted = False
 
     @classmethod
     def bytes_needed(
@@ -80,7 +82,7 @@ class Replay:
         """One step of every environment. Where an episode ended, pass its true final observation as the next.
 
         Environments that are False in ``valid`` are left out. Gymnasium's vector environments by default spend
-        the step after an episode's end on the reset, and that step must be.
+        the step after an episode's end on the reset, and that step must be. Without ``valid``, it is refused.
         """
         n_envs = len(self._bases)
         given = (observations, actions, rewards, terminated, truncated, next_observations)
@@ -88,6 +90,9 @@ class Replay:
         for name, column in zip(_STEP, columns, strict=False):
             if column.shape != (wanted := (n_envs, *self._shape) if name.endswith("observations") else (n_envs,)):
                 raise ValueError(f"{name} must have shape {wanted}, not {column.shape}.")
+        self._trusted |= valid is not None
+        if not self._trusted:
+            self._refuse_a_reset(*columns)
         envs: Any = slice(None)
         if valid is not None:
             envs = columns.pop().astype(bool)
@@ -110,6 +115,21 @@ class Replay:
         self._open(slots)
         age[ended] = 0
         self._age[envs] = age
+
+    def _refuse_a_reset(self, *step: np.ndarray) -> None:
+        """A caller's resets are steps after every episode or after none, so the first that ends settles it."""
+        before, _, rewards, terminated, truncated, after = step
+        if not len(envs := np.flatnonzero((self._age == 0) & (self._written > 0))):
+            return
+        finals = self._observations(self._bases[envs] + (self._written[envs] - 1) % self._ring)
+        from_the_end = np.array_equal(before[envs].astype(finals.dtype), finals)
+        idle = not (rewards[envs].any() or terminated[envs].any() or truncated[envs].any())
+        if from_the_end and idle and not np.array_equal(before[envs], after[envs]):
+            raise ValueError(
+                f"Environment {envs[0]}'s step starts where its last episode ended and has no reward, as a reset does "
+                "in Gymnasium's vector environments. Pass valid=, false for such steps and true for real ones."
+            )
+        self._trusted = True
 
     def _append(self, envs: Any, frames: np.ndarray) -> None:
         bases, written = self._bases[envs], self._written[envs]

@@ -61,6 +61,12 @@ class Store(Protocol[S]):
         Under priorities, the weights are probability^−beta, over their maximum in each minibatch (the last axis).
         """
 
+    def chances(self, state: S, indices: Array) -> Array:
+        """Under priorities, how many times as likely as under uniform sampling these are to be drawn.
+
+        Unlike the weights, they can be compared between the stores of several ranks.
+        """
+
     def update_priorities(self, state: S, indices: Array, priorities: Array) -> S:
         """Non-finite priorities leave the old ones in place. An index that is repeated gets the largest of its own."""
 
