@@ -43,7 +43,7 @@ class _Traceable:
         if isinstance(step, int | float | np.integer | np.floating):
             return float(self.formula(lambda begin: step - begin, np))
         if isinstance(step, np.ndarray):
-            return np.broadcast_to(self.formula(lambda begin: step - begin, np), step.shape)
+            return self.formula(lambda begin: step - begin, np) + np.zeros(step.shape)
         if isinstance(step, Count):
             return self.formula(step.minus, step.low.__array_namespace__())
         return self.formula(lambda begin: step - float(begin), step.__array_namespace__())

@@ -26,6 +26,8 @@ class AgentLearner(Learner):
         self.rank = engine.parts.world.rank if engine.stages.ranks.size > 1 else 0
         #: For a function that holds no collective, and so need not come from ``jit``.
         self.compiler_options = self._compiler_options
+        #: ``jit`` for a function that is never called within a trace.
+        self.outermost = self._outermost
         self._steps = self.jit(self._trace_steps, donate_argnums=0)
 
     def steps(
@@ -75,6 +77,11 @@ class AsyncLearner(AgentLearner):
     def flush(self) -> None:
         self._engine.flush()
 
+    def __init__(self, engine: Engine, results: Results) -> None:
+        super().__init__(engine, results)
+        #: The values of the loss's other variables, such as a target net, that the engine has been given.
+        self._given: dict[str, jax.Array] = {}
+
     def steps(
         self,
         state: LearnerState,
@@ -85,13 +92,17 @@ class AsyncLearner(AgentLearner):
     ) -> tuple[LearnerState, list[jax.Array]]:
         engine, progress, weights = self._engine, self._engine.parts.progress, np.asarray(weights)
         for key, container in self._variables.containers.items():
-            if container in self._objective.computation.reads and container not in self._objective.computation.streams:
-                container.value = np.array(state.shared[key])
+            if state.shared[key] is not self._given.get(key) and container not in self._objective.computation.streams:
+                self._given[key] = state.shared[key]
+                if container in self._objective.computation.reads:
+                    container.value = np.array(state.shared[key])
         progress.fix(float(np.asarray(rate)))
         if picks is None:
-            results = [result[None] for result in engine.step(arrays, weights.item())]
+            results = [result[None] for result in engine.step(list(arrays), weights.item())]
         else:
-            results = engine.steps(arrays, weights[weights > 0], np.asarray(picks)[weights > 0])
+            taken = weights > 0  # A minibatch of padding alone is no step, and repeats the results of another.
+            stacked = engine.steps(arrays, weights[taken], np.asarray(picks)[taken])
+            results = [result[taken.cumsum() - 1] for result in stacked]
         counts = {"steps": Count.of(progress.steps), "skipped": np.int32(progress.skipped)}
         return state._replace(params=np.array(engine.parts.vector.peek()), **counts), results  # type: ignore[arg-type, return-value]
 

@@ -1,7 +1,6 @@
 """An optimizer as pure functions of an explicit state."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -158,21 +157,19 @@ class Learner:
 
     def jit(self, function: Callable[..., _Result], **options: Any) -> Callable[..., _Result]:
         """Like ``jax.jit``. Sums between GPUs stay on the devices only in such a function, and not in JAX's own."""
+        return compiled(function, self._outermost, **options)
+
+    def _outermost(self, function: Callable[..., _Result], **options: Any) -> Callable[..., _Result]:
         ranks = self._stages.ranks
+        inner = ranks.jit(function, compiler_options=self._compiler_options, **options)
 
-        def jit(function: Callable[..., _Result], **options: Any) -> Callable[..., Any]:
-            inner = ranks.jit(function, compiler_options=self._compiler_options, **options)
+        def watched(*arguments: Any) -> _Result:
+            with ranks.watching():
+                results = jax.block_until_ready(inner(*arguments))
+            ranks.raise_failure()
+            return results
 
-            @functools.wraps(function)
-            def watched(*arguments: Any) -> Any:
-                with ranks.watching():
-                    results = jax.block_until_ready(inner(*arguments))
-                ranks.raise_failure()
-                return results
-
-            return watched if ranks.size > 1 else inner
-
-        return compiled(function, jit, **options)
+        return watched if ranks.size > 1 else inner
 
     def _container(self, variable: Variable) -> Container:
         if not is_shared(variable) or is_stream(variable) or not self._variables.holds(Container.of(variable)):

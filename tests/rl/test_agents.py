@@ -12,7 +12,7 @@ RAINBOW = {"double": True, "dueling": True, "n_step": 3, "prioritized": True, "c
 
 
 def sample(driver, rows):
-    batch = driver.agent.replay.sample(driver.state.replay, jax.random.key(0), (1, rows), 1.0)
+    batch = driver.agent.replay.sample(driver.state.replay, jax.random.PRNGKey(0), (1, rows), 1.0)
     return jax.tree.map(lambda column: np.asarray(column)[0], batch)
 
 

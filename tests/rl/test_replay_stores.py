@@ -20,7 +20,7 @@ from tests.ranks import ROOT
 
 pytestmark = pytest.mark.graphless
 GAMMA, DEPTH = 0.9, 2
-KEY = jax.random.key(0)
+KEY = jax.random.PRNGKey(0)
 both = pytest.mark.parametrize("kind", ["arrays", "frames"])
 any_sampling = pytest.mark.parametrize("alpha", [None, 0.6])
 
@@ -157,7 +157,7 @@ def test_uniform_draws_are_even_and_follow_from_the_key(kind):
     held = Held(kind, 100)
     held.add(counting(0, 7))
     held.update(indices_of(held), np.arange(1, 8))
-    batch, other, again = (held.sample((2, 30_000), jax.random.key(seed)) for seed in (1, 2, 1))
+    batch, other, again = (held.sample((2, 30_000), jax.random.PRNGKey(seed)) for seed in (1, 2, 1))
     np.testing.assert_allclose(np.bincount(batch.observations[..., -1].astype(int).ravel()) / 60_000, 1 / 7, atol=0.006)
     np.testing.assert_equal(again, batch)
     assert (batch.weights == 1).all() and (other.indices != batch.indices).any()
@@ -332,7 +332,7 @@ def test_a_store_among_others_under_vmap_equals_one_alone(rng):
 
 @pytest.mark.parametrize("limit", [2**24 + 2**23 + 1, 3 * 10**8])
 def test_uniform_indices_reach_past_what_float32_counts(limit):
-    indices = np.asarray(uniform_below(KEY, (200_000,), jnp.int32(limit)))
+    indices = np.asarray(uniform_below(jax.random.key(0), (200_000,), jnp.int32(limit)))
     assert 0 <= indices.min() < 0.001 * limit and 0.999 * limit < indices.max() < limit
     np.testing.assert_allclose(np.bincount(indices % 4) / len(indices), 1 / 4, atol=0.005)
     np.testing.assert_allclose(np.bincount(indices // (limit // 4 + 1)) / len(indices), 1 / 4, atol=0.005)

@@ -123,8 +123,9 @@ class Engine(abc.ABC):
 
     def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
         """A step for each of ``picks``, with the results stacked. The arrays go to the device once."""
-        with wide_types():
-            arrays = jax.device_put(list(arrays))
+        if len(picks) > 1:
+            with wide_types():
+                arrays = jax.device_put(list(arrays))
         results = [self.step(arrays, weight, np.asarray(pick)) for weight, pick in zip(weights, picks, strict=True)]
         return [np.stack(column) for column in zip(*results, strict=True)]
 

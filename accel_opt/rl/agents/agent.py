@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
@@ -137,7 +138,7 @@ class Agent(abc.ABC, Generic[S]):
 
     @abc.abstractmethod
     def learn(self, state: S, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[S, Figures]:
-        """``state`` is used up."""
+        """``state`` is used up. ``key`` is the round's own, as two words."""
 
     def objection(self, state: S) -> DataError | None:
         """Between rounds: why this rank's data cannot be learned rightly, if it cannot."""
@@ -164,11 +165,13 @@ class Agent(abc.ABC, Generic[S]):
 
     def step_figures(self, losses: jax.Array, norms: jax.Array, weights: jax.Array) -> jax.Array:
         """The values of those names: the means over the steps that had any weight."""
+        xp = namespace(losses)
+        losses, norms, weights = map(xp.asarray, (losses, norms, weights))
         columns = [losses[:, None], norms[:, :1]]
         if self.settings.optimizer.statistics:
-            columns += [jnp.linalg.norm(norms[:, 1 + norms.shape[1] // 2 :], axis=1, keepdims=True), norms[:, 1:]]
+            columns += [xp.linalg.norm(norms[:, 1 + norms.shape[1] // 2 :], axis=1, keepdims=True), norms[:, 1:]]
         counted = (weights > 0)[:, None]
-        return jnp.where(counted, jnp.concatenate(columns, axis=1), 0).sum(axis=0) / counted.sum()
+        return xp.where(counted, xp.concatenate(columns, axis=1), 0).sum(axis=0) / counted.sum()
 
     def first_moments(self) -> Moments | None:
         return Moments.empty(self.spaces.observation_shape) if self.normalizer else None
@@ -234,6 +237,11 @@ class Agent(abc.ABC, Generic[S]):
             param.set_value(common[f"optimizer/params/{key}"])
         if self.normalizer and (moments := inside("observations", common)):
             self.normalizer.load(moments)
+
+
+def namespace(array: jax.Array) -> ModuleType:
+    """jax.numpy within a trace. Outside one, numpy: it does a little arithmetic sooner than JAX can be called."""
+    return jnp if isinstance(array, jax.core.Tracer) else np
 
 
 _Carry = TypeVar("_Carry")

@@ -15,12 +15,11 @@ from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import DqnOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl import losses, support
+from accel_opt.rl import keys, losses, support
 from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout, repeat
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
-from accel_opt.rl.keys import nth_key
 from accel_opt.rl.networks import QNetwork, input_variable
 from accel_opt.rl.normalization import Moments
 from accel_opt.rl.periods import periods_passed
@@ -104,11 +103,7 @@ class Dqn(Agent[DqnState]):
         copy = learner.function([], updates=zip(self.target.get_params(), self.network.get_params(), strict=True))
         donating = functools.partial(learner.jit, donate_argnums=0)
         self._copy_to_target, self._observed = donating(lambda state: copy(state)[0]), donating(self.observed)
-        self._reseed, self._split, self._add_figures = (
-            donating(learner.reseed),
-            compiled(_burst_keys),
-            compiled(self._add),
-        )
+        self._reseed = donating(lambda state, words: learner.reseed(state, keys.typed(words)))
         self._watched = compiled(functools.partial(support.watched, self.options))
         self._reweighed = donating(self._trace_reweighed)
 
@@ -144,9 +139,7 @@ class Dqn(Agent[DqnState]):
         self, learner: LearnerState, observations: jax.Array, first: jax.Array, memory: jax.Array, noise: jax.Array
     ) -> Acted:
         if self.options.noisy:
-            learner = self.learner.reseed(
-                learner, jax.random.wrap_key_data(noise[0, 1:].view(np.uint32), impl="threefry2x32")
-            )
+            learner = self.learner.reseed(learner, keys.typed(noise[0, 1:].view(np.uint32)))
         random = noise[:, 0]
 
         def choose() -> jax.Array:
@@ -173,7 +166,7 @@ class Dqn(Agent[DqnState]):
     ) -> tuple[DqnState, Figures]:
         """Its minibatches are drawn together, so their priorities change after it."""
         ((learner, moments, replay, watch), figures), updates = carry, self.options.updates
-        for_replay, for_noise = self._split(key, index)
+        for_replay, for_noise = keys.nth(key, 2 * index), keys.nth(key, 2 * index + 1)
         batch = self.replay.sample(replay, for_replay, (updates, self._batch_size), plan["beta"])
         if self.options.prioritized and self.group.size > 1:
             chances = self.replay.chances(replay, batch.indices)
@@ -184,7 +177,8 @@ class Dqn(Agent[DqnState]):
         picks, weights = np.arange(updates, dtype=np.int32), np.full(updates, self._batch_size, np.float32)
         learner, (loss, priorities, norms) = self.learner.steps(learner, batch[:-1], picks, weights, plan["rate"])
         replay = self.replay.update_priorities(replay, batch.indices, priorities)
-        return DqnState(learner, moments, replay, watch), self._add_figures(figures, loss, norms)
+        totals = figures.totals + self.step_figures(loss, norms, weights)  # type: ignore[arg-type]
+        return DqnState(learner, moments, replay, watch), Figures(totals, figures.terms + 1)
 
     def _trace_reweighed(
         self, learner: LearnerState, chances: jax.Array, beta: jax.Array
@@ -197,9 +191,6 @@ class Dqn(Agent[DqnState]):
         if state.watch is not None and (why := support.objection(self.options, state.watch, self.settings.env.id)):
             return DataError(why)
         return None
-
-    def _add(self, figures: Figures, loss: jax.Array, norms: jax.Array) -> Figures:
-        return Figures(figures.totals + self.step_figures(loss, norms, jnp.ones_like(loss)), figures.terms + 1)
 
     # Playing and saving
 
@@ -235,7 +226,3 @@ class Dqn(Agent[DqnState]):
     def cut_short(self, state: DqnState, env: int) -> DqnState:
         watch = None if state.watch is None else support.cut_short(state.watch, env)
         return state._replace(replay=self.replay.cut_short(state.replay, env), watch=watch)
-
-
-def _burst_keys(key: jax.Array, burst: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return nth_key(key, 2 * burst), nth_key(key, 2 * burst + 1)

@@ -14,11 +14,10 @@ from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl import losses
-from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout
+from accel_opt.rl import keys, losses
+from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout, namespace
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
-from accel_opt.rl.keys import nth_key
 from accel_opt.rl.networks import ActorCritic, input_variable
 from accel_opt.rl.normalization import CLIP, Moments, pooled
 from accel_opt.rl.sampler import Policy
@@ -132,7 +131,7 @@ class PolicyGradient(Agent[PolicyState]):
         self._step = learner.function(*self._step_graph())
         self._mask = learner.function(inputs, mask) if self._drops else None
         self._prepare = learner.jit(self._trace_prepare, donate_argnums=0)
-        self._finish = learner.jit(self._trace_finish, donate_argnums=0)
+        self._observed = learner.jit(self.observed, donate_argnums=0)
 
     # A round
 
@@ -157,28 +156,20 @@ class PolicyGradient(Agent[PolicyState]):
     def learn(self, state: PolicyState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[PolicyState, Figures]:
         state, minibatches, masks = self._prepare(state, rollout, plan, key)
         learner, results = self.learner.steps(state.learner, *minibatches, plan["rate"])
-        return self._finish(state._replace(learner=learner), rollout.observations, results, minibatches.weights, masks)
+        state = state._replace(learner=learner)
+        if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
+            state = self._observed(state, rollout.observations)
+        means = self.step_figures(results[0], results[-1], minibatches.weights)
+        return state, Figures(namespace(means).hstack([means, *masks]), np.float32(1))  # type: ignore[arg-type]
 
     def _trace_prepare(
         self, state: PolicyState, rollout: Rollout, plan: Plan, key: jax.Array
     ) -> tuple[PolicyState, Minibatches, list[jax.Array]]:
         state, batch = self.batch(state, rollout)
-        state, minibatches = self._minibatches(state, batch, plan, key)
-        learner = self.learner.reseed(state.learner, nth_key(key, 0))
+        state, minibatches = self._minibatches(state, batch, plan, keys.typed(key))
+        learner = self.learner.reseed(state.learner, keys.typed(keys.nth(key, 0)))
         masks = [self._mask(learner, *minibatches.arrays)[1]] if self._mask else []
         return state._replace(learner=learner), minibatches, masks
-
-    def _trace_finish(
-        self,
-        state: PolicyState,
-        observations: jax.Array,
-        results: list[jax.Array],
-        weights: jax.Array,
-        masks: list[jax.Array],
-    ) -> tuple[PolicyState, Figures]:
-        """The normalizer moves only now, so that the policy that learned is the one that acted."""
-        totals = jnp.hstack([self.step_figures(*results, weights), *masks])  # type: ignore[call-arg]
-        return self.observed(state, observations), Figures(totals, jnp.float32(1))
 
     @abc.abstractmethod
     def _minibatches(

@@ -44,14 +44,14 @@ class DeviceDriver(Driver):
         super().__init__(agent, start)
         self._env, self._env_words = env, self._words(Stream.TRAINING_ENV)
         self.envs_per_part = math.ceil(len(self.envs) / _MOST_PARTS)
-        begin = jax.jit(lambda *words: games.begin(env, keys.round_keys(*words), agent.memory_size))
-        self.games = begin(self._words(Stream.FIRST_RESET), keys.counters(np.array(start)))
-        self._rounds, self._pace = agent.learner.jit(self._trace_rounds, donate_argnums=(0, 1)), 1
+        begin = jax.jit(lambda words: games.begin(env, keys.typed(words), agent.memory_size))
+        self.games = begin(self._words(Stream.FIRST_RESET) ^ keys.counters(np.array(start)))
+        self._rounds, self._pace = agent.learner.outermost(self._trace_rounds, donate_argnums=(0, 1)), 1
 
     def _trace_play(
         self, state: AgentState, before: games.Games, plan: Plan, counter: jax.Array
     ) -> tuple[games.Games, Rollout, jax.Array]:
-        act, for_envs = functools.partial(self.agent.act, state.learner), keys.round_keys(self._env_words, counter)
+        act, for_envs = functools.partial(self.agent.act, state.learner), self._env_words ^ counter
         return games.play(self._env, act, before, for_envs, self._noise(plan, counter))
 
     def _trace_round(self, carry: _Carry, plan: Plan, counter: jax.Array) -> _Carry:
@@ -63,7 +63,7 @@ class DeviceDriver(Driver):
             state, fit = state._replace(learner=learner), everyone.all()
 
         def learn(_: jax.Array, carry: _Carry) -> _Carry:
-            state, figures = agent.learn(carry.state, rollout, plan, keys.round_keys(self._learning_words, counter))
+            state, figures = agent.learn(carry.state, rollout, plan, self._learning_words ^ counter)
             row = jnp.concatenate([record(state, figures), episodes])
             records = jax.lax.dynamic_update_index_in_dim(carry.records, row, carry.rounds, 0)
             return _Carry(carry.rounds + 1, state, after, records, carry.fit)

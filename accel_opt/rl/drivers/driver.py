@@ -5,13 +5,12 @@ import dataclasses
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from accel_opt._count import Count
 from accel_opt.optim.state import Fault
 from accel_opt.rl import keys
-from accel_opt.rl.agents.agent import Agent, AgentState, Figures, Plan
+from accel_opt.rl.agents.agent import Agent, AgentState, Figures, Plan, namespace
 from accel_opt.rl.seeds import Stream, derive_words
 from accel_opt.rl.state import State, inside, nested
 
@@ -34,7 +33,7 @@ def record(state: AgentState, figures: Figures) -> jax.Array:
     """What Python needs to know of a round's learning, as one float32 vector."""
     learner = state.learner
     counts = [learner.fault, learner.steps.high, learner.steps.low, learner.skipped, figures.terms]
-    return jnp.hstack([*counts, figures.totals], dtype=np.float32)
+    return namespace(figures.totals).hstack([*counts, figures.totals], dtype=np.float32)
 
 
 class Driver(abc.ABC):
@@ -72,7 +71,7 @@ class Driver(abc.ABC):
 
     def _noise(self, plan: Plan, counter: jax.Array) -> jax.Array:
         """By time and environment."""
-        return jax.vmap(self.agent.noise, (0, None), 1)(keys.round_keys(self._acting_words, counter), plan)
+        return jax.vmap(self.agent.noise, (0, None), 1)(keys.typed(self._acting_words ^ counter), plan)
 
     def _chunk(self, records: np.ndarray, plans: Plan, episodes: np.ndarray) -> Chunk:
         """``episodes`` has the number that ended in each round, their total return and their total length.

@@ -9,7 +9,7 @@ import numpy as np
 
 from accel_opt.rl.agents.agent import Acted, Rollout
 from accel_opt.rl.envs.device import CheckedEnv, PyTree
-from accel_opt.rl.keys import several_keys
+from accel_opt.rl.keys import several
 
 
 class Games(NamedTuple):
@@ -40,7 +40,7 @@ def play(
 
     Every step has its next episode's start drawn beforehand, as one large draw is far cheaper than many small ones.
     """
-    for_steps, for_starts = jax.vmap(lambda key: several_keys(key, (2, len(noise))), out_axes=2)(keys)
+    for_steps, for_starts = jax.vmap(lambda key: several(key, (2, len(noise))), out_axes=2)(keys)
     starts = jax.vmap(jax.vmap(env.reset))(for_starts)
 
     def step(games: Games, given: tuple[jax.Array, jax.Array, PyTree]) -> tuple[Games, tuple[jax.Array, ...]]:

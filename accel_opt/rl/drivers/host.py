@@ -12,10 +12,11 @@ from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
 from accel_opt.rl.drivers.driver import Chunk, Driver, record
 from accel_opt.rl.envs.screening import UnfitValueError
 from accel_opt.rl.faults import UnfitError, raise_together
-from accel_opt.rl.keys import round_keys
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.sync import timing
+
+_STEPS_AHEAD = 256
 
 
 class HostDriver(Driver):
@@ -25,12 +26,25 @@ class HostDriver(Driver):
         self._memory = np.zeros((len(self.envs), agent.memory_size), np.float32)
         self._action_width = 1 if agent.spaces.discrete else agent.spaces.action_size
         self._act = jax.jit(self._trace_act, compiler_options=learner.compiler_options)
-        self._draw, self._record = jax.jit(self._trace_draw), jax.jit(record)
-        self._learn = learner.jit(self._trace_learn, donate_argnums=0)
+        self._draw = jax.jit(jax.vmap(self._noise))
+        self._learn = learner.outermost(self._trace_learn, donate_argnums=0)
         self._acting, self._drawing, self._learning = Stage(), Stage(), Stage()
+        #: By the counts at which a round starts: its plan, its counter and its noise.
+        self._prepared: dict[tuple[int, int], tuple[Plan, np.ndarray, np.ndarray]] = {}
 
-    def _trace_draw(self, plan: Plan, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._noise(plan, counter), round_keys(self._learning_words, counter)
+    def _prepare(self, steps: int) -> None:
+        """Short rounds are planned many at a time. An async worker cannot know the run's count ahead."""
+        rounds = max(1, _STEPS_AHEAD // self.agent.round_length) if self.agent.learner.traceable else 1
+        plans, counters = self._plans(steps, rounds)
+        noise = np.asarray(self._draw(*self._drawing.tree((plans, counters))))
+        self._prepared = {
+            (steps + n * self.steps_per_round, self.own_steps + n * self.steps_per_round): (
+                {name: values[n : n + 1] for name, values in plans.items()},
+                counters[n],
+                noise[n],
+            )
+            for n in range(rounds)
+        }
 
     def _trace_act(
         self, learner: LearnerState, observations: jax.Array, noise: jax.Array, *recurrent: jax.Array
@@ -48,11 +62,12 @@ class HostDriver(Driver):
 
     def run(self, steps: int, rounds: int) -> Chunk:
         assert rounds == 1
-        plans, counters = self._plans(steps, 1)
-        plan = {name: values[0, ...] for name, values in plans.items()}
-        noise, key = self._draw(*self._drawing.tree((plan, counters[0])))
+        if (steps, self.own_steps) not in self._prepared:
+            self._prepare(steps)
+        plans, counter, noise = self._prepared.pop((steps, self.own_steps))
+        plan, key = {name: values[0, ...] for name, values in plans.items()}, self._learning_words ^ counter
         try:
-            rollout = self._collect(np.asarray(noise))
+            rollout = self._collect(noise)
         except UnfitValueError as found:
             self._confirm(found.named(self._env_name(found.env), steps + found.time * self.agent.settings.env.count))
         with timing.Activity("gradient"):
@@ -64,13 +79,13 @@ class HostDriver(Driver):
     def _confirm(self, error: UnfitError | None = None) -> None:
         raise_together(self.agent.group, error, "the end of a rollout")
 
-    def learn(self, rollout: Rollout, plan: Plan, key: jax.Array) -> np.ndarray:
+    def learn(self, rollout: Rollout, plan: Plan, key: np.ndarray) -> np.ndarray:
         """Returns the round's record."""
         if self.agent.traceable:
-            self.state, learned = self._learn(self.state, *self._learning.tree((rollout, plan)), key)
+            self.state, learned = self._learn(self.state, *self._learning.tree((rollout, plan, key)))
         else:
-            self.state, figures = self.agent.learn(self.state, rollout, plan, key)
-            learned = self._record(self.state, figures)
+            self.state, figures = self.agent.learn(self.state, rollout, plan, key)  # type: ignore[arg-type]
+            learned = record(self.state, figures)
         return np.asarray(learned)
 
     def _collect(self, noise: np.ndarray) -> Rollout:

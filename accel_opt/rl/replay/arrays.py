@@ -16,6 +16,7 @@ from jax import lax
 from numpy.typing import DTypeLike
 
 from accel_opt import _checks
+from accel_opt.rl import keys
 from accel_opt.rl.replay import array_tree
 from accel_opt.rl.replay.store import (
     LEAST_PRIORITY,
@@ -161,6 +162,7 @@ class ArrayStore:
         return jnp.clip(jnp.maximum(priorities, LEAST_PRIORITY) ** (self._alpha or 0.0), 1e-18, 1e18)
 
     def sample(self, state: ArrayState, key: jax.Array, shape: tuple[int, int], beta: "float | Array") -> Batch:
+        key = keys.typed(key)
         if state.tree:
             fractions = jax.random.uniform(key, (len(state.tree), math.prod(shape)), jnp.float32)
             slots, masses = (x.reshape(shape) for x in array_tree.draw(state.tree, fractions))

@@ -79,7 +79,7 @@ class FrameStore:
 
     def sample(self, state: None, key: jax.Array, shape: tuple[int, int], beta: "float | Array") -> Batch:
         replay = self._replay
-        replay._rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        replay._rng = np.random.default_rng(np.asarray(key))
         if isinstance(replay, PrioritizedReplay):
             return replay.sample(shape, beta=float(beta))
         return replay.sample(shape)

@@ -56,7 +56,7 @@ class Store(Protocol[S]):
         """Any number of steps. Each can be drawn n_step − 1 steps later at most, with the largest priority seen."""
 
     def sample(self, state: S, key: "jax.Array", shape: tuple[int, int], beta: "float | Array") -> Batch:
-        """(updates, rows) transitions, drawn with replacement. At least n_step steps must have been added.
+        """(updates, rows) transitions, drawn with replacement by a key's two words, once n_step steps are there.
 
         Under priorities, the weights are probability^−beta, over their maximum in each minibatch (the last axis).
         """
