@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 import re
 import subprocess
 import sys
@@ -310,7 +311,9 @@ def rounds(store, transitions, state, key):
 def test_a_compiled_loop_updates_the_ring_in_place(n_envs, time, n_step, alpha, rng):
     store = ArrayStore(capacity=10**6, observation_shape=(DEPTH,), n_envs=n_envs, n_step=n_step, alpha=alpha)
     loop = jax.jit(functools.partial(rounds, store, play(naive_envs(rng, n_envs), time)), donate_argnums=0)
-    compiled = loop.lower(jax.eval_shape(store.init), KEY).compile()
+    # XLA's older code generator, which the suite asks for, writes every scatter as a loop of harmless updates.
+    options = {"xla_cpu_use_fusion_emitters": True} if "fusion_emitters" in os.environ.get("XLA_FLAGS", "") else None
+    compiled = loop.lower(jax.eval_shape(store.init), KEY).compile(options)
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < 50_000 and memory.alias_size_in_bytes > 0.99 * store.bytes_needed()
     # JAX 0.7.1 rewrites the whole array for the second kind.
