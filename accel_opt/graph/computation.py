@@ -1,12 +1,16 @@
 """A graph with its givens, updates and shared variables resolved: a pure function of its state."""
 
+import dataclasses
+import functools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import miscompiled, widths
 from accel_opt.graph.feed import Feed, label
 from accel_opt.graph.library import (
     T,
@@ -17,11 +21,11 @@ from accel_opt.graph.library import (
     op_name,
     require_variable,
 )
-from accel_opt.graph.lowering import CONVOLUTIONS, Lowered, LoweringError, Precision, Static
+from accel_opt.graph.lowering import CONVOLUTIONS, Lowered, LoweringError, Precision, Static, cast
 from accel_opt.graph.residency import Container, wide_types
 from accel_opt.graph.rules.indexing import index_limits
 from accel_opt.graph.rules.random import unrelated_key
-from accel_opt.graph.walk import inner_graph, nodes_in_order, roots, substitute
+from accel_opt.graph.walk import held_graph, nodes_in_order, roots, substitute
 
 Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | None
 #: The values of shared variables, by the number of their container.
@@ -63,16 +67,22 @@ def check_inputs(inputs: Iterable[Variable]) -> list[Variable]:
 
 def _holds(outputs: Sequence[Variable], ops: Sequence[str]) -> bool:
     return any(
-        op_name(node.outputs[0]) in ops or (hasattr(node.op, "fgraph") and _holds(inner_graph(node.op)[1], ops))
+        op_name(node.outputs[0]) in ops or ((held := held_graph(node.op)) and _holds(held[1], ops))
         for node in nodes_in_order(outputs)
     )
 
 
 class Computation:
-    """``(arrays, scope) -> (outputs, changes to the scope)``, for JAX to trace.
+    """``(arrays, scope) -> (outputs, changes to the scope, fault)``, for JAX to trace.
+
+    The fault is that of an index out of range or a failed assertion, or None if there can be none. With one, the
+    changes hold the old values, but for those of another shape.
 
     ``arrays`` has a value for each input and then for each of ``bound``: variables, shared or not, that
     the caller supplies itself. Every other shared variable is looked up in the scope.
+
+    ``precision`` demotes only what depends on ``bound``. ``derived`` has the positions of the outputs that are
+    gradients of the others.
 
     A scan hands the updates of its random streams to whoever made it. ``advance_scans`` is for callers that
     cannot be given those: it moves the streams on all the same, so that each call draws afresh.
@@ -88,6 +98,7 @@ class Computation:
         bound: Sequence[Variable] = (),
         precision: Precision = Precision(),  # noqa: B008  (frozen)
         advance_scans: bool = False,
+        derived: Collection[int] = (),
     ) -> None:
         replacements, changes = as_mapping(givens, "givens"), as_mapping(updates, "updates")
         for variable in changes:
@@ -120,24 +131,41 @@ class Computation:
         named = {v: v.type(name=name) for v, name in zip([*arguments, *shared], names, strict=True)}
         results = substitute(results, named | {clone: named[source] for clone, source in clones.items()})
 
-        self._lowered = Lowered(list(named.values()), results, precision)
         self._n_inputs, self._n_outputs = len(inputs), len(outputs)
         self.reads = [Container.of(variable) for variable in shared]
+        self._graph, self._precision = (list(named.values()), results), precision
+        places = {Container.of(v): position for position, v in enumerate(named) if is_shared(v)}
+        replaced = {n: places[c] for n, c in enumerate(map(Container.of, changes), len(outputs)) if c in places}
+        kept = frozenset([*range(len(inputs)), *range(len(arguments), len(named))])
+        self._places = places
+        self._lowered = Lowered(*self._graph, dataclasses.replace(precision, kept=kept), derived, replaced)
         self._updated, self._advanced = list(map(Container.of, changes)), list(map(Container.of, stuck))
         self.writes = self._updated + self._advanced
         self.streams = {Container.of(variable) for variable in [*shared, *changes] if is_stream(variable)}
         static = self._check_static_inputs()
         self.static = {container for position, container in enumerate(self.reads, len(arguments)) if position in static}
-        self.feed = Feed(inputs, precision, static)
+        dtypes = [v.dtype if self._lowered.needs_whole(n) else precision(v.dtype) for n, v in enumerate(inputs)]
+        self.feed = Feed(inputs, dtypes, static)
+
+    def cancelled(self, parameters: Collection[Container]) -> tuple[list[int], list[Container]]:
+        """The float64 inputs and shared variables whose digits are all needed before they meet the parameters."""
+        sources, outputs = self._graph
+        others = [sources[position] for container, position in self._places.items() if container in parameters]
+        found = [n for n, v in enumerate(sources) if widths.is_float64(v) and widths.cancels(outputs, v, others)]
+        return [n for n in found if n < self._n_inputs], [c for c, n in self._places.items() if n in found]
 
     @property
     def calls_python(self) -> bool:
         """Whether the graph holds a channel's op, which JAX cannot run in a function that spans devices."""
-        return _holds(self._lowered.outputs, ("Emit", "Fetch"))
+        return self._lowered.has_effect
 
     @property
     def convolves(self) -> bool:
         return _holds(self._lowered.outputs, CONVOLUTIONS)
+
+    @functools.cached_property
+    def needs_own_jit(self) -> bool:
+        return miscompiled.is_at_risk(self._graph[1])
 
     def _check_static_inputs(self) -> set[int]:
         for position, user in self._lowered.static_inputs.items():
@@ -150,19 +178,22 @@ class Computation:
                 )
         return set(self._lowered.static_inputs)
 
-    def __call__(self, arrays: Sequence[Any], scope: Scope) -> tuple[list[Any], Scope]:
+    def __call__(self, arrays: Sequence[Any], scope: Scope) -> tuple[list[Any], Scope, jax.Array | None]:
         with warnings.catch_warnings():
             # Within a user's 32-bit code, the graph's 64-bit values are meant to be narrowed.
             warnings.filterwarnings("ignore", "Explicitly requested dtype")
-            results = self._lowered(*arrays, *(scope[container.number] for container in self.reads))
-        changes = {
-            container.number: value
-            if container in self.streams
-            else value.astype(jax.dtypes.canonicalize_dtype(container.type.dtype))
-            for container, value in zip(self._updated, results[self._n_outputs :], strict=True)
-        }
-        changes |= {container.number: unrelated_key(scope[container.number]) for container in self._advanced}
-        return results[: self._n_outputs], changes
+            results, fault = self._lowered(*arrays, *(scope[container.number] for container in self.reads))
+        changes = {container.number: unrelated_key(scope[container.number]) for container in self._advanced}
+        for position, container in enumerate(self._updated, self._n_outputs):
+            value, old = results[position], scope.get(container.number)
+            if container not in self.streams:
+                value = value.astype(jax.dtypes.canonicalize_dtype(container.type.dtype))
+                if fault is not None and position not in self._lowered.guarded and old is not None:
+                    old = np.asarray(old.value, value.dtype) if isinstance(old, Static) else old
+                    value = jnp.where(fault == 0, value, old) if value.shape == old.shape else value
+            changes[container.number] = value
+        outputs = zip(results[: self._n_outputs], self._lowered.outputs, strict=False)
+        return [cast(value, output, self._precision) for value, output in outputs], changes, fault
 
     def dry_run(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[int, int], bool]:
         """Check shapes without computing anything.
@@ -174,6 +205,7 @@ class Computation:
         limits: dict[int, int] = {}
 
         stretched = False
+        branches = _holds(self._lowered.outputs, ["IfElse"])  # Only the compiled check knows which one is taken.
 
         def watch(node: Any, given: list[Any]) -> None:
             nonlocal stretched
@@ -182,7 +214,7 @@ class Computation:
             shapes = {v: np.shape(value) for v, value in zip(node.inputs, given, strict=True) if v in paired}
             rows = {shape[0] for v, shape in shapes.items() if shape and not v.type.broadcastable[0]}
             stretched |= 1 in rows and len(rows) > 1
-            for index, length in indices:
+            for index, length in () if branches else indices:
                 while op_name(index) in ("Cast", "DimShuffle", "Reshape", "ScalarFromTensor"):
                     index = index.owner.inputs[0]
                 if index in positions:
@@ -190,7 +222,7 @@ class Computation:
 
         with wide_types():
             results = jax.eval_shape(
-                lambda *values: self._lowered(*values, watch=watch), *arrays, *map(self._outline, self.reads)
+                lambda *values: self._lowered(*values, watch=watch).results, *arrays, *map(self._outline, self.reads)
             )
         return results[: self._n_outputs], limits, stretched
 

@@ -16,14 +16,18 @@ def is_narrow() -> bool:
     return in_use() and cores == 1
 
 
+def has_bad_emitters() -> bool:
+    """With its fusion emitters, 0.7.1 silently got a strided convolution's second derivative wrong, and 0.10 right."""
+    return jax.__version_info__ < (0, 10) and in_use()
+
+
 def compiler_options(*, convolves: bool) -> dict[str, str | int] | None:
     options: dict[str, str | int] = dict(options_for_convolutions() or {}) if convolves else {}
     if in_use():
         options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits, also where the processor has more.
     if is_narrow():
         options["xla_cpu_multi_thread_eigen"] = False
-    if jax.__version_info__ < (0, 10) and in_use():
-        # With these, 0.7.1 silently gets a strided convolution's second derivative wrong. 0.10 gets it right.
+    if has_bad_emitters():
         options["xla_cpu_use_fusion_emitters"] = False
     return options or None
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from accel_opt.graph.library import Variable
-from accel_opt.graph.lowering import Precision, Static
+from accel_opt.graph.lowering import Static
 
 
 def label(variable: Variable, position: int) -> str:
@@ -16,9 +17,9 @@ def label(variable: Variable, position: int) -> str:
 
 
 class Feed:
-    def __init__(self, inputs: Sequence[Variable], precision: Precision, static: Collection[int]) -> None:
+    def __init__(self, inputs: Sequence[Variable], dtypes: Sequence[DTypeLike], static: Collection[int]) -> None:
         self.labels = [label(variable, position) for position, variable in enumerate(inputs)]
-        self._dtypes = [precision(variable.type.dtype) for variable in inputs]
+        self._dtypes = [np.dtype(dtype) for dtype in dtypes]
         self._shapes = [variable.type.shape for variable in inputs]
         self._fixed = [[(a, n) for a, n in enumerate(shape) if n is not None] for shape in self._shapes]
         self._static = sorted(position for position in static if position < len(inputs))

@@ -1,10 +1,12 @@
 """``compile_function``: the library's ``function``, run by XLA."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Pairs, Scope, check_inputs
 from accel_opt.graph.library import Variable, require_variable
 from accel_opt.graph.staging import StagedProgram
@@ -47,19 +49,35 @@ def compile_function(
 
     Raises:
         LoweringError: If the graph holds an op that cannot run under XLA.
+
+    The function raises IndexError for an index out of range, and what a failed assertion asks for. It has then
+    updated nothing.
     """
     listed, arrange = listed_outputs(outputs)
     computation = Computation(check_inputs(inputs), listed, updates=updates, givens=givens)
 
     def body(scope: Scope, _: Any, *arrays: Any) -> tuple[Scope, Sequence[Any], Any]:
-        results, changes = computation(arrays, scope)
-        # With nothing to read back, the call would return while XLA still reads the caller's arrays.
-        return changes, (), results or [np.int8(0)]
+        results, changes, fault = computation(arrays, scope)
+        if fault is None:
+            # With nothing to read back, the call would return while XLA still reads the caller's arrays.
+            return changes, (), results or [np.int8(0)]
+        # Compiled code cannot choose between two shapes, so the host gets the old value to put back.
+        reshaped = [
+            (np.int32(position), scope[container.number])
+            for position, container in enumerate(computation.writes)
+            if np.shape(changes[container.number]) != np.shape(scope[container.number])
+        ]
+        return changes, (), [*results, *itertools.chain(*reshaped), fault]
 
     program = StagedProgram(log_name or "function", body, [computation])
-    feed = computation.feed
+    feed, count = computation.feed, len(listed)
 
     def function(*arrays: Any) -> Any:
-        return arrange(program.fetch(*feed(arrays)))
+        values = program.fetch(*feed(arrays))
+        if len(values) > count and values[-1]:
+            for position, old in zip(values[count:-1:2], values[count + 1 :: 2], strict=True):
+                computation.writes[position].value = old
+            checks.require_none(values[-1])
+        return arrange(values)
 
     return function

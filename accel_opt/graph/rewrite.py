@@ -6,7 +6,7 @@ The library's rewrites strip ``disconnected_grad`` and its kin, so a graph that 
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from accel_opt.graph.library import Node, T, Variable, lib, log_softmax, module, op_name
@@ -24,6 +24,9 @@ _NNET_FUSIONS = (
 )
 # Where the last specializing rewrite stands in the library's sequence.
 _LAST_POSITION = 2.05
+
+#: Each changes the library's ``FunctionGraph`` before any rewrite. It is also given ``simplify``'s ``derived``.
+preparations: list[Callable[[Any, Collection[int]], None]] = []
 
 
 def gradients(loss: Variable, parameters: Sequence[Variable]) -> list[Variable]:
@@ -74,11 +77,18 @@ def source_of(variable: Variable) -> Variable:
     return variable
 
 
-def simplify(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[list[Variable], list[Variable]]:
-    """A copy of the graph after the library's canonical, stabilizing and specializing rewrites."""
+def simplify(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], derived: Collection[int] = ()
+) -> tuple[list[Variable], list[Variable]]:
+    """A copy of the graph after the library's canonical, stabilizing and specializing rewrites.
+
+    ``derived`` has the positions of the outputs that are gradients of the others.
+    """
     fresh = {variable: variable.type(name=variable.name) for variable in inputs}
     outputs = substitute(outputs, fresh, _stabilize_node)
     graph = module("graph.fg").FunctionGraph(list(fresh.values()), outputs, clone=True)
+    for prepare in preparations:
+        prepare(graph, derived)
     # Folding constants would otherwise start a C compiler, and take its lock.
     with lib.config.change_flags(cxx=""):
         _rewriter("aesara.tensor.nnet" in sys.modules).rewrite(graph)

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from accel_opt.graph.library import Constant, Node, Variable
+from accel_opt.graph.library import Constant, Node, Op, Variable
+
+SHAPE_OPS = ("Shape", "Shape_i")
 
 
 def nodes_in_order(outputs: Iterable[Variable], stop: Container[Variable] = ()) -> list[Node]:
@@ -37,6 +39,26 @@ def inner_graph(op: Any) -> tuple[list[Variable], list[Variable]]:
     """The inputs and outputs of the graph that ``op`` holds, in a form that can be rebuilt."""
     graph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
     return list(graph.inputs), list(graph.outputs)
+
+
+def held_graph(op: Op) -> tuple[list[Variable], list[Variable]] | None:
+    """The same for any op: a scan, an ``OpFromGraph`` or a fence has one, and others have none."""
+    if hasattr(op, "fgraph"):
+        return inner_graph(op)
+    graph = getattr(op, "graph", None)
+    return (list(graph.inputs), list(graph.outputs)) if graph is not None and hasattr(graph, "outputs") else None
+
+
+def passed_in(node: Node) -> dict[int, int]:
+    """By the position of a node's input, that of the input of its held graph which gets it, or a row of it."""
+    held = held_graph(node.op)
+    if held is None:
+        return {}
+    outer, inner = len(node.inputs), len(held[0])
+    if type(node.op).__name__ != "Scan":
+        return {position: position for position in range(min(outer, inner))}
+    info = node.op.info
+    return {1 + n: n for n in range(info.n_seqs)} | {outer - n: inner - n for n in range(1, info.n_non_seqs + 1)}
 
 
 def substitute(

@@ -4,6 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
+
+from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Pairs, as_mapping
 from accel_opt.graph.library import T, is_stream, is_variable
 from accel_opt.optim.objective import Objective
@@ -55,6 +58,8 @@ class CustomRule(Rule):
 
     def apply(self, step: Step) -> Applied:
         arrays = [step.rate, *self._layout.split(step.gradient), *self._layout.split(step.theta)]
-        following, changes = self._computation(arrays, step.scope)
-        theta = keep_if(step.ok, self._layout.join(following), step.theta)
-        return Applied(theta, step.state, keep_if(step.ok, changes, step.scope), step.fault)
+        following, changes, fault = self._computation(arrays, step.scope)
+        ok = step.ok if fault is None else step.ok & (fault == 0)
+        theta = keep_if(ok, self._layout.join(following), step.theta)
+        fault = checks.then(step.fault, None if fault is None else jnp.where(step.ok, fault, 0))
+        return Applied(theta, step.state, keep_if(ok, changes, step.scope), fault)

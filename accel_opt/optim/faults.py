@@ -1,5 +1,6 @@
 """The errors that stand for the faults in a learner's state."""
 
+from accel_opt.graph import checks
 from accel_opt.optim.state import Fault
 from accel_opt.sync import RankError
 
@@ -9,6 +10,8 @@ class NonFiniteError(FloatingPointError):
 
 
 def error_for(fault: int, patience: int | None) -> Exception:
+    if fault >= checks.FIRST_CODE:
+        return checks.error_for(fault)
     errors = {
         Fault.COLLECTIVE: RankError("A sum between the ranks has failed, and no update was applied since."),
         Fault.OTHER_RANK: RankError("Another rank's state holds a fault, and no update was applied since."),
@@ -21,6 +24,9 @@ def error_for(fault: int, patience: int | None) -> Exception:
             "factors. Check fisher_loss and the scale of the inputs. max_nonfinite sets this limit."
         ),
         Fault.RATE: ValueError("The learning rate was not finite, and no update was applied since."),
-        Fault.INDEX: IndexError("An input that indexes an axis was out of its range, and no update was applied since."),
+        Fault.WEIGHT: ValueError(
+            "The batches of one update differ beyond their first axis, so their rows do not tell what each weighs, "
+            "and no update was applied since. Pass weight=, such as the number of terms in the loss's mean."
+        ),
     }
     return errors.get(fault, RuntimeError(f"The state holds fault {fault}, and no update was applied since."))  # type: ignore[call-overload]

@@ -11,16 +11,17 @@ from jax.typing import ArrayLike
 
 from accel_opt import _checks
 from accel_opt._count import Count
-from accel_opt.graph import cpu
+from accel_opt.graph import checks, cpu, miscompiled
 from accel_opt.graph.compiled import compiled
 from accel_opt.graph.computation import Computation, Pairs, check_inputs
 from accel_opt.graph.function import Outputs, listed_outputs
 from accel_opt.graph.library import Variable, is_shared, is_stream
 from accel_opt.graph.residency import Container
+from accel_opt.optim.narrow import WideInputs
 from accel_opt.optim.objective import rows_of
 from accel_opt.optim.rate import traced_rate
 from accel_opt.optim.stages import Arrays
-from accel_opt.optim.state import Fault, Gradient, LearnerState, Unsent
+from accel_opt.optim.state import Gradient, LearnerState, Unsent
 from accel_opt.optim.strategies.engine import Engine
 
 _Result = TypeVar("_Result")
@@ -42,10 +43,17 @@ class Learner:
         self._stages = stages = copy.copy(engine.stages)
         self._variables = stages.variables = stages.variables.copy()  # Functions add theirs to this learner alone.
         self._rate = traced_rate(engine.parts.progress.factors, self._variables)
+        self._parameters = set(map(Container.of, self._objective.parameters))
+        self._wide = self._wide_inputs(self._objective.computation)
         self._compiler_options = cpu.compiler_options(convolves=any(c.convolves for c in stages.computations))
         self._step, self._gradient = self.jit(self._trace_step), self.jit(self._trace_gradient)
         self._all_reduce, self._update = self.jit(stages.all_reduce), self.jit(self._trace_update)
         self._copy_params = self.jit(stages.copy_params)
+
+    def _wide_inputs(self, computation: Computation) -> WideInputs:
+        wide = WideInputs(computation, self._parameters, self._variables)
+        wide.require_shared_fit()
+        return wide
 
     def _require_width(self) -> None:
         dtype = self._objective.layout.dtype
@@ -58,6 +66,7 @@ class Learner:
     def init(self) -> LearnerState:
         """Copies of all that a step or one of this learner's functions reads or changes, as it stands now."""
         self._require_width()
+        self._wide.require_shared_fit()
         engine, progress, update = self._engine, self._engine.parts.progress, self._engine.parts.update
         counts = [
             np.int32(min(count, np.iinfo(np.int32).max)) for count in (progress.skipped, progress.skipped_in_a_row)
@@ -79,13 +88,14 @@ class Learner:
 
         ``weight`` is by default the number of rows. ``rate`` takes the place of ``learning_rate`` times ``lr_mult``.
         """
-        return self._step(state, *self._batch(arrays, weight), self._given_rate(rate))
+        rate = self._given_rate(rate)
+        return self._wide(lambda state: self._step(state, *self._batch(arrays, weight), rate), state, arrays)
 
     def gradient(
         self, state: LearnerState, arrays: Sequence[ArrayLike], weight: ArrayLike | None = None
     ) -> tuple[LearnerState, Gradient, tuple[jax.Array, ...]]:
         """This rank's gradient, flat in ``grad.vector``. The outputs are the loss and, for DQN, the priorities."""
-        return self._gradient(state, *self._batch(arrays, weight))
+        return self._wide(lambda state: self._gradient(state, *self._batch(arrays, weight)), state, arrays)
 
     def all_reduce(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, Gradient]:
         """The weighted mean over the ranks and over accumulated calls. Sharded, it is this rank's chunk."""
@@ -119,14 +129,25 @@ class Learner:
         """
         listed, arrange = listed_outputs(outputs)
         computation, variables = Computation(check_inputs(inputs), listed, updates=updates), self._variables
+        wide = self._wide_inputs(computation)
         variables.add(computation)
 
         def trace(state: LearnerState, arrays: Arrays) -> tuple[LearnerState, Any]:
-            results, changes = computation(arrays, variables.scope(variables.completed(state, computation)))
+            _require_safe_jit(computation, state)
+            scope = variables.scope(variables.completed(state, computation))
+            results, changes, fault = computation(arrays, scope)
+            if fault is not None and any(np.shape(value) != np.shape(scope[n]) for n, value in changes.items()):
+                raise ValueError(
+                    "An update changes a shared variable's shape, which compiled code could not undo after an index "
+                    "out of range or a failed assertion. Keep the shape, or use compile_function."
+                )
+            state = state._replace(fault=checks.then(state.fault, fault))
             return variables.updated(state, changes), arrange(list(map(jnp.asarray, results)))
 
         run = compiled(trace, compiler_options=cpu.compiler_options(convolves=computation.convolves))
-        return lambda state, *arrays: run(state, computation.feed(arrays, ambient=True))
+        return lambda state, *arrays: wide(
+            lambda state: run(state, computation.feed(arrays, ambient=True)), state, arrays
+        )
 
     def get_values(self, state: LearnerState, variables: Sequence[Variable]) -> list[jax.Array]:
         """What the state holds for these shared variables, parameters or not."""
@@ -176,16 +197,18 @@ class Learner:
             raise ValueError(f"{variable} is not a shared tensor in this learner's loss, rule or functions.")
         return Container.of(variable)
 
-    def _batch(self, arrays: Sequence[ArrayLike], weight: ArrayLike | None) -> tuple[Arrays, ArrayLike, dict[int, int]]:
+    def _batch(self, arrays: Sequence[ArrayLike], weight: ArrayLike | None) -> tuple[Arrays, ArrayLike, np.bool_]:
         if isinstance(arrays, np.ndarray | jax.Array | Mapping) or not hasattr(arrays, "__len__"):
             raise TypeError(f"arrays must be a list with one array for each input, not {type(arrays).__name__}.")
         fed = self._objective.computation.feed(arrays, ambient=True)
-        limits = self._objective.check(fed) if rows_of(fed) else {}
+        if rows_of(fed):
+            self._objective.check(fed)
+        by_rows = np.bool_(weight is None)
         if not isinstance(weight, jax.Array):
             weight = np.array(rows_of(fed) if weight is None else _checks.real("weight", weight), self._engine.dtype)
         if weight.ndim:
             raise ValueError(f"weight must be one number for the step, not an array of shape {weight.shape}.")
-        return fed, weight, limits
+        return fed, weight, by_rows
 
     def _given_rate(self, rate: ArrayLike | None) -> ArrayLike | None:
         if rate is None and self._rate is None:
@@ -205,18 +228,12 @@ class Learner:
     def _own_rate(self, state: LearnerState) -> jax.Array | None:
         return self._rate(state) if self._rate else None
 
-    def _screened(self, state: LearnerState, arrays: Arrays, limits: dict[int, int]) -> LearnerState:
-        """XLA would clamp an index that is out of range."""
-        for position, length in limits.items():
-            index = arrays[position].astype(int)
-            state = state._replace(fault=Fault.INDEX.where(((index < -length) | (index >= length)).any(), state.fault))
-        return state
-
     def _trace_gradient(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, limits: dict[int, int]
+        self, state: LearnerState, arrays: Arrays, weight: jax.Array, by_rows: jax.Array
     ) -> tuple[LearnerState, Gradient, tuple[jax.Array, ...]]:
-        state, weight = self._screened(state, arrays, limits), jnp.asarray(weight, self._engine.dtype)
-        state, grad, outputs = self._stages.gradient(state, arrays, weight, self._own_rate(state))
+        _require_safe_jit(self._objective.computation, state)
+        weight = jnp.asarray(weight, self._engine.dtype)
+        state, grad, outputs = self._stages.gradient(state, arrays, weight, self._own_rate(state), by_rows)
         return state, grad, tuple(map(jnp.asarray, outputs))
 
     def _trace_update(
@@ -227,12 +244,18 @@ class Learner:
         )
 
     def _trace_step(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, limits: dict[int, int], rate: jax.Array | None
+        self, state: LearnerState, arrays: Arrays, weight: jax.Array, by_rows: jax.Array, rate: jax.Array | None
     ) -> tuple[LearnerState, Any]:
+        _require_safe_jit(self._objective.computation, state)
         dtype = self._engine.dtype
         weight, rate = jnp.asarray(weight, dtype), jnp.asarray(self._own_rate(state) if rate is None else rate, dtype)
-        state, (*outputs, norms), _ = self._stages.step(self._screened(state, arrays, limits), arrays, weight, rate)
+        state, (*outputs, norms), _ = self._stages.step(state, arrays, weight, rate, by_rows)
         return state, self._results(list(map(jnp.asarray, outputs)), norms[0])
+
+
+def _require_safe_jit(computation: Computation, state: LearnerState) -> None:
+    if computation.needs_own_jit:
+        miscompiled.require_own_jit(state)
 
 
 def _narrowed(count: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from accel_opt.graph.lowering import Precision
 from accel_opt.graph.residency import Container
 from accel_opt.graph.rewrite import gradients, source_of
 from accel_opt.optim import pieces
+from accel_opt.optim.trunk import Trunk, in_trunk
 from accel_opt.optim.vector import Layout
 
 
@@ -44,7 +45,7 @@ def rows_of(arrays: Sequence[Any]) -> int:
 
 
 class Objective:
-    """``outputs`` starts with the loss. With ``scale_conv``, conv layers' gradients are divided by √2.
+    """``outputs`` starts with the loss. The gradients of the ``trunk`` are divided by √2.
 
     With ``bfloat16``, the products in the loss and its gradient are computed in that. ``precision`` stays full,
     for the rule and the statistics.
@@ -56,7 +57,7 @@ class Objective:
         outputs: Sequence[Variable],
         parameters: Sequence[Variable],
         givens: Pairs,
-        scale_conv: bool = False,
+        trunk: Trunk = False,
         bfloat16: bool = False,
     ) -> None:
         self.layout = Layout(parameters)
@@ -65,11 +66,7 @@ class Objective:
             raise TypeError(f"compute_dtype='bfloat16' needs float32 parameters, not {self.layout.dtype}. Cast them.")
         self.inputs, self.outputs = check_inputs(inputs), list(outputs)
         self.parameters, self.givens = list(parameters), as_mapping(givens, "givens")
-        self._scaled = [scale_conv and "conv" in name.lower() for name in self.layout.names]
-        if scale_conv and not any(self._scaled):
-            raise ValueError(
-                f"scale_conv_grads is set, but no parameter has 'conv' in its name. The names are {self.layout.names}."
-            )
+        self._scaled = in_trunk(trunk, outputs[0], parameters)
         self.computation = Computation(
             self.inputs,
             [*outputs, *gradients(outputs[0], parameters)],
@@ -77,6 +74,7 @@ class Objective:
             bound=parameters,
             precision=dataclasses.replace(self.precision, bfloat16_products=bfloat16),
             advance_scans=True,
+            derived=range(len(outputs), len(outputs) + len(parameters)),
         )
         sources = [source_of(value) for value in self.givens.values()]
         #: Shared variables that stand in for inputs, whole or in part. They hold each rank's own data.
@@ -85,25 +83,25 @@ class Objective:
 
     def gradient(
         self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]
-    ) -> tuple[jax.Array, list[jax.Array], Scope]:
-        """Trace the gradient, the outputs and the changes to the scope."""
-        results, changes = self.computation([*arrays, *self.layout.split(theta)], scope)
+    ) -> tuple[jax.Array, list[jax.Array], Scope, jax.Array | None]:
+        """Trace the gradient, the outputs, the changes to the scope and any fault."""
+        results, changes, fault = self.computation([*arrays, *self.layout.split(theta)], scope)
         outputs, parts = results[: len(self.outputs)], results[len(self.outputs) :]
         parts = [part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)]
-        return pieces.remember(self.layout.join(parts), parts), outputs, changes
+        return pieces.remember(self.layout.join(parts), parts), outputs, changes, fault
 
     def outputs_of_nothing(self) -> list[jax.Array]:
         """Those of a rank without rows."""
         dtypes = [jax.dtypes.canonicalize_dtype(self.precision(output.dtype)) for output in self.outputs]
         return [jnp.zeros((0,) * output.ndim, dtype) for output, dtype in zip(self.outputs, dtypes, strict=True)]
 
-    def check(self, arrays: Sequence[Any], picks: np.ndarray | None = None) -> dict[int, int]:
+    def check(self, arrays: Sequence[Any], picks: np.ndarray | None = None) -> None:
         """Raise if the arrays do not fit the graph, before anything has changed.
 
-        XLA would clamp an index that is out of range, so inputs that serve as indices are checked here. For those
-        on the device it returns the length of the axis, by position.
+        Compiled code checks every index. Here an input that is one gets a better message, and stops a run of steps
+        before the first.
         """
-        signature = (None if picks is None else picks.ndim, *[getattr(a, "shape", a) for a in arrays])
+        signature = (None if picks is None else picks.shape[1:], *[getattr(a, "shape", a) for a in arrays])
         limits = self._limits.get(signature)
         if limits is None:
             limits = self._limits[signature] = self._check_shapes(arrays, picks)
@@ -114,7 +112,6 @@ class Objective:
                     f"{self.computation.feed.labels[position]} indexes an axis of length {length}, but its "
                     f"values run from {index.min()} to {index.max()}."
                 )
-        return {position: n for position, n in limits.items() if isinstance(arrays[position], jax.Array)}
 
     def _check_shapes(self, arrays: Sequence[Any], picks: np.ndarray | None) -> dict[int, int]:
         def outline(array: Any) -> Any:

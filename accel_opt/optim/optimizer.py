@@ -20,6 +20,7 @@ from accel_opt.optim.rule import Rule
 from accel_opt.optim.rules import make_rule
 from accel_opt.optim.statistics import Diversity, Probe, Statistics, read_report
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
+from accel_opt.optim.trunk import Trunk
 from accel_opt.optim.update import Update
 from accel_opt.optim.vector import DeviceVector, HostVector, parameters_of
 from accel_opt.sync import world
@@ -76,6 +77,8 @@ class Optimizer:
         self._strategy._prepare(self._world)
         self._started: Engine | None = None
         self._closed = False
+        #: A run keeps a half-done accumulation in its checkpoint, and must end with the parameters that it saved.
+        self._in_a_run = False
         self._with_statistics = statistics
         self._report: np.ndarray | None = None
 
@@ -90,13 +93,13 @@ class Optimizer:
         target: Any,
         givens: Pairs,
         lr_mult: Any,
-        scale_conv: bool = False,
+        trunk: Trunk = False,
     ) -> None:
         self._require_uninitialized()
         self._world.device  # noqa: B018  (selects this rank's device before anything lands on one)
         parameters = parameters_of(target)
         self._progress.multiply_by(lr_mult)
-        objective = Objective(inputs, outputs, parameters, givens, scale_conv, self._bfloat16)
+        objective = Objective(inputs, outputs, parameters, givens, trunk, self._bfloat16)
         update = Update(self._make_rule(objective), self._clip, objective.layout, self._with_statistics)
         vector = DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
         try:
@@ -124,6 +127,7 @@ class Optimizer:
         return Learner(self._engine(), self._results)
 
     def _agent_learner(self) -> AgentLearner:
+        self._in_a_run = True
         kind = AsyncLearner if isinstance(self._strategy, strategies.Async) else AgentLearner
         return kind(self._engine(), self._results)
 
@@ -149,8 +153,8 @@ class Optimizer:
         return arrays, weight if rows else 0
 
     def _step(self, arrays: Any, weight: float | None) -> list[Any]:
-        arrays, weight = self._batch(arrays, weight)
-        return self._keep_report(self._engine().step(arrays, weight))
+        batch = self._batch(arrays, weight)
+        return self._keep_report(self._engine().step(*batch, by_rows=weight is None))
 
     def _count_steps(self, stacked: list[Any]) -> int:
         """The length of the first axis, on which the arrays and the ranks must agree."""
@@ -165,13 +169,18 @@ class Optimizer:
         arrays = self._feed(arrays, stacked=True)
         picks = np.arange(self._count_steps(arrays), dtype=np.int32)
         rows = next((array.shape[1] for array in arrays if getattr(array, "ndim", 0) > 1), 1)
-        weight = rows if weight is None else _checks.real("weight", weight)
-        return self._steps(arrays, picks, np.full(len(picks), weight))
+        weights = np.full(len(picks), rows if weight is None else _checks.real("weight", weight))
+        return self._steps(arrays, [(picks, weights)], by_rows=weight is None)
 
-    def _steps(self, arrays: list[Any], picks: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+    def _steps(
+        self, arrays: list[Any], runs: Sequence[tuple[np.ndarray, np.ndarray]], *, by_rows: bool
+    ) -> list[np.ndarray]:
+        """Each run has picks of one shape and their weights, and is one compiled call."""
         engine = self._engine()
-        engine.parts.objective.check(arrays, picks)
-        return self._keep_report(engine.steps(arrays, weights, picks))
+        for picks, _ in runs:
+            engine.parts.objective.check(arrays, picks)
+        results = [engine.steps(arrays, weights, picks, by_rows=by_rows) for picks, weights in runs]
+        return self._keep_report([np.concatenate(column) for column in zip(*results, strict=True)])
 
     def _keep_report(self, results: list[np.ndarray]) -> list[Any]:
         """The results, with the gradient's norm in place of the whole report."""
@@ -251,18 +260,23 @@ class Optimizer:
         engine = self._engine()
         layout, update = engine.parts.objective.layout, engine.parts.update
         checked, unsent = state_dict.validated(state, self.state_dict()), state_dict.unsent_in(state, layout)
+        if engine.stages.accumulate == 1:
+            state_dict.require_no_accumulation(state)
         engine.write(*state_dict.unpack(checked, layout, update.rule, self._progress, update.initial_state()))
         engine.write_unsent(unsent)
 
     def close(self) -> None:
         """End the strategy, and leave the final parameters in the shared variables.
 
+        A half-done accumulation makes a last update.
         Under async this waits for every rank, and the parameters are the central ones.
         """
         self._close(orderly=True)
 
     def _close(self, *, orderly: bool) -> None:
         engine = None if self._closed else self._started
+        if engine and orderly and not self._in_a_run:
+            engine.finish_accumulation()
         self._closed = True
         if engine:
             try:

@@ -1,6 +1,7 @@
 """The three kinds of step: what goes in, and what comes out."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,20 +14,24 @@ from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable, is_variable, require_variable
 from accel_opt.optim.objective import rows_of, scalar_loss, summed_loss
 from accel_opt.optim.optimizer import Optimizer
+from accel_opt.optim.trunk import Trunk
 
 
 class DqnOptimizer(Optimizer):
     """One step on a minibatch, which also yields the replay priorities.
 
-    ``scale_conv_grads`` divides by √2 the gradient of each parameter with "conv" in its name, for a
-    dueling net whose trunk gets gradient from two streams. The other options are those of every optimizer.
+    ``scale_conv_grads`` divides by √2 the gradient of a dueling net's trunk, which gets it from two streams. True
+    takes the filters and biases of the loss's convolutions; or pass the trunk's layers or shared variables. The other
+    options are those of every optimizer.
     """
 
     _default_method = "rmsprop"
 
-    def __init__(self, learning_rate: Any, *, scale_conv_grads: bool = False, **options: Any) -> None:
+    def __init__(self, learning_rate: Any, *, scale_conv_grads: Trunk = False, **options: Any) -> None:
         super().__init__(learning_rate, **options)
-        self._scale_conv = scale_conv_grads
+        self._trunk = (
+            bool(scale_conv_grads) if isinstance(scale_conv_grads, int | np.bool_ | None) else scale_conv_grads
+        )
 
     def initialize(
         self,
@@ -39,7 +44,7 @@ class DqnOptimizer(Optimizer):
     ) -> None:
         """Compile the step. ``target`` is a list of shared variables, or has ``get_params``."""
         outputs = [scalar_loss(loss, "loss"), require_variable(priority_expr, "priority_expr")]
-        self._initialize(inputs, outputs, target, givens, lr_mult, self._scale_conv)
+        self._initialize(inputs, outputs, target, givens, lr_mult, self._trunk)
 
     @staticmethod
     def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -103,7 +108,8 @@ class PpoOptimizer(_PolicyOptimizer):
 
     Args:
         epochs: Passes over the batch.
-        minibatch_size: Rows per step, on this rank. Rows that do not fill a minibatch sit out that epoch.
+        minibatch_size: Rows per step, on this rank. If it does not divide the batch, an epoch takes one step more, and
+            shares the rows out evenly.
         shuffle: Whether each epoch draws a fresh permutation, or takes contiguous slices.
         seed: A seed or a numpy Generator for the permutations. By default, ``np.random`` draws them.
     """
@@ -144,12 +150,22 @@ class PpoOptimizer(_PolicyOptimizer):
         per_row = np.ndim(weight) > 0
         if per_row and not (np.shape(weight) == (rows,) and 0 <= np.min(weight) <= np.max(weight) < np.inf):
             raise ValueError(f"weight must be a number, or {rows} finite numbers of at least 0: one for each row.")
-        weight = weight if per_row else _checks.real("weight", rows if weight is None else weight)
+        each = np.asarray(weight) if per_row else _checks.real("weight", rows if weight is None else weight)
+        all_rows = engine.of_all(rows, "the number of rows")
+        count = max(-(-n // size) for n in all_rows)
+        # The first minibatches have a row more. All ranks end a compiled call where the size changes on any.
+        cuts = sorted({0, count, *(n % count for n in all_rows)})
         order = self._random.permutation if self._shuffle else np.arange
-        picks = np.array([order(rows)[: rows - rows % size] for _ in range(self._epochs)], np.int32)
-        picks = picks.reshape(-1, size)
-        weights = np.asarray(weight)[picks].sum(axis=1) if per_row else np.full(len(picks), weight)
-        if (kept := engine.have_data(weights)).any():
-            picks, weights = picks[kept], weights[kept]
-        losses, norms = self._steps(arrays, picks, weights)
+        epochs = [np.array_split(order(rows).astype(np.int32), count) for _ in range(self._epochs)]
+        groups = [np.array(epoch[start:stop]) for epoch in epochs for start, stop in itertools.pairwise(cuts)]
+        runs = [
+            (picks, each[picks].sum(axis=1) if per_row else np.full(len(picks), each * picks.shape[1] * count / rows))  # type: ignore[index]
+            for picks in (groups if len(cuts) > 2 else [np.concatenate(groups)])
+        ]
+        kept = [engine.have_data(weights) for _, weights in runs]
+        if any(map(np.any, kept)):
+            runs = [
+                (picks[keep], weights[keep]) for (picks, weights), keep in zip(runs, kept, strict=True) if keep.any()
+            ]
+        losses, norms = self._steps(arrays, runs, by_rows=weight is None)
         return losses, norms

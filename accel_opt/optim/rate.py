@@ -25,7 +25,9 @@ def traced_rate(factors: Sequence[Factor], variables: Variables) -> Callable[[Le
         variables.add(computation)
 
     def rate(state: LearnerState) -> jax.Array:
-        values = computation([], variables.scope(state))[0] if computation else []
+        values, _, fault = computation([], variables.scope(state)) if computation else ([], {}, None)
+        if fault is not None:
+            values.append(jnp.where(fault == 0, 1, jnp.nan))
         values += [function(state.steps) for function in functions]  # type: ignore[arg-type]
         return jnp.asarray(math.prod(values, start=number), state.params.dtype)
 

@@ -48,6 +48,8 @@ class Rule(abc.ABC):
     name: str
     #: Whether it gives the same on a vector as on its chunks. Only then can it be sharded, or run in a store.
     elementwise = False
+    #: Whether it never squares a gradient, and so can take any finite one unclipped.
+    linear = False
     #: The graphs that it runs, and those of their shared variables that are its state.
     computations: Sequence[Computation] = ()
     variables: Sequence[Variable] = ()
@@ -71,9 +73,11 @@ class Rule(abc.ABC):
         """The scope in which the gradient and the update are traced."""
         return contextlib.nullcontext()
 
-    def observe(self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]) -> tuple[jax.Array | None, Scope]:
-        """What it needs of a batch besides the gradient, and how that moves the random streams."""
-        return None, {}
+    def observe(
+        self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]
+    ) -> tuple[jax.Array | None, Scope, jax.Array | None]:
+        """What it needs of a batch besides the gradient, how that moves the random streams, and any fault."""
+        return None, {}, None
 
     @abc.abstractmethod
     def apply(self, step: Step) -> Applied: ...

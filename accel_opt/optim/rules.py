@@ -67,6 +67,7 @@ class Sgd(ElementwiseRule):
     """θ ← θ − ηg."""
 
     name = "sgd"
+    linear = True
 
     def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
         return g
@@ -77,6 +78,7 @@ class Momentum(ElementwiseRule):
     """b ← μb + g;  θ ← θ − ηb."""
 
     name = "momentum"
+    linear = True
     momentum: float = 0.9
 
     def initial_state(self, zeros: np.ndarray) -> RuleState:

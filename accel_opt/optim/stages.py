@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import checks
+from accel_opt.optim import weighing
 from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.rule import Step, keep_if
 from accel_opt.optim.state import Fault, Gradient, LearnerState, Unsent
@@ -42,12 +44,21 @@ class Stages:
 
     def nothing_unsent(self) -> Unsent:
         vector = np.zeros(self.objective.layout.size, self._dtype)
-        sums = [vector, np.zeros((), self._dtype), np.zeros((), np.int32)] if self.accumulate > 1 else [None] * 3
-        return Unsent(*sums, vector if self.ranks.rounds else None)  # type: ignore[call-arg]
+        unsent = Unsent(residual=vector if self.ranks.rounds else None)  # type: ignore[arg-type]
+        if self.accumulate == 1:
+            return unsent
+        sums = {"accumulated": vector, "weight": np.zeros((), self._dtype), "calls": np.zeros((), np.int32)}
+        return unsent._replace(**sums, marks=np.zeros(weighing.MARK_LENGTH, self._dtype))  # type: ignore[arg-type]
 
     def gradient(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array | None
+        self,
+        state: LearnerState,
+        arrays: Arrays,
+        weight: jax.Array,
+        rate: jax.Array | None,
+        by_rows: jax.Array | bool = False,
     ) -> tuple[LearnerState, Gradient, list[jax.Array]]:
+        """``by_rows`` says that the weight is the number of rows, for want of one from the user."""
         objective, rule, variables = self.objective, self.arithmetic.rule, self.variables
         if not rows_of(arrays):
             observed = jnp.zeros(rule.observed_size, self._dtype) if rule.observed_size else None
@@ -55,12 +66,16 @@ class Stages:
             return state, grad, objective.outputs_of_nothing()
         scope = variables.scope(state)
         with rule.precision():
-            vector, outputs, changes = objective.gradient(scope, state.params, arrays)
-            observed, others = rule.observe(scope, state.params, arrays)
+            vector, outputs, changes, fault = objective.gradient(scope, state.params, arrays)
+            observed, others, unobserved = rule.observe(scope, state.params, arrays)
+        state = state._replace(fault=checks.then(state.fault, checks.first([fault, unobserved])))
+        mark = None
+        if not self._alone and by_rows is not False:
+            mark = jnp.where(by_rows, weighing.mark_of(arrays, self._dtype), 0)
         streams = {container.number for computation in self.computations for container in computation.streams}
         drawn = {n: key for n, key in (others | changes).items() if n in streams}  # They move on regardless.
         held = {variables.key(n): keep_if(weight > 0, changes[n], scope[n]) for n in changes if n not in streams}
-        return variables.updated(state, drawn), Gradient(vector, weight, rate, held, observed), outputs
+        return variables.updated(state, drawn), Gradient(vector, weight, rate, held, observed, mark=mark), outputs
 
     def all_reduce(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, Gradient]:
         if self._alone:
@@ -70,10 +85,12 @@ class Stages:
             return state._replace(fault=fault), grad
         unsent = state.unsent
         assert unsent.accumulated is not None and unsent.weight is not None and unsent.calls is not None
-        due = unsent.calls + 1 >= self.accumulate
-        total = jnp.where(unsent.weight > 0, unsent.accumulated, 0) + scaled(grad.vector, grad.weight)
-        own = self.arithmetic.squares(jnp.where(grad.weight > 0, grad.vector, 0))
-        grad = grad._replace(vector=total, weight=unsent.weight + grad.weight, due=due, own_squares=own)
+        assert unsent.marks is not None
+        due, added = unsent.calls + 1 >= self.accumulate, jnp.where(state.fault == 0, grad.weight, 0)
+        total = jnp.where(unsent.weight > 0, unsent.accumulated, 0) + scaled(grad.vector, added)
+        marks = unsent.marks if grad.mark is None else unsent.marks + jnp.where(added > 0, grad.mark, 0)
+        own = self.arithmetic.norms(jnp.where(grad.weight > 0, grad.vector, 0)).values
+        grad = grad._replace(vector=total, weight=unsent.weight + added, due=due, own_norms=own, mark=marks)
         nothing = jnp.zeros(self.ranks.width if self.sharded else len(total), self._dtype)
         fault, mean = jax.lax.cond(
             due,
@@ -81,19 +98,30 @@ class Stages:
             lambda: (state.fault, grad._replace(vector=nothing, residual=unsent.residual)),
         )
         weight, calls = jnp.where(due, 0, grad.weight), jnp.where(due, 0, unsent.calls + 1)
-        return state._replace(fault=fault, unsent=Unsent(total, weight, calls, unsent.residual)), mean
+        # After a fault the earlier gradients stay. Only a call that is due tells the other ranks, so the rest count.
+        undone = (fault != 0) & (due | (self.ranks.size == 1))
+        following = Unsent(
+            accumulated=jnp.where(undone, unsent.accumulated, total),
+            weight=jnp.where(undone, unsent.weight, weight),
+            calls=jnp.where(undone, unsent.calls, calls),
+            residual=unsent.residual,
+            marks=jnp.where(due, 0, marks),
+        )
+        return state._replace(fault=fault, unsent=following), mean
 
     def _mean(self, state: LearnerState, grad: Gradient, scale: jax.Array) -> tuple[jax.Array, Gradient]:
-        """Beside its gradient a rank sends its weight, whether it has a fault, and if it is rank 0 the rate."""
+        """Beside its gradient a rank sends its weight, whether it has a fault, the rate if it is rank 0, and a mark."""
         ranks = self.ranks
         rate = 0 if grad.rate is None else jnp.where(ranks.rank() == 0, grad.rate, 0)
         note = jnp.stack([grad.weight, state.fault != 0, rate], dtype=self._dtype)
+        note = jnp.append(note, np.zeros(weighing.MARK_LENGTH, self._dtype) if grad.mark is None else grad.mark)
         mean = ranks.mean(grad.vector, scale, note, state.unsent.residual, state.fault, scatter=self.sharded)
         fault, observed = mean.fault, grad.observed
         if observed is not None:
             observed, fault = ranks.total(scaled(observed, grad.weight), fault)
             observed /= mean.note[0]
-        return Fault.OTHER_RANK.where(mean.note[1] > 0, fault), grad._replace(
+        fault = Fault.OTHER_RANK.where(mean.note[1] > 0, fault)
+        return Fault.WEIGHT.where(weighing.differ(mean.note[3:]), fault), grad._replace(
             vector=mean.vector,
             weight=mean.note[0],
             rate=None if grad.rate is None else mean.note[2],
@@ -104,10 +132,10 @@ class Stages:
     def update(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, jax.Array, jax.Array]:
         theta, start = self.ranks.own_chunk(state.params) if self.sharded else (state.params, None)
         apply = functools.partial(self._apply, state, grad, theta, start)
-        if grad.own_squares is None:
+        if grad.own_norms is None:
             state, chunk, norms = apply()
         else:
-            own = jnp.pad(jnp.sqrt(grad.own_squares), (0, self.arithmetic.n_norms - len(grad.own_squares)))
+            own = jnp.pad(grad.own_norms, (0, self.arithmetic.n_norms - len(grad.own_norms)))
             state, chunk, norms = jax.lax.cond(grad.due, apply, lambda: (state, theta, own))
         state = self.with_side_effects(state, grad, norms[0])
         return state._replace(norms=norms if self.arithmetic.statistics else None), chunk, norms[0]
@@ -122,17 +150,20 @@ class Stages:
     ) -> tuple[LearnerState, jax.Array, jax.Array]:
         update, rate = self.arithmetic, grad.rate
         assert rate is not None
-        norms, fault = self._roots(update.measure(theta, grad.vector, start), state.fault)
+        measured, fault = update.measure(grad.vector, theta, start, self._total, state.fault)
+        norms = measured.values
         fault = Fault.RATE.where(~jnp.isfinite(rate), fault)
         counts, finite = (grad.weight > 0) & (fault == 0), jnp.isfinite(norms[0])
         ok, skipped = counts & finite, counts & ~finite
         scope = self.variables.scope(state)
         with update.rule.precision():
             step = Step(theta, grad.vector, rate, state.rule, scope, grad.observed, ok, self.ranks, fault)
-            chunk, rule_state, changes, fault = update.apply(step, norms[0])
+            chunk, rule_state, changes, fault = update.apply(step, measured)
+        if update.rule.computations:
+            ok &= fault < checks.FIRST_CODE
         if update.statistics:
-            moved, fault = self._roots(update.squares(chunk - theta, start)[1:], fault)
-            norms = jnp.append(norms, moved)
+            moved, fault = self._total(update.squares(chunk - theta, start)[1:], fault)
+            norms = jnp.append(norms, jnp.sqrt(moved))
         in_a_row = jnp.where(ok, 0, _plus(state.skipped_in_a_row, skipped))
         if self.patience:
             fault = Fault.GRADIENT.where(skipped & (in_a_row >= min(self.patience, _MOST)), fault)
@@ -149,10 +180,8 @@ class Stages:
         )
         return state, chunk, norms
 
-    def _roots(self, squares: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if self.sharded:
-            squares, fault = self.ranks.total(squares, fault)
-        return jnp.sqrt(squares), fault
+    def _total(self, squares: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.ranks.total(squares, fault) if self.sharded else (squares, fault)
 
     def copy_params(self, state: LearnerState, chunk: jax.Array) -> LearnerState:
         if not self.sharded:
@@ -167,10 +196,10 @@ class Stages:
         return state._replace(params=params, fault=fault)
 
     def step(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array
+        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array, by_rows: jax.Array | bool = False
     ) -> tuple[LearnerState, list[jax.Array], Gradient]:
         """The results are the objective's outputs, and then the vector of norms."""
-        state, grad, outputs = self.gradient(state, arrays, weight, rate)
+        state, grad, outputs = self.gradient(state, arrays, weight, rate, by_rows)
         state, grad = self.all_reduce(state, grad)
         state, chunk, norm = self.update(state, grad)
         return self.copy_params(state, chunk), [*outputs, norm[None] if state.norms is None else state.norms], grad

@@ -19,6 +19,8 @@ class Unsent(NamedTuple):
     calls: jax.Array | None = None
     #: What rounding for the wire has kept back.
     residual: jax.Array | None = None
+    #: The sum of the accumulated gradients' marks.
+    marks: jax.Array | None = None
 
 
 class LearnerState(NamedTuple):
@@ -62,13 +64,15 @@ class Gradient(NamedTuple):
     observed: jax.Array | None
     #: The residual to keep if the step is good.
     residual: jax.Array | None = None
-    #: Under accumulation: whether this call makes an update, and the squared norms of its own gradient.
+    #: Under accumulation: whether this call makes an update, and the norms of its own gradient.
     due: jax.Array | None = None
-    own_squares: jax.Array | None = None
+    own_norms: jax.Array | None = None
+    #: If the batch counts by its rows: a mark of its other axes, for ``weighing``.
+    mark: jax.Array | None = None
 
 
 class Fault(enum.IntEnum):
-    """Compiled code cannot raise. It leaves one of these in the state, and the first stays."""
+    """Compiled code cannot raise. It leaves one of these in the state, or a graph's own, and the first stays."""
 
     NONE = 0
     COLLECTIVE = FAILED
@@ -76,7 +80,7 @@ class Fault(enum.IntEnum):
     GRADIENT = enum.auto()
     OBSERVED = enum.auto()
     RATE = enum.auto()
-    INDEX = enum.auto()
+    WEIGHT = enum.auto()
     #: For those who drive a learner, and know the cause themselves.
     CALLER = enum.auto()
 

@@ -76,6 +76,15 @@ def unsent_in(given: Mapping[str, Any], layout: Layout) -> StateDict:
     return found
 
 
+def require_no_accumulation(given: Mapping[str, Any]) -> None:
+    """For those who could only drop it."""
+    if f"{_UNSENT}accumulated" in given:
+        raise ValueError(
+            "The state dict holds a half-done accumulation, which only ao.Sync(accumulate=...) can go on with. Load it "
+            f"there, and close() applies it; or to do without it, delete the keys that begin with {_UNSENT!r}."
+        )
+
+
 def unpack(
     packed: StateDict, layout: Layout, rule: Rule, progress: Progress, slots: RuleState
 ) -> tuple[np.ndarray, RuleState]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.library import T, Variable, require_variable
 from accel_opt.graph.program import Program
@@ -57,13 +58,16 @@ class Probe:
         self._diversities: dict[Variable, Program] = {}
 
         def trace(scope: Scope, held: Any, arrays: Any) -> tuple[Scope, Any, Any]:
-            return {}, [], objective.gradient(scope, held[0], arrays)[0]
+            vector, _, _, fault = objective.gradient(scope, held[0], arrays)
+            return {}, [], (vector, fault)
 
         self._gradient = Program("gradients", trace, [objective.computation], reads=[vector], read_only=True)
 
     def gradients(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         self._objective.check(arrays)
-        return self._objective.layout.split(np.array(self._gradient(arrays)))
+        vector, fault = self._gradient(arrays)
+        checks.require_none(fault)
+        return self._objective.layout.split(np.array(vector))
 
     def diversity(self, arrays: Sequence[Any], losses: Variable) -> Diversity:
         if require_variable(losses, "per_example_loss").ndim != 1:
@@ -71,7 +75,9 @@ class Probe:
         self._objective.check(arrays)
         if losses not in self._diversities:
             self._diversities[losses] = self._compile_diversity(losses)
-        count, apart, together = map(np.array, self._diversities[losses](arrays))
+        *sums, fault = self._diversities[losses](arrays)
+        checks.require_none(fault)
+        count, apart, together = map(np.array, sums)
         with np.errstate(divide="ignore", invalid="ignore"):
             whole, parts = float(apart.sum() / together.sum()), (apart / together).tolist()
         return Diversity(whole, int(count) * whole, dict(zip(self._objective.layout.keys, parts, strict=True)))
@@ -85,6 +91,7 @@ class Probe:
             givens=objective.givens,
             bound=objective.parameters,
             precision=objective.precision,
+            derived=range(1, 1 + len(objective.parameters)),
         )
 
         def squares(parts: Sequence[Any]) -> Any:
@@ -100,9 +107,10 @@ class Probe:
                 parts = evaluate(index)[1:]
                 return jax.tree.map(jnp.add, total, parts), squares(parts)
 
-            count = len(jax.eval_shape(evaluate, np.int32(0))[0])
+            (values, *_), _, fault = computation([*arrays, np.int32(0), *parameters], scope)
+            count = len(values)
             zeros = jax.tree.map(jnp.zeros_like, parameters)
             total, each = jax.lax.scan(add, zeros, jnp.arange(count, dtype=np.int32))
-            return {}, [], (count, each.sum(axis=0), squares(total))
+            return {}, [], (count, each.sum(axis=0), squares(total), fault)
 
         return Program("gradient_diversity", trace, [computation], reads=[self._vector], read_only=True)

@@ -1,13 +1,28 @@
 """The arithmetic between a mean gradient and new parameters: weight decay, norms, clipping, and the rule."""
 
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import cpu
 from accel_opt.optim import pieces
 from accel_opt.optim.rule import Applied, Rule, RuleState, Step
 from accel_opt.optim.rules import ElementwiseRule
 from accel_opt.optim.vector import Layout
+
+#: Sums values over those who hold the gradient's chunks. It takes a fault, and returns it.
+Total: TypeAlias = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+class Norms(NamedTuple):
+    #: They stop at the dtype's largest number.
+    values: jax.Array
+    #: The whole norm times ``unit``, which is 1 unless the sum of squares has overflowed.
+    scaled: jax.Array
+    unit: jax.Array | None = None
 
 
 class Update:
@@ -29,8 +44,12 @@ class Update:
     def decayed(self, theta: jax.Array, g: jax.Array) -> jax.Array:
         return g + self.rule.gradient_decay * theta if self.rule.gradient_decay else g
 
-    def clipped(self, g: jax.Array, norm: jax.Array) -> jax.Array:
-        return g if self._clip is None else g * (self._clip / jnp.maximum(norm, self._clip))
+    def clipped(self, g: jax.Array, norms: Norms) -> jax.Array:
+        if self._clip is None or norms.unit is None:
+            return g
+        # The product of the two factors could round to 0. The choice keeps XLA from forming it.
+        g = jnp.where(norms.unit < 1, g * norms.unit, g)
+        return g * (self._clip / jnp.maximum(norms.scaled, self._clip * norms.unit))
 
     def squares(self, values: jax.Array, start: int | jax.Array | None = None) -> jax.Array:
         """The sum of squares and, with statistics, each parameter's: of the vector, or of its chunk from ``start``."""
@@ -45,19 +64,46 @@ class Update:
     def _pieces(self, g: jax.Array) -> list[pieces.Piece]:
         return pieces.of(g) if isinstance(self.rule, ElementwiseRule) and not self.statistics else []
 
-    def measure(self, theta: jax.Array, g: jax.Array, start: int | jax.Array | None = None) -> jax.Array:
-        """The ``squares`` of the gradient with its decay."""
-        if cut := self._pieces(g):
-            return jnp.stack([sum(_sum_of_squares(self.decayed(piece.read(theta), piece.values)) for piece in cut)])
-        return self.squares(self.decayed(theta, g), start)
+    def norms(self, g: jax.Array, theta: jax.Array | None = None) -> Norms:
+        """Those of a whole gradient; given ``theta``, with its decay."""
+        return self.measure(g, theta, None, lambda squares, fault: (squares, fault), jnp.int32(0))[0]
 
-    def apply(self, step: Step, norm: jax.Array) -> Applied:
-        """Decay and clip the step's gradient, by the ``norm`` of the whole, and let the rule apply it."""
+    def measure(
+        self, g: jax.Array, theta: jax.Array | None, start: int | jax.Array | None, total: Total, fault: jax.Array
+    ) -> tuple[Norms, jax.Array]:
+        """The same for a chunk from ``start``. The norm is finite if the update can take the gradient."""
+
+        def roots(unit: jax.Array | None, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def prepared(values: jax.Array, theta: jax.Array | None) -> jax.Array:
+                values = values if theta is None else self.decayed(theta, values)
+                return values if unit is None else values * unit
+
+            if cut := self._pieces(g):
+                squares = jnp.stack([sum(_sum_of_squares(prepared(piece.values, piece.read(theta))) for piece in cut)])
+            else:
+                squares = self.squares(prepared(g, theta), start)
+            squares, fault = total(squares, fault)
+            return jnp.sqrt(squares), fault
+
+        plain, fault = roots(None, fault)
+        if self._clip is None and not self.rule.linear:  # The rule's own squares would overflow too.
+            return Norms(plain, plain[0]), fault
+        limits, overflowed = np.finfo(g.dtype), jnp.isinf(plain[0])
+        unit = jnp.where(overflowed, g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8)), 1)
+        if cpu.in_use():
+            scaled, fault = jax.lax.cond(overflowed, lambda: roots(unit, fault), lambda: (plain, fault))
+        else:  # A GPU would wait longer for the condition than for the sum.
+            scaled, fault = roots(unit, fault)
+        values = jnp.where(jnp.isinf(plain) & jnp.isfinite(scaled), jnp.minimum(scaled / unit, limits.max), plain)
+        return Norms(values, scaled[0], unit), fault
+
+    def apply(self, step: Step, norms: Norms) -> Applied:
+        """Decay and clip the step's gradient, by the ``norms`` of the whole, and let the rule apply it."""
         if cut := self._pieces(step.gradient):
             assert isinstance(self.rule, ElementwiseRule)
-            gradients = [self.clipped(self.decayed(piece.read(step.theta), piece.values), norm) for piece in cut]
+            gradients = [self.clipped(self.decayed(piece.read(step.theta), piece.values), norms) for piece in cut]
             return pieces.apply(self.rule, step, cut, gradients)
-        return self.rule.apply(step._replace(gradient=self.clipped(self.decayed(step.theta, step.gradient), norm)))
+        return self.rule.apply(step._replace(gradient=self.clipped(self.decayed(step.theta, step.gradient), norms)))
 
 
 def _sum_of_squares(vector: jax.Array) -> jax.Array:

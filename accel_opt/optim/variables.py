@@ -79,6 +79,12 @@ class Variables:
         lacking = {key: self._read(key) for key in used if key and key not in state.shared}
         return state._replace(shared=state.shared | lacking)
 
+    def widened(self, state: LearnerState) -> LearnerState:
+        """The state with its shared variables in their own dtypes, for JAX in 64 bits."""
+        tensors = {key: c for key, c in self.containers.items() if c not in self._streams and c not in self._static}
+        shared = {key: x.astype(tensors[key].type.dtype) if key in tensors else x for key, x in state.shared.items()}
+        return state._replace(shared=shared)
+
     def read(self) -> dict[str, jax.Array]:
         """Copies of the values, in the widths of the caller's JAX."""
         return {key: self._read(key) for key in self.containers}

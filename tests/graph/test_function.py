@@ -159,10 +159,12 @@ def test_bad_arrays_are_named_and_change_nothing(arrays, message):
     assert w.get_value().tolist() == [2, 2, 2]
 
 
-def test_an_assertion_holds_for_shapes_and_is_dropped_for_values():
+def test_an_assertion_holds_for_shapes_and_for_values():
     x, check = T.fvector("x"), module("raise_op").Assert("two positive values")
     function = ao.compile_function([x], 2 * check(x, T.eq(x.shape[0], 2), (x > 0).all()))
-    assert function([1, -2]).tolist() == [2, -4]
+    assert function([1, 2]).tolist() == [2, 4]
+    with pytest.raises(AssertionError, match="two positive values"):
+        function([1, -2])
     with pytest.raises(ValueError, match="two positive values"):
         function([1, 2, 3])
 

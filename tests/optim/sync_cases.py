@@ -56,7 +56,7 @@ def case_worked(world):
 
 
 def case_start(world):
-    w, target = (lib.shared(np.full(100_000, value + world.rank, "float32")) for value in (1, 5))
+    w, target = (lib.shared(np.full(100_000, 1 + world.rank, "float32")) for _ in range(2))
     ao.DqnOptimizer(0.1, shared_variables="device").initialize([], (w * target).sum(), [w], w)
     return [w.get_value()[-1], target.get_value()[-1]]
 
@@ -84,6 +84,41 @@ def case_own_things(world):
     optimizer.initialize([], w * x.mean(), None, [w], givens={x: data[:2]})
     optimizer.optimize([])
     return w.get_value()
+
+
+def case_unclear(world):
+    w, x, last = lib.shared(np.float32(world.rank)), T.fmatrix(), world.rank == world.size - 1
+    data = lib.shared(np.full(2, world.rank, "float32"), "dataset")
+    report = {"data": message_of(ao.A2cOptimizer(1).initialize, [], w * data.sum(), None, [w])}
+    report["kept"] = bool(w.get_value() == data.get_value()[0] == world.rank)
+    optimizer = ao.A2cOptimizer(1, update_method="sgd")
+    optimizer.initialize([x], w * x.mean(), None, [w])
+    by_time = np.full((5, 3), 4) if last else np.zeros((5, 1))
+    report["widths"] = message_of(optimizer.optimize, [by_time])
+    optimizer.optimize([by_time], by_time.size)
+    return report | {"step": -w.get_value()}
+
+
+def case_nothing_is_lost(world):
+    w, row, last = lib.shared(np.zeros(8, "float32")), T.ivector(), world.rank == world.size - 1
+    ppo = ao.PpoOptimizer(1, update_method="sgd", epochs=2, minibatch_size=3, strategy=ao.Sync(check_every=1))
+    ppo.initialize([row], w[row].mean(), None, [w])
+    ppo.optimize([np.arange(8 if last else 6)])
+    report = {"rows": bool(w.get_value().all()), "steps": ppo.steps}
+    w, optimizer = linear(size=4, grad_norm_clip=1, strategy=ao.Sync(accumulate=3, sharded=True))
+    optimizer.optimize([[1e19]])
+    optimizer.close()
+    return report | {"huge": w.get_value()}
+
+
+def case_index(world):
+    w, row = lib.shared(np.zeros(2, "float32")), T.ivector()
+    optimizer = ao.A2cOptimizer(1, update_method="sgd", strategy=ao.Sync(accumulate=2))
+    optimizer.initialize([row], w[row + 1].sum(), None, [w])
+    optimizer.optimize([[-1]])
+    message = message_of(optimizer.optimize, [[int(world.rank == 1)]])
+    optimizer.optimize([[0]])
+    return [message, w.get_value()]
 
 
 def case_two_centres(world):

@@ -47,7 +47,7 @@ def test_a_failed_initialize_can_be_repeated():
         assert optimizer.optimize(*batches(1))[0].shape == (12,)
     with pytest.raises(RuntimeError, match="closed"):
         optimizer.optimize(*batches(1))
-    with pytest.raises(ValueError, match="no parameter has 'conv'"):
+    with pytest.raises(ValueError, match="no parameter belongs to a convolution"):
         ao.DqnOptimizer(0.1, scale_conv_grads=True).initialize(inputs, loss, problem, errors)
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import accel_opt as ao
+from accel_opt import nn
+from accel_opt.backprop import recompute_grad
 from accel_opt.graph import RandomStream, T, lib, softmax
 from accel_opt.graph.library import module
 from accel_opt.graph.residency import wide_types
@@ -24,9 +26,9 @@ def gradient_by_sgd(inputs, loss, params, arrays, **options):
     return value, before - flat(param.get_value() for param in params)
 
 
-def test_dqn_returns_priorities_from_before_the_step_and_scales_conv_gradients():
-    problem = Regression(names=["conv1.W", "conv1.b", "dense", None])
-    optimizer = ao.DqnOptimizer(1, update_method="sgd", scale_conv_grads=True)
+def test_dqn_returns_priorities_from_before_the_step_and_scales_the_trunks_gradients():
+    problem = Regression()
+    optimizer = ao.DqnOptimizer(1, update_method="sgd", scale_conv_grads=problem.get_params(trainable=True)[:2])
     optimizer.initialize(problem.inputs, problem.loss, problem, abs(problem.errors))
     [(x, y)] = batches(1)
     priorities, loss = optimizer.optimize([x, y])
@@ -36,6 +38,27 @@ def test_dqn_returns_priorities_from_before_the_step_and_scales_conv_gradients()
     expected = flat(jax.grad(Regression.jax_loss)(problem.initial, x, y))
     expected[:20] /= np.sqrt(2)
     np.testing.assert_allclose(flat(problem.initial) - problem.values(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, recompute_grad], ids=["plain", "recomputed"])
+def test_scale_conv_grads_goes_by_the_graph(wrap, rng):
+    trunk, head, x = nn.Conv(1, 2, 3, rng=rng, name="trunk"), nn.Dense(2, 1, rng=rng, name="convert"), T.ftensor4()
+    loss, params = head(wrap(lambda x: T.tanh(trunk(x)))(x).flatten(2)).sum(), [trunk.W, trunk.b, head.W, head.b]
+    gradients = []
+    for scale in (False, True):
+        optimizer = ao.DqnOptimizer(1, scale_conv_grads=scale)
+        optimizer.initialize([x], loss, params, loss)
+        gradients.append(optimizer.gradients([np.ones((1, 1, 3, 3))]))
+    assert [np.mean(a / b) for a, b in zip(*gradients, strict=True)] == pytest.approx([2**0.5, 2**0.5, 1, 1])
+
+
+@both_strategies
+def test_ppo_takes_every_row_once_in_each_epoch(strategy):
+    w, row = lib.shared(np.zeros(10, "float32")), T.ivector()
+    optimizer = ao.PpoOptimizer(1, update_method="sgd", epochs=3, minibatch_size=4, strategy=strategy)
+    optimizer.initialize([row], w[row].sum(), None, [w])
+    assert optimizer.optimize([np.arange(10)])[1] ** 2 == pytest.approx([4, 3, 3] * 3)
+    assert w.get_value().tolist() == [-3] * 10
 
 
 def test_losses_are_summed_and_constraints_stay_out_of_the_gradient():
@@ -58,8 +81,7 @@ def test_many_steps_at_once_equal_as_many_calls(strategy, method):
     reference, ppo, many = Regression(), Regression(), Regression()
     one = reference.optimizer(**options)
     expected = np.transpose([one.optimize(batch) for batch in data * 2])
-    # The two rows at the end do not fill a minibatch.
-    whole = [np.concatenate([*column, column[0][:2]]) for column in zip(*data, strict=True)]
+    whole = [np.concatenate(column) for column in zip(*data, strict=True)]
     epochs = ppo.optimizer(
         kind=ao.PpoOptimizer, epochs=2, minibatch_size=4, shuffle=False, strategy=strategy, **options
     )

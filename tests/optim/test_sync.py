@@ -40,7 +40,7 @@ def test_cases_worked_on_paper(job):
 
 
 def test_all_start_from_rank_0_with_its_target_net(job):
-    assert job["start"] == [[1, 5]] * len(job["start"])
+    assert job["start"] == [[1, 1]] * len(job["start"])
 
 
 def test_disagreements_are_errors_on_every_rank(job):
@@ -53,6 +53,24 @@ def test_disagreements_are_errors_on_every_rank(job):
 def test_only_a_ranks_data_is_its_own(job):
     [w] = set(job["own_things"])
     assert w == pytest.approx(0.005 - np.mean(range(len(job["own_things"]))), abs=0.005)
+
+
+def test_what_is_unclear_is_refused_on_every_rank(job):
+    for rank in job["unclear"]:
+        assert "different values in the shared variables dataset" in rank["data"] and rank["kept"]
+        assert "Pass weight=" in rank["widths"]
+        assert rank["step"] == pytest.approx(12 / (len(job["unclear"]) + 2))
+
+
+def test_uneven_rows_and_a_last_huge_gradient_count(job):
+    for rank in job["nothing_is_lost"]:
+        assert rank == {"rows": True, "steps": 6, "huge": pytest.approx([-0.5] * 4)}
+
+
+def test_one_ranks_bad_index_stops_all_and_spares_the_accumulation(job):
+    for rank, (message, w) in enumerate(job["index"]):
+        assert ("out of range" if rank == 1 else "Another rank") in message
+        assert w == [-0.5, -0.5]
 
 
 def test_a_parameter_cannot_have_two_central_copies(job):

@@ -1,7 +1,5 @@
 """The options of sync that one rank can show, and bfloat16 products."""
 
-import logging
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +29,7 @@ def test_accumulated_calls_take_the_step_of_their_whole_batch(transport):
 
 
 @pytest.mark.graphless
-def test_what_is_unsent_in_a_state_dict(caplog):
+def test_what_is_unsent_in_a_state_dict():
     _, accumulating = linear(size=2, strategy=ao.Sync(accumulate=2))
     fresh = accumulating.state_dict()
     accumulating.optimize([[1]])
@@ -42,9 +40,20 @@ def test_what_is_unsent_in_a_state_dict(caplog):
         accumulating.load_state_dict(fresh | {"sync/calls": np.array(1)})
     accumulating.load_state_dict(fresh)
     assert accumulating.state_dict().keys() == fresh.keys() < half.keys()
-    with caplog.at_level(logging.WARNING):
-        linear(size=2)[1].load_state_dict(half)
-    assert "Dropped the state dict's half-done accumulation" in caplog.text
+    w, plain = linear(size=2)
+    w.set_value(np.ones(2, "float32"))
+    with pytest.raises(ValueError, match="half-done accumulation"):
+        plain.load_state_dict(half)
+    assert w.get_value().tolist() == [1, 1]
+
+
+@pytest.mark.graphless
+def test_close_applies_a_half_done_accumulation():
+    w, optimizer = linear(strategy=ao.Sync(accumulate=4))
+    for value in (1, 2, 6):
+        optimizer.optimize([[value]])
+    optimizer.close()
+    assert (w.get_value(), optimizer.steps) == (-3, 1) and "sync/calls" not in optimizer.state_dict()
 
 
 def rounded(array):

@@ -5,6 +5,7 @@ import pytest
 
 import accel_opt as ao
 from accel_opt.graph import T, lib
+from accel_opt.graph.library import module
 from tests import ranks
 
 
@@ -117,6 +118,28 @@ def test_a_send_in_a_scan_runs_for_each_step(loop):
     steps, _ = lib.scan(channel.graph_send, sequences=[x])
     ao.compile_function([x], [channel.graph_send(x.sum()), 0 * steps])([1, 2, 4])
     assert drained(channel) == [1, 2, 4, 7]
+
+
+def test_a_branch_that_is_not_taken_neither_sends_nor_receives():
+    channel, x, go = ao.Channel("float32", 1, 0, 0, "branch"), T.fvector(), T.iscalar()
+    ifelse, w = module("ifelse").ifelse, lib.shared(np.float32(1))
+    rows, _ = lib.scan(lambda item: channel.graph_send(item[None] * 10), x)
+    optimizer = ao.A2cOptimizer(0)
+    optimizer.initialize([go, x], ifelse(go, (w * channel.graph_send(x)).sum(), w * x.sum()), None, [w])
+    send = ao.compile_function([go, x], ifelse(go, x.sum(), ifelse(x[0] > 3, rows.sum(), x.prod())))
+    receive = ao.compile_function([go], ifelse(go, channel.graph_receive()[0], np.float32(-1)))
+    assert [optimizer.optimize(arrays)[1] for arrays in ([0, [1]], [1, [2]])] == [1, 2]
+    assert [send(0, [3]), send(1, [4]), send(0, [5])] == [3, 4, 50]
+    assert [receive(0), receive(1), receive(1)] == [-1, 2, 50]
+
+
+def test_what_a_bad_index_has_spoiled_is_not_sent():
+    channel, x, i = ao.Channel("float32", 1, 0, 0, "spoiled"), T.fvector(), T.ivector()
+    send = ao.compile_function([x, i], channel.graph_send(x[i]))
+    with pytest.raises(IndexError):
+        send([1, 2], [2])
+    send([1, 2], [0])
+    assert channel.receive() == [1]
 
 
 def test_a_failed_receive_in_a_compiled_function_says_why():

@@ -89,7 +89,8 @@ def _scalar_function(op: Any, node: Node, precision: Precision) -> Callable[...,
     if name == "Switch":
         return lambda condition, a, b: jnp.where(condition, a.astype(result), b.astype(result))
     if name == "Composite":
-        return Lowered(*inner_graph(op), precision)
+        body = Lowered(*inner_graph(op), precision)
+        return lambda *operands: body(*operands).results
     if name in _SCALAR_OPS:
         function = _SCALAR_OPS[name]
     elif isinstance(op, module("scalar.basic").ScalarOp):

@@ -1,15 +1,35 @@
 """Loops, branches, assertions and ops that hold a graph of their own."""
 
+import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from accel_opt.graph import checks
+from accel_opt.graph.checks import Checked
 from accel_opt.graph.library import Node, op_name
-from accel_opt.graph.lowering import Lowered, LoweringError, Precision, Rule, is_known, lowers
-from accel_opt.graph.walk import inner_graph
+from accel_opt.graph.lowering import (
+    ASSERTIONS,
+    Lowered,
+    LoweringError,
+    Precision,
+    Rule,
+    as_checked,
+    held_rule,
+    is_known,
+    library_rule,
+    lowers,
+    only_if,
+    rule_for,
+)
+from accel_opt.graph.rules.indexing import READS, WRITES
+from accel_opt.graph.walk import inner_graph, passed_in
 
 
 def _take(items: Iterator[Any], count: int) -> list[Any]:
@@ -25,34 +45,39 @@ def _scan(node: Node, precision: Precision) -> Rule:
             "A scan that ends with `until` cannot be lowered: XLA needs the number of steps to follow from "
             "shapes or constants. Run all the steps, and mask those past the end with T.switch."
         )
-    body = Lowered(*inner_graph(node.op), precision)
+    kept = {outer: inner for outer, inner in passed_in(node).items() if outer in precision.kept}
+    body = Lowered(*inner_graph(node.op), dataclasses.replace(precision, kept=frozenset(kept.values())))
     reads = [*info.mit_mot_in_slices, *info.mit_sot_in_slices, *info.sit_sot_in_slices]
     writes = [*info.mit_mot_out_slices, *[(0,)] * (len(reads) - len(info.mit_mot_in_slices))]
     # State of which only the last value is kept, such as a random stream.
     n_untraced = info.n_untraced_sit_sot if hasattr(info, "n_untraced_sit_sot") else info.n_shared_outs
 
-    def scan(n_steps: Any, *operands: Any) -> list[Any]:
+    def scan(n_steps: Any, *operands: Any) -> Checked:
         rest, n_steps = iter(operands), int(n_steps)
         sequences = [sequence[:n_steps] for sequence in _take(rest, info.n_seqs)]
         buffers, untraced = _take(rest, len(reads)), _take(rest, n_untraced)
         lengths, constants = _take(rest, info.n_nit_sot), list(rest)
+        checked: list[bool] = []
 
         def step(carry: Any, items: Sequence[Any]) -> Any:
-            t, buffers, untraced = carry
+            t, buffers, untraced, fault = carry
             past = [b[t + tap - min(taps)] for b, taps in zip(buffers, reads, strict=True) for tap in taps]
-            results = iter(body(*items, *past, *untraced, *constants))
-            written = []
+            compute = functools.partial(body, *items, *past, *untraced, *constants)
+            values, own = only_if(fault == 0, compute) if body.has_effect else compute()
+            checked.append(own is not None)
+            results, written = iter(values), []
             for buffer, in_taps, out_taps in zip(buffers, reads, writes, strict=True):
                 for tap in out_taps:
                     value = jnp.asarray(next(results), buffer.dtype)
                     buffer = jax.lax.dynamic_update_index_in_dim(buffer, value, t + tap - min(in_taps), 0)
                 written.append(buffer)
             stacked = _take(results, info.n_nit_sot)
-            return (t + 1, written, list(results)), stacked
+            untraced = [jnp.asarray(new, old.dtype) for new, old in zip(results, untraced, strict=True)]
+            return (t + 1, written, untraced, checks.then(fault, own)), stacked
 
-        start = (jnp.int32(0), buffers, untraced)
-        (_, buffers, untraced), stacked = jax.lax.scan(step, start, sequences, length=n_steps)
-        return [*buffers, *map(_pad, stacked, lengths), *untraced]
+        start = (jnp.int32(0), buffers, untraced, jnp.int32(0))
+        (_, buffers, untraced, fault), stacked = jax.lax.scan(step, start, sequences, length=n_steps)
+        return Checked([*buffers, *map(_pad, stacked, lengths), *untraced], fault if any(checked) else None)
 
     first_constant = len(body.inputs) - info.n_non_seqs
     for position, user in body.static_inputs.items():
@@ -68,7 +93,7 @@ def _scan(node: Node, precision: Precision) -> Rule:
         *range(first_length, first_length + info.n_nit_sot),
         *(p + shift for p in body.static_inputs),
     ]
-    return Rule(scan, static=static, folds=False)
+    return Rule(scan, static=static, folds=False, whole=kept, has_effect=body.has_effect)
 
 
 def _pad(stacked: Any, length: Any) -> Any:
@@ -79,8 +104,35 @@ def _pad(stacked: Any, length: Any) -> Any:
 
 @lowers("OpFromGraph")
 def _op_from_graph(node: Node, precision: Precision) -> Rule:
-    body = Lowered(*inner_graph(node.op), precision)
-    return Rule(body, static=body.static_inputs, folds=False)
+    return held_rule(Lowered(*inner_graph(node.op), precision), precision)
+
+
+@lowers("Blockwise")
+def _blockwise(node: Node, precision: Precision) -> Rule:
+    """An op mapped over leading axes. The library's rule would leave out the checks of that op."""
+    op = node.op.core_op
+    if type(op).__name__ not in (*READS, *WRITES, *ASSERTIONS, "OpFromGraph", "Scan"):
+        return Rule(library_rule(node.op, node))
+    core = node.op._create_dummy_core_node(node.inputs, propagate_unbatched_core_inputs=True)
+    rule, lead = rule_for(core, precision), node.op.batch_ndim(node)
+
+    def mapped(*given: jax.Array) -> Checked:
+        batch = np.broadcast_shapes(*(x.shape[:lead] for x in given))
+        fixed = {n: x.reshape(x.shape[lead:]) for n, x in enumerate(given) if math.prod(x.shape[:lead]) == 1}
+        rows = {
+            n: jnp.broadcast_to(x, batch + x.shape[lead:]).reshape(math.prod(batch), *x.shape[lead:])
+            for n, x in enumerate(given)
+            if n not in fixed
+        }
+
+        def one(row: dict[int, jax.Array]) -> Checked:
+            return as_checked(rule.function(*((fixed | row)[n] for n in range(len(given)))))
+
+        results, faults = jax.vmap(one, axis_size=math.prod(batch))(rows)
+        fault = None if faults is None else faults.max(initial=0)
+        return Checked([x.reshape(batch + x.shape[1:]) for x in results], fault)
+
+    return Rule(mapped, static=rule.static, folds=rule.folds, whole=rule.whole, has_effect=rule.has_effect)
 
 
 @lowers("IfElse")
@@ -95,16 +147,18 @@ def _if_else(node: Node, _: Precision) -> Rule:
             raise ValueError("both branches must have the same shape")
         return [jnp.where(condition, a, b) for a, b in pairs]
 
-    return Rule(choose, folds=False)
+    return Rule(choose, folds=False, branches=(range(1, 1 + count), range(1 + count, 1 + 2 * count)))
 
 
-@lowers("CheckAndRaise", "Assert")
+@lowers(*ASSERTIONS)
 def _assertion(node: Node, _: Precision) -> Rule:
-    """Assertions on shapes are checked while tracing. XLA has no way to raise for the others."""
+    """An assertion on shapes fails while tracing, and one on values gives a fault."""
 
-    def check(x: Any, *conditions: Any) -> Any:
+    def check(x: Any, *conditions: Any) -> Checked:
         if any(is_known(condition) and not condition for condition in conditions):
             raise ValueError(node.op.msg)
-        return x
+        message = f"An assertion in the graph has failed: {node.op.msg}"
+        unknown = [condition for condition in conditions if not is_known(condition)]
+        return Checked([x], checks.first(checks.fault_if(c == 0, node.op.exc_type, message) for c in unknown))
 
     return Rule(check)

@@ -6,31 +6,32 @@ value after all. It moves nothing into or out of a conditional, so a fence is on
 
 import dataclasses
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph.checks import Checked
 from accel_opt.graph.fence import Chain, Fence
 from accel_opt.graph.library import Node
-from accel_opt.graph.lowering import Lowered, Precision, Rule, is_known, lowers
+from accel_opt.graph.lowering import Lowered, Precision, Rule, held_rule, is_known, lowers
 
 _rules: "weakref.WeakKeyDictionary[Fence, dict[Precision, Rule]]" = weakref.WeakKeyDictionary()
 
 
 @lowers(Chain)
 def _chain(node: Node, precision: Precision) -> Rule:
-    body = Lowered(node.op.graph.inputs, node.op.graph.outputs, precision)
-    return Rule(body, static=body.static_inputs, folds=False)
+    return held_rule(Lowered(node.op.graph.inputs, node.op.graph.outputs, precision), precision)
 
 
 @lowers(Fence)
 def _fence(node: Node, precision: Precision) -> Rule:
     rules = _rules.setdefault(node.op, {})
     if precision not in rules:
-        rules[precision] = _as_conditional(Lowered(node.op.graph.inputs, node.op.graph.outputs, precision))
+        body = Lowered(node.op.graph.inputs, node.op.graph.outputs, precision)
+        rules[precision] = dataclasses.replace(held_rule(body, precision), function=_as_conditional(body))
     return rules[precision]
 
 
@@ -47,20 +48,20 @@ class _Known:
         return cls((value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value), value)
 
 
-def _as_conditional(body: Lowered) -> Rule:
+def _as_conditional(body: Lowered) -> Callable[..., Checked]:
     @jax.jit  # So that like blocks are traced once between them.
-    def run(*operands: Any) -> list[Any]:
+    def run(*operands: Any) -> Checked:
         return body(*(operand.value if isinstance(operand, _Known) else operand for operand in operands))
 
-    def fence(*given: Any) -> list[Any]:
+    def fence(*given: Any) -> Checked:
         witness = next((value for value in given if not is_known(value) and value.size), None)
         if witness is None:
             return body(*given)
         operands = [_Known.of(value) if is_known(value) else value for value in given]
         outlines = run.eval_shape(*operands)
-        return jax.lax.cond(_always(witness), lambda: run(*operands), lambda: list(map(_filler, outlines)))
+        return jax.lax.cond(_always(witness), lambda: run(*operands), lambda: jax.tree.map(_filler, outlines))
 
-    return Rule(fence, static=body.static_inputs, folds=False)
+    return fence
 
 
 def _always(array: Any) -> Any:

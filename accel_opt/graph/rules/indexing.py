@@ -1,5 +1,7 @@
 """Reading and writing subtensors."""
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import checks
+from accel_opt.graph.checks import Checked
 from accel_opt.graph.library import Node, Variable, op_name
 from accel_opt.graph.lowering import Precision, Rule, is_known, lowers
+from accel_opt.graph.walk import roots
 
-_READS = ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
-_WRITES = ("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
+READS = ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
+WRITES = ("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
 
 
 def _index(op: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -54,7 +59,7 @@ def _static_operands(node: Node, first: int) -> Iterator[int]:
 
 
 def _indexed_axes(node: Node, first: int, given: Sequence[Any]) -> Iterator[tuple[int, int]]:
-    """For each operand that holds integer indices: its position, and the length of the axis it indexes."""
+    """For each operand that holds integer indices: its position, and the axis that it indexes."""
     axis = 0
     for entry in _index(node.op, range(first, len(given))):
         if isinstance(entry, slice) or isinstance(given[entry], slice):
@@ -62,30 +67,56 @@ def _indexed_axes(node: Node, first: int, given: Sequence[Any]) -> Iterator[tupl
         elif _is_mask(node.inputs[entry]):
             axis += given[entry].ndim
         elif given[entry] is not None:
-            yield entry, given[0].shape[axis]
+            yield entry, axis
             axis += 1
 
 
 def index_limits(node: Node, given: Sequence[Any]) -> Iterator[tuple[Variable, int]]:
     """The variables that ``node`` uses as indices, each with the length of its axis."""
     name = op_name(node.outputs[0])
-    if name in _READS + _WRITES:
-        for position, length in _indexed_axes(node, 1 if name in _READS else 2, given):
-            yield node.inputs[position], length
+    if name in READS + WRITES:
+        for position, axis in _indexed_axes(node, 1 if name in READS else 2, given):
+            yield node.inputs[position], given[0].shape[axis]
 
 
-def _checked_index(node: Node, first: int, given: Sequence[Any]) -> tuple[Any, ...]:
-    for position, length in _indexed_axes(node, first, given):
-        index = given[position]
-        if is_known(index) and index.size and not -length <= int(index.min()) <= int(index.max()) < length:
-            raise IndexError(f"an index is out of range for an axis of length {length}")
-    return tuple(map(_plain, _index(node.op, given[first:])))
+def _is_argmax_within(index: Variable, x: Variable, axis: int) -> bool:
+    """Whether the index is the argmax along that same axis of ``x``, and so in range whatever the shapes are."""
+    while op_name(index) == "Cast" and index.dtype in ("int32", "int64"):
+        index = index.owner.inputs[0]
+    if op_name(index) not in ("Argmax", "MaxAndArgmax") or index is not index.owner.outputs[-1]:
+        return False
+    return index.owner.inputs[0] is x and tuple(index.owner.op.axis or ()) == (axis,)
 
 
-@lowers(*_READS)
+def _out_of_range(index: jax.Array, variable: Variable, lowest: int, length: int) -> jax.Array | None:
+    """XLA would clamp such an index, or drop its write."""
+    limits = np.iinfo(index.dtype)
+    tests = [index < lowest] if limits.min < lowest else []
+    tests += [index >= length] if limits.max >= length else []
+    if not tests:
+        return None
+    sources = ", ".join(root.name for root in roots([variable]) if root.name)
+    message = f"An index is out of range for an axis of length {length}." + (sources and f" It comes from {sources}.")
+    return checks.fault_if(functools.reduce(jnp.logical_or, tests).any(), IndexError, message)
+
+
+def _checked_index(node: Node, first: int, given: Sequence[Any]) -> tuple[tuple[Any, ...], jax.Array | None]:
+    faults = []
+    for position, axis in _indexed_axes(node, first, given):
+        index, variable, length = given[position], node.inputs[position], given[0].shape[axis]
+        if is_known(index):
+            if index.size and not -length <= int(index.min()) <= int(index.max()) < length:
+                raise IndexError(f"an index is out of range for an axis of length {length}")
+        elif not _is_argmax_within(variable, node.inputs[0], axis):
+            faults.append(_out_of_range(index, variable, -length, length))
+    return tuple(map(_plain, _index(node.op, given[first:]))), checks.first(faults)
+
+
+@lowers(*READS)
 def _read(node: Node, _: Precision) -> Rule:
-    def read(*given: Any) -> Any:
-        return jnp.asarray(given[0])[_checked_index(node, 1, given)]
+    def read(*given: Any) -> Checked:
+        index, fault = _checked_index(node, 1, given)
+        return Checked([jnp.asarray(given[0])[index]], fault)
 
     return Rule(read, static=list(_static_operands(node, 1)))
 
@@ -104,13 +135,19 @@ def _write_region(x: Any, y: Any, index: tuple[Any, ...], overwrite: bool) -> An
     return jnp.where(jax.lax.pad(jnp.ones(y.shape, bool), False, gaps), spread, x) if overwrite else x + spread
 
 
-@lowers(*_WRITES)
+@lowers(*WRITES)
 def _write(node: Node, _: Precision) -> Rule:
     overwrite = node.op.set_instead_of_inc
 
-    def write(*given: Any) -> Any:
-        x, y = jnp.asarray(given[0]), given[1].astype(given[0].dtype)
-        index = _checked_index(node, 2, given)
+    def write(x: Any, y: Any, *operands: Any) -> Checked:
+        index, fault = _checked_index(node, 2, [x, y, *operands])
+        return Checked([write_at(jnp.asarray(x), y.astype(x.dtype), index)], fault)
+
+    def write_if(condition: jax.Array, x: Any, y: Any, *operands: Any) -> jax.Array:
+        x, index = jnp.asarray(x), tuple(map(_plain, _index(node.op, operands)))
+        return write_at(x, jnp.where(condition, y.astype(x.dtype), x[index] if overwrite else x.dtype.type(0)), index)
+
+    def write_at(x: jax.Array, y: Any, index: tuple[Any, ...]) -> jax.Array:
         if all(isinstance(entry, int | slice) for entry in index):
             return _write_region(x, y, index, overwrite)
         place = x.at[index]
@@ -125,7 +162,19 @@ def _write(node: Node, _: Precision) -> Rule:
     one_value = all(node.inputs[1].type.broadcastable)
     if one_value and _index(node.op, range(2, len(node.inputs))) == (2,) and _is_mask(node.inputs[2]):
         return Rule(lambda x, y, mask: write_where(x, y.reshape(()), mask))
-    return Rule(write, static=list(_static_operands(node, 2)))
+    return Rule(write, static=list(_static_operands(node, 2)), write_if=write_if)
+
+
+@lowers("UnravelIndex")
+def _unravel(node: Node, _: Precision) -> Rule:
+    """The libraries' rule ignores the order."""
+    step = -1 if node.op.order == "F" else 1
+
+    def checked(index: jax.Array, shape: np.ndarray) -> Checked:
+        places = jnp.unravel_index(index, shape.tolist()[::step])[::step]
+        return Checked(places, _out_of_range(index, node.inputs[0], 0, math.prod(shape.tolist())))
+
+    return Rule(checked, static=[1])
 
 
 @lowers("MakeSlice")

@@ -8,6 +8,7 @@ import numpy as np
 
 from accel_opt.graph.library import Node
 from accel_opt.graph.lowering import Precision, Rule, is_known, library_rule, lowers
+from accel_opt.graph.widths import Sealed
 
 # A filled array up to this size stays a numpy constant, since it may be a shape or an index. A larger
 # one is left to XLA, which fuses it away and would be slow to compile it as a literal.
@@ -104,6 +105,6 @@ def _repeat(node: Node, _: Precision) -> Rule:
     return Rule(library_rule(node.op, node), static=[1])
 
 
-@lowers("ScalarFromTensor", "TensorFromScalar", "ViewOp")
+@lowers("ScalarFromTensor", "TensorFromScalar", "ViewOp", Sealed)
 def _identity(node: Node, _: Precision) -> Rule:
     return Rule(lambda x: x)

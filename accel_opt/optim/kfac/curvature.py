@@ -31,20 +31,23 @@ class Curvature:
         sites = [layer.site for layer in state.layers]
         self.computation = Computation(
             objective.inputs,
-            [*(site.input for site in sites), *gradients(fisher_loss, [site.output for site in sites])],
+            [fisher_loss, *(site.input for site in sites), *gradients(fisher_loss, [site.output for site in sites])],
             givens=objective.givens,
             bound=objective.parameters,
             precision=objective.precision,
             advance_scans=True,
+            derived=range(1 + len(sites), 1 + 2 * len(sites)),
         )
 
-    def statistics(self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]) -> tuple[jax.Array, Scope]:
-        """The batch's factors, end to end, and what the graph updates."""
+    def statistics(
+        self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]
+    ) -> tuple[jax.Array, Scope, jax.Array | None]:
+        """The batch's factors, end to end, what the graph updates, and any fault."""
         layers = self._state.layers
-        values, changes = self.computation([*arrays, *self._state.layout.split(theta)], scope)
-        values = [jnp.asarray(value, theta.dtype) for value in values]
+        values, changes, fault = self.computation([*arrays, *self._state.layout.split(theta)], scope)
+        values = [jnp.asarray(value, theta.dtype) for value in values[1:]]
         estimates = map(factors.estimate, layers, values[: len(layers)], values[len(layers) :])
-        return jnp.concatenate([factor.ravel() for factor in itertools.chain(*estimates)]), changes
+        return jnp.concatenate([factor.ravel() for factor in itertools.chain(*estimates)]), changes, fault
 
     def absorb(self, step: Step) -> tuple[Scope, jax.Array]:
         """Take the statistics into the factors, and decompose those if that is due. Returns the scope and the fault."""

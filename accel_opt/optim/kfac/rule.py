@@ -51,7 +51,9 @@ class KfacRule(CustomRule):
         """Recent GPUs would multiply in TF32, whose error the small eigenvalues magnify."""
         return jax.default_matmul_precision("highest")
 
-    def observe(self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]) -> tuple[jax.Array, Scope]:
+    def observe(
+        self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]
+    ) -> tuple[jax.Array, Scope, jax.Array | None]:
         return self._curvature.statistics(scope, theta, arrays)
 
     def apply(self, step: Step) -> Applied:

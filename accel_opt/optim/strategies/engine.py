@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -118,10 +119,14 @@ class Engine(abc.ABC):
         """After so many updates: if that is due, raise unless all who step together hold the same vector."""
 
     @abc.abstractmethod
-    def step(self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
-        """One step on ``array[pick]`` of each array, or on all of it."""
+    def step(
+        self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
+        """One step on ``array[pick]`` of each array, or on all of it. ``by_rows``: the user gave no weight."""
 
-    def steps(self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
+    def steps(
+        self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
         """A step for each of ``picks``, with the results stacked. The arrays go to the device once."""
         if len(picks) > 1:
             with wide_types():
@@ -131,6 +136,10 @@ class Engine(abc.ABC):
 
     def agree(self, value: object, name: str) -> None:
         """Raise on every rank if the strategy needs ``value`` to be the same on all, and it is not."""
+
+    def of_all(self, count: int, name: str) -> list[int]:
+        """The count of each rank that steps together with this one."""
+        return [count]
 
     def have_data(self, weights: np.ndarray) -> np.ndarray:
         """For each of some steps, whether it has any weight on the ranks that take it together."""
@@ -155,8 +164,9 @@ class Engine(abc.ABC):
 
     def write_unsent(self, unsent: state_dict.StateDict) -> None:
         """Restore what sync ranks had yet to pass on."""
-        if "accumulated" in unsent:
-            logger.warning("Dropped the state dict's half-done accumulation: this optimizer does not accumulate.")
+
+    def finish_accumulation(self) -> None:
+        """Make a last update of the gradients that wait for one."""
 
     def close(self, *, orderly: bool) -> None:
         """Free what the strategy holds. Unless ``orderly``, an exception is on its way: wait for nobody."""
@@ -183,17 +193,46 @@ def require_data(weight: float) -> None:
 
 
 def start_from_rank_0(parts: Parts) -> None:
-    """Give every rank the parameters of rank 0, and whatever else the loss reads, such as a target net."""
+    """Give every rank the parameters of rank 0, and its copies of them, such as a target net."""
     objective, world = parts.objective, parts.world
-    layout, computation = objective.layout, objective.computation
+    layout = objective.layout
     world.require_same(f"{layout.dtype} {layout.shapes}", name="the parameters' shapes")
+    copies = _copies_of_parameters(parts) if world.size > 1 else []
     parts.vector.assign(world.broadcast(parts.vector.peek(), name="the initial parameters"))
-    own = computation.streams | objective.data
-    copy_from_rank_0(
-        world,
-        [container for container in computation.reads if container not in own],
-        "the loss's other shared variables",
-    )
+    copy_from_rank_0(world, copies, "the copies of the parameters")
+
+
+def _copies_of_parameters(parts: Parts) -> list[Container]:
+    """The shared variables that differ between the ranks because the parameters do. Others that differ are refused,
+    unless they are plainly each rank's own: random streams, data in an input's place, and what a step updates.
+    """
+    objective, world = parts.objective, parts.world
+    computations = [objective.computation, *parts.update.rule.computations]
+    changing = {container for c in computations for container in (*c.streams, *c.writes)}
+    read = [x for x in dict.fromkeys(container for c in computations for container in c.reads) if x not in changing]
+    world.require_same(len(read), name="the number of shared variables that a step reads")
+    if not read:
+        return []
+    own = [
+        list(map(_digest, objective.layout.split(np.asarray(parts.vector.peek())))),
+        [_digest(c.value) for c in read],
+    ]
+    parameters, others = zip(*world.gather(own, name="the shared variables that a step reads"), strict=True)
+    originals, digests = set(zip(*parameters, strict=True)), zip(*others, strict=True)
+    differing = {container: column for container, column in zip(read, digests, strict=True) if len(set(column)) > 1}
+    copies = [container for container, column in differing.items() if column in originals]
+    if unclear := [c.name or "(unnamed)" for c in differing if c not in copies and c not in objective.data]:
+        raise ValueError(
+            f"The ranks hold different values in the shared variables {', '.join(unclear)}, which are no copies of "
+            "parameters. If all should hold the same, set them from one seed or with ao.world().broadcast(). If each "
+            "rank has its own data there, pass that through givens, or set it after initialize()."
+        )
+    return copies
+
+
+def _digest(value: np.ndarray) -> str:
+    array = np.asarray(value, order="C")
+    return f"{array.shape}{hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()[:16]}"
 
 
 def copy_from_rank_0(world: World, containers: Sequence[Container], name: str) -> None:
@@ -201,10 +240,7 @@ def copy_from_rank_0(world: World, containers: Sequence[Container], name: str) -
     tensors = [container for container in containers if container not in streams]
     shapes = world.gather([np.shape(container.value) for container in tensors], name=name)
     if any(other != shapes[0] for other in shapes):
-        raise ValueError(
-            f"The ranks differ in the shapes of {name}: {shapes}. Every rank takes rank 0's values for those, "
-            "so pass a rank's own data through givens, or set it after initialize()."
-        )
+        raise ValueError(f"The ranks differ in the shapes of {name}: {shapes}.")
     for container in tensors:
         container.value = world.broadcast(container.value, name=name)
     for container in streams:

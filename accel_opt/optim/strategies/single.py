@@ -18,10 +18,14 @@ class Single(Strategy):
 
 
 class _SingleEngine(StepEngine):
-    def step(self, arrays: Sequence[np.ndarray], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
+    def step(
+        self, arrays: Sequence[np.ndarray], weight: float, pick: np.ndarray | None = None, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
         require_data(weight)
         return super().step(arrays, weight, pick)
 
-    def steps(self, arrays: Sequence[np.ndarray], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
+    def steps(
+        self, arrays: Sequence[np.ndarray], weights: np.ndarray, picks: np.ndarray, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
         require_data(weights.min())
         return super().steps(arrays, weights, picks)

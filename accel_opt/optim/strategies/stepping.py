@@ -28,40 +28,46 @@ class StepEngine(Engine):
         )
 
     def _trace_one(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array
+        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array, by_rows: jax.Array
     ) -> tuple[LearnerState, list[jax.Array]]:
-        state, (*outputs, norms), grad = self.stages.step(state, arrays, weight, rate)
+        state, (*outputs, norms), grad = self.stages.step(state, arrays, weight, rate, by_rows > 0)
         empty = (grad.weight == 0) & (True if grad.due is None else grad.due)
         counts = [state.steps.low, state.skipped, state.skipped_in_a_row, state.fault, empty]
         return state, [*outputs, jnp.append(norms, jnp.stack(counts, dtype=self.dtype))]
 
     def _trace_step(self, scope: Scope, held: Held, numbers: jax.Array, pick: jax.Array, *arrays: jax.Array) -> Traced:
-        in_a_row, weight, rate = numbers
-        state, results = self._trace_one(self.state_in(scope, held, in_a_row), picked(arrays, pick), weight, rate)
+        in_a_row, *others = numbers
+        state, results = self._trace_one(self.state_in(scope, held, in_a_row), picked(arrays, pick), *others)
         return *self.to_keep(state), results
 
     def _trace_steps(
         self, scope: Scope, held: Held, numbers: jax.Array, picks: jax.Array, *arrays: jax.Array
     ) -> Traced:
-        weights, rates = numbers[1:].reshape(2, -1)
+        weights, rates = numbers[2:].reshape(2, -1)
 
         def one(state: LearnerState, arrays: Arrays, weight: jax.Array) -> tuple[LearnerState, list[jax.Array]]:
-            return self._trace_one(state, arrays, weight, rates[state.steps.low])
+            return self._trace_one(state, arrays, weight, rates[state.steps.low], numbers[1])
 
         state, results = over_minibatches(one, self.state_in(scope, held, numbers[0]), arrays, picks, weights)
         return *self.to_keep(state), results
 
-    def step(self, arrays: Sequence[np.ndarray], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
+    def step(
+        self, arrays: Sequence[np.ndarray], weight: float, pick: np.ndarray | None = None, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
         progress = self.parts.progress
-        numbers = np.array([min(progress.skipped_in_a_row, _MOST_IN_A_ROW), weight, progress.rate()], self.dtype)
+        numbers = np.array(
+            [min(progress.skipped_in_a_row, _MOST_IN_A_ROW), weight, progress.rate(), by_rows], self.dtype
+        )
         *outputs, report = self._fetch(self._step, numbers, pick, arrays)
         self._count(*report[-_COUNTS:].tolist())
         return [*outputs, report[:-_COUNTS]]
 
-    def steps(self, arrays: Sequence[np.ndarray], weights: np.ndarray, picks: np.ndarray) -> list[np.ndarray]:
+    def steps(
+        self, arrays: Sequence[np.ndarray], weights: np.ndarray, picks: np.ndarray, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
         progress = self.parts.progress
         in_a_row, rates = min(progress.skipped_in_a_row, _MOST_IN_A_ROW), progress.rates(len(picks), self.dtype)
-        numbers = np.concatenate([[in_a_row], weights, rates], dtype=self.dtype)
+        numbers = np.concatenate([[in_a_row, by_rows], weights, rates], dtype=self.dtype)
         *outputs, reports = self._fetch(self._steps, numbers, picks, arrays)
         applied, skipped, in_a_row, fault, _ = reports[-1, -_COUNTS:].tolist()
         self._count(applied, skipped, in_a_row, fault, float(reports[:, -1].max()))

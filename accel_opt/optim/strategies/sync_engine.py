@@ -11,6 +11,7 @@ from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
 from accel_opt.optim.rule import RuleState
 from accel_opt.optim.stages import Stages
+from accel_opt.optim.state import Unsent
 from accel_opt.optim.strategies.engine import Parts, copy_from_rank_0
 from accel_opt.optim.strategies.replicas import ReplicaCheck
 from accel_opt.optim.strategies.stepping import StepEngine
@@ -21,8 +22,9 @@ class SyncEngine(StepEngine):
 
     def __init__(self, parts: Parts, stages: Stages, check_every: int | None, rounded_for: Sequence[int]) -> None:
         super().__init__(parts, stages)
-        read = [container for computation in parts.update.rule.computations for container in computation.reads]
-        copy_from_rank_0(parts.world, read, "the rule's variables")
+        loss, rule = parts.objective.computation, parts.update.rule
+        state = [container for c in rule.computations for container in c.writes if container not in loss.writes]
+        copy_from_rank_0(parts.world, state, "the rule's variables")
         self._replicas, self._rounded_for = ReplicaCheck(parts.world, parts.objective.layout, check_every), rounded_for
 
     def _fetch(
@@ -57,7 +59,7 @@ class SyncEngine(StepEngine):
         return theta, state
 
     def pack(self) -> state_dict.StateDict:
-        accumulated, weight, calls, residual = jax.tree.map(np.asarray, self.unsent.value)
+        accumulated, weight, calls, residual, _ = jax.tree.map(np.asarray, self.unsent.value)
         unsent = {} if residual is None else {"residual": self._stack(residual)}
         if calls:
             unsent["accumulated"] = self._stack(accumulated if weight else np.zeros_like(accumulated))
@@ -69,13 +71,20 @@ class SyncEngine(StepEngine):
         restored: dict[str, Any] = {}
         if empty.residual is not None and "residual" in unsent:
             restored["residual"] = self._own_part(unsent["residual"], self._rounded_for)
-        if empty.calls is None:
-            super().write_unsent(unsent)
-        elif "accumulated" in unsent:
+        if "accumulated" in unsent:
             own = [self.parts.world.rank]
             restored["accumulated"] = self._own_part(unsent["accumulated"], own)
             restored["weight"], restored["calls"] = self._own_part(unsent["weights"], own), np.int32(unsent["calls"])
         self.unsent.put(jax.tree.map(to_device, tuple(empty._replace(**restored))))
+
+    def finish_accumulation(self) -> None:
+        """By a call without rows, as the last of its update."""
+        unsent = Unsent(*self.unsent.value)
+        if unsent.calls is None or not np.asarray(unsent.calls):
+            return
+        if self.have_data(np.asarray(unsent.weight)[None]).any():
+            self.unsent.put(tuple(unsent._replace(calls=to_device(np.int32(self.stages.accumulate - 1)))))
+            self.step([np.zeros(0, self.dtype)], 0)
 
     def _own_part(self, rows: np.ndarray, ranks: Sequence[int]) -> np.ndarray:
         """Only the sum over ranks matters, so rank 0 takes it all if the rows are from another number of them."""
@@ -86,6 +95,9 @@ class SyncEngine(StepEngine):
 
     def agree(self, value: object, name: str) -> None:
         self.parts.world.require_same(value, name=name)
+
+    def of_all(self, count: int, name: str) -> list[int]:
+        return self.parts.world.gather(count, name=name)
 
     def have_data(self, weights: np.ndarray) -> np.ndarray:
         return np.any(self.parts.world.gather(weights > 0, name="the minibatches' weights"), axis=0)

@@ -6,6 +6,7 @@ from typing import Literal
 from accel_opt import _checks
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger, start_from_rank_0
 from accel_opt.optim.strategies.sync_engine import SyncEngine
+from accel_opt.optim.weighing import MARK_LENGTH
 from accel_opt.sync import World
 from accel_opt.sync.allreduce import HOST_TRANSPORTS
 from accel_opt.sync.collectives import Collectives
@@ -115,7 +116,11 @@ class Sync(Strategy):
     def _collectives(self, parts: Parts, on_mesh: bool) -> tuple[Collectives, str]:
         """The ranks' collectives, and a line on how they travel."""
         world, layout = parts.world, parts.objective.layout
-        on_gpu, rounded, note_length = world.device.platform != "cpu", bool(self.wire_dtype), 3 + len(layout.spans)
+        on_gpu, rounded, note_length = (
+            world.device.platform != "cpu",
+            bool(self.wire_dtype),
+            3 + MARK_LENGTH + len(layout.spans),
+        )
         if on_mesh:
             route = f"xla: {'NCCL' if on_gpu else 'gloo'} collectives within the compiled step"
             return DeviceCollectives(world, layout.size, layout.dtype, rounded=rounded, note_length=note_length), route

@@ -172,6 +172,10 @@ class Worker(Engine):
             self._note(self._final.counts)
 
 
+def _with_fault(norms: jax.Array, fault: jax.Array) -> jax.Array:
+    return jnp.append(norms, fault.astype(norms.dtype))
+
+
 def _communicate(call: Callable[..., _Result], *arguments: Any) -> _Result:
     with Activity("communication"):
         return call(*arguments)
@@ -199,17 +203,19 @@ class GradientWorker(Worker):
         update, one = self.parts.update, jnp.ones((), self.dtype)
         state = self.state_in(scope, (held[0], {}, self.unsent.value))
         state, grad, outputs = self.stages.gradient(state, picked(arrays, pick), one, None)
-        g = update.decayed(state.params, grad.vector)
-        norms = jnp.sqrt(update.squares(g))
-        state = self.stages.with_side_effects(state, grad, norms[0])
-        return self.to_keep(state)[0], [], [update.clipped(g, norms[0]), *outputs, norms]
+        g, norms = update.decayed(state.params, grad.vector), update.norms(grad.vector, state.params)
+        state = self.stages.with_side_effects(state, grad, norms.values[0])
+        return self.to_keep(state)[0], [], [update.clipped(g, norms), *outputs, _with_fault(norms.values, state.fault)]
 
-    def step(self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
+    def step(
+        self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
         require_data(weight)
         self._pass_on_edits()
         progress, statistics = self.parts.progress, self.parts.update.statistics
         g, *outputs, report = self._gradient.fetch(pick, *arrays, read=np.asarray)
-        report, change = np.array(report), None
+        self.raise_fault(int(report[-1]))
+        report, change = np.array(report[:-1]), None
         if np.isfinite(report[0]):
             if progress.scheduled:
                 self.tally(0)  # Others have stepped since this worker last heard the count.
@@ -247,16 +253,25 @@ class _LocalWorker(Worker):
         (theta, rule_state, sums), update = held, self.parts.update
         state = self.state_in(scope, (theta, rule_state, self.unsent.value))
         state, results, grad = self.stages.step(state, picked(arrays, pick), jnp.ones((), self.dtype), rates[0])
+        fault = jnp.where(state.fault == Fault.GRADIENT, 0, state.fault)  # The host counts those.
         if sums is not None:
-            g = update.clipped(update.decayed(theta, grad.vector), norm := results[-1][0])
-            sums = keep_if(jnp.isfinite(norm), self._trace_sums(sums, theta, state.params, g), sums)
-        return self.to_keep(state)[0], [state.params, state.rule, sums], results
+            g = update.clipped(update.decayed(theta, grad.vector), update.norms(grad.vector, theta))
+            sums = keep_if(jnp.greater(state.steps.low, 0), self._trace_sums(sums, theta, state.params, g), sums)
+        return (
+            self.to_keep(state)[0],
+            [state.params, state.rule, sums],
+            [*results[:-1], _with_fault(results[-1], fault)],
+        )
 
-    def step(self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None) -> list[np.ndarray]:
+    def step(
+        self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None, *, by_rows: bool = False
+    ) -> list[np.ndarray]:
         require_data(weight)
         self._pass_on_edits()
         results = self._step.fetch(self.parts.progress.rates(1, self.dtype), pick, *arrays)
         self._stepped()
+        self.raise_fault(int(results[-1][-1]))
+        results[-1] = results[-1][:-1]
         self._pending += bool(np.isfinite(results[-1][0]))
         self._count(results[-1][0])
         if self._pending == self._period:
