@@ -19,6 +19,8 @@ from accel_opt.rl.replay.choosing import suits_the_host
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.seeds import Stream, derive_seed
 
+_NORMALIZERS = {"NormalizeObservation": "normalize_observations", "NormalizeReward": "normalize_rewards"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Placed:
@@ -36,10 +38,23 @@ def obstacle(config: Config, *, asynchronous: bool) -> str | None:
     return found
 
 
+def _refuse_normalizing_wrappers(config: Config) -> None:
+    """Their statistics are in no checkpoint, so a resumed run and every evaluation would see other numbers."""
+    for wrapper in config.env.wrappers:
+        module, _, name = wrapper.name.rpartition(":")
+        if name in _NORMALIZERS and (not module or module.startswith("gymnasium.")):
+            raise ConfigError(
+                f"The wrapper {name} (env.wrappers) keeps statistics that cannot be saved, and scores would be "
+                f"played without them. Set env.{_NORMALIZERS[name]}=true in its place."
+            )
+
+
 def place(
     config: Config, strategy: Strategy, group: Group, checkpoint: Checkpoint | None, cleanup: contextlib.ExitStack
 ) -> Placed:
     """Collective. A run that goes on from a checkpoint stays where it was."""
+    if not checkpoint:
+        _refuse_normalizing_wrappers(config)
     start, earlier = (checkpoint.steps, Placement(**checkpoint.manifest["placement"])) if checkpoint else (0, None)
     asynchronous, why = group.world is None, None
     if config.env.on_device is not False:

@@ -95,3 +95,10 @@ def test_categorical_dqn_stops_at_a_return_of_3_in_a_support_up_to_2(on_device, 
     saved = RunFolder(tmp_path).checkpoints.latest()
     assert saved.steps >= 24 and saved.read("env_0")["agent/watch"][2]
     assert run(clip_returns=True)["status"] == "done"
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "gymnasium.wrappers:NormalizeReward"])
+def test_a_wrapper_whose_statistics_would_be_lost_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match="cannot be saved.*Set env.normalize_"):
+        Run(configure("Counter", DQN, wrappers=[{"name": name}]), "run", tmp_path / "run")
+    assert not list(tmp_path.iterdir())
