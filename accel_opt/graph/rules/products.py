@@ -15,6 +15,8 @@ _LARGE_MATRIX = 1 << 17
 # With up to so many rows on its left, a product spends as long on fetching a large matrix as on arithmetic.
 _FEW_ROWS = 64
 _BAND = 64
+# So many elements are transposed within the cache.
+_CHEAP_COPY = 1 << 14
 
 _barrier = jax.lax.optimization_barrier  # Without one, XLA would fold our transposes away again.
 
@@ -38,7 +40,7 @@ def _weight_gradient(a: Any, b: Any) -> Any:
     """a·b for a transposed a. A tall, narrow result, as for an output layer, is 5 times faster lying flat."""
     if cpu.in_use() and b.shape[1] <= 32 and a.shape[0] >= max(32, 3 * b.shape[1]):
         return _barrier(jnp.dot(_barrier(b.T), a.T)).T
-    if cpu.in_use() and a.shape[0] * b.shape[1] > _LARGE_MATRIX:
+    if cpu.in_use() and (a.size <= _CHEAP_COPY or a.shape[0] * b.shape[1] > _LARGE_MATRIX):
         a = _barrier(a)  # The kernels for a transposed operand lose more than this copy costs.
     return jnp.dot(a, b)
 
