@@ -188,8 +188,7 @@ class Stages:
             return state._replace(params=chunk)
 
         def gather() -> tuple[jax.Array, jax.Array]:
-            whole, fault = self.ranks.all_gather(chunk, state.fault)
-            return keep_if(fault != Fault.COLLECTIVE, whole, state.params), fault
+            return self.ranks.all_gather(chunk, state.params, state.fault)
 
         calls = state.unsent.calls
         params, fault = gather() if calls is None else jax.lax.cond(calls, lambda: (state.params, state.fault), gather)

@@ -77,8 +77,8 @@ class Collectives:
         """This rank's chunk, and where it starts."""
         return vector, 0
 
-    def all_gather(self, chunk: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The vector of which each rank passes its chunk."""
+    def all_gather(self, chunk: jax.Array, old: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The vector of which each rank passes its chunk. If that fails, it is ``old``."""
         return chunk, fault
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

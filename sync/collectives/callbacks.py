@@ -1,5 +1,7 @@
 """Calls from compiled code back into Python, which may fail and may be interrupted."""
 
+# `signal` wraps it in conversions to enums, which would take a tenth of a small step.
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -33,16 +35,25 @@ class Callbacks:
         self._held: list[int] = []
 
     def __call__(
-        self, body: Body, outputs: Sequence[jax.ShapeDtypeStruct], inputs: Sequence[jax.Array], fault: jax.Array
+        self,
+        body: Body,
+        outputs: Sequence[jax.ShapeDtypeStruct],
+        inputs: Sequence[jax.Array],
+        fault: jax.Array,
+        *,
+        overwrite: bool = False,
     ) -> tuple[list[jax.Array], jax.Array]:
+        """With ``overwrite``, the first output starts as the first input, in its buffer, and a failure leaves it so."""
+
         def guarded(outs: Sequence[np.ndarray], ins: Sequence[np.ndarray]) -> None:
-            outs[0][...] = ins[0]
-            if not self._attempt(body, outs[1:], ins[1:]):
-                outs[0][...] = FAILED
-                for out in outs[1:]:
+            outs[-1][...] = ins[-1]
+            if not self._attempt(body, outs[:-1], ins[:-1]):
+                outs[-1][...] = FAILED
+                for out in outs[int(overwrite) : -1]:
                     out.fill(np.nan)
 
-        fault, *results = self._call(guarded, [jax.ShapeDtypeStruct((), np.int32), *outputs], [fault, *inputs])
+        scalar = jax.ShapeDtypeStruct((), np.int32)
+        *results, fault = self._call(guarded, [*outputs, scalar], [*inputs, fault], overwrite)
         return results, fault
 
     def _attempt(self, body: Body, outs: Sequence[np.ndarray], ins: Sequence[np.ndarray]) -> bool:
@@ -75,16 +86,16 @@ class Callbacks:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        self._handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+        self._handlers = {number: handler for number in numbers if callable(handler := _signal.getsignal(number))}
         try:
             for number in self._handlers:
-                signal.signal(number, self._receive)
+                _signal.signal(number, self._receive)
             self._watched = True
             yield
         finally:
             self._watched = False
             for number, handler in self._handlers.items():
-                signal.signal(number, handler)
+                _signal.signal(number, handler)
             self._deliver()
 
     def raise_failure(self) -> None:
@@ -93,22 +104,30 @@ class Callbacks:
             raise failure
 
 
-def _call_in_place(body: Body, outputs: list[jax.ShapeDtypeStruct], inputs: list[jax.Array]) -> list[jax.Array]:
+def _call_in_place(
+    body: Body, outputs: list[jax.ShapeDtypeStruct], inputs: list[jax.Array], overwrite: bool
+) -> list[jax.Array]:
     """On CPU, Python works on XLA's own buffers. That takes a tenth of the time of the other callbacks."""
 
     def call(_: object, outs: Sequence[object], *ins: object) -> None:
         body(list(map(np.asarray, outs)), list(map(np.asarray, ins)))
 
-    return buffer_callback(call, outputs, vmap_method="sequential")(*inputs)
+    aliases = {0: 0} if overwrite else None
+    return buffer_callback(call, outputs, vmap_method="sequential", input_output_aliases=aliases)(*inputs)
 
 
-def _call_on_copies(body: Body, outputs: list[jax.ShapeDtypeStruct], inputs: list[jax.Array]) -> list[jax.Array]:
+def _call_on_copies(
+    body: Body, outputs: list[jax.ShapeDtypeStruct], inputs: list[jax.Array], overwrite: bool
+) -> list[jax.Array]:
     """Arrays cross as 32-bit words: the callback may run on a thread where JAX would narrow 64-bit values."""
     layouts = [(array.dtype, array.shape) for array in inputs]
 
     def call(*words: jax.Array) -> list[np.ndarray]:
         outs = [np.empty(output.shape, output.dtype) for output in outputs]
-        body(outs, [np.asarray(w).view(dtype).reshape(shape) for w, (dtype, shape) in zip(words, layouts, strict=True)])
+        ins = [np.asarray(w).view(dtype).reshape(shape) for w, (dtype, shape) in zip(words, layouts, strict=True)]
+        if overwrite:
+            outs[0][...] = ins[0]
+        body(outs, ins)
         return [out.reshape(-1).view(np.uint32) for out in outs]
 
     sizes = [jax.ShapeDtypeStruct((output.size * output.dtype.itemsize // 4,), np.uint32) for output in outputs]

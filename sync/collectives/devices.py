@@ -71,9 +71,9 @@ class DeviceCollectives(Collectives):
             return self._padded(chunk), start
         return self._mesh.own_chunk(vector)
 
-    def all_gather(self, chunk: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def all_gather(self, chunk: jax.Array, old: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
         if detour := self._detour():
-            return detour.all_gather(chunk[: detour.width], fault)
+            return detour.all_gather(chunk[: detour.width], old, fault)
         whole = self._mesh.all_gather(_after(fault, chunk), self._length)
         return whole, _after(whole, fault)
 

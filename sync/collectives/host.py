@@ -70,7 +70,9 @@ class HostCollectives(Collectives):
         outputs = [jax.ShapeDtypeStruct((self.width if scatter else self._length,), vector.dtype), _like(note)]
         inputs = [vector, jnp.append(scale, note), *kept]
         body = functools.partial(self._sum, scatter=scatter)
-        (total, note, *kept), fault = self._callbacks(body, [*outputs, *map(_like, kept)], inputs, fault)
+        (total, note, *kept), fault = self._callbacks(
+            body, [*outputs, *map(_like, kept)], inputs, fault, overwrite=not scatter
+        )
         return Mean(per_weight(total, note), note, kept[0] if kept else None, fault)
 
     def _sum(self, outs: Arrays, ins: Arrays, *, scatter: bool) -> None:
@@ -86,11 +88,11 @@ class HostCollectives(Collectives):
     def own_chunk(self, vector: jax.Array) -> tuple[jax.Array, int]:
         return vector[self._own], self._own.start
 
-    def all_gather(self, chunk: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def all_gather(self, chunk: jax.Array, old: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
         def gather(outs: Arrays, ins: Arrays) -> None:
-            outs[0][:] = self._vectors.all_gather(ins[0])
+            outs[0][:] = self._vectors.all_gather(ins[1])
 
-        (whole,), fault = self._callbacks(gather, [jax.ShapeDtypeStruct((self._length,), chunk.dtype)], [chunk], fault)
+        (whole,), fault = self._callbacks(gather, [_like(old)], [old, chunk], fault, overwrite=True)
         return whole, fault
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
