@@ -21,15 +21,15 @@ def read(folder):
 
 
 def test_the_main_job_learns_on_two_ranks_and_fills_its_folder(tmp_path):
-    overrides = ["total_steps=30_000", "checkpoint.every_steps=5000", "checkpoint.keep=2"]
+    overrides = ["checkpoint.every_steps=20_000", "checkpoint.keep=2"]
     config = ranks.ROOT / "configs/ppo_cartpole.yaml"
     status, output = ranks.run(2, "-m", "accel_opt", "train", config, *overrides, "--out", tmp_path)
     assert status == 0 and "Transport: shared_memory" in output, output
     summary, rows = read(tmp_path)
-    assert (summary["status"], summary["steps"], summary["ranks"]) == ("done", 30_208, 2)
+    assert (summary["status"], summary["steps"], summary["ranks"]) == ("done", 100_096, 2)
     assert summary["eval_return_mean"] > 200 and summary["steps_per_second"] > 0  # A random policy gets 22.
     steps = [row["steps"] for row in rows]
-    assert steps == sorted(set(steps)) and steps[-1] == 30_208
+    assert steps == sorted(set(steps)) and steps[-1] == 100_096
     assert load_config(tmp_path / "config.yaml") == load_config(config, overrides)
     _, last = RunFolder(tmp_path).checkpoints.paths()
     params = inside("optimizer/params", safetensors.numpy.load_file(last / "team.safetensors"))
