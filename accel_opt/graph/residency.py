@@ -77,7 +77,7 @@ class Container(_LibraryContainer):
         """The library's view: a list holding the value, current at this moment."""
         storage = self.__dict__["storage"]
         if self.block is not None:
-            storage[0] = np.asarray(self.block.value)[self.span].reshape(self.shape).copy()
+            self.block.lend(self)
         elif self.array is not None:
             # The caller may edit it in place, so from here on the host's copy is the true one.
             storage[0], self.array = np.array(self.array), None
@@ -91,9 +91,7 @@ class Container(_LibraryContainer):
             raise ValueError(f"The parameter {self.name} has shape {self.shape}, not {np.shape(value)}.")
         _LibraryContainer.__set__(self, value)
         if self.block is not None:
-            vector = np.array(self.block.value)
-            vector[self.span] = self.__dict__["storage"][0].ravel()
-            self.block.put(to_device(vector))
+            self.block.write(self)
 
     data = value = property(_get, _set)
 
@@ -156,7 +154,51 @@ class Block(DeviceState):
         for container, value in zip(self.containers, values, strict=True):
             container.block, container.span, container.shape = self, slice(start, start + value.size), value.shape
             start += value.size
+        #: For each host copy that someone may yet change, the values that it was given.
+        self._lent = {container: np.array(value) for container, value in zip(self.containers, values, strict=True)}
         Container.epoch += 1
+
+    def _part(self, container: Container) -> np.ndarray:
+        return np.asarray(self.value)[container.span].reshape(container.shape)
+
+    def lend(self, container: Container) -> None:
+        """Bring the host's copy up to date."""
+        self._take_edit(container)
+        part = self._part(container)
+        if container not in self._lent or not _same(self._lent[container], part):
+            container.__dict__["storage"][0], self._lent[container] = part.copy(), part.copy()
+
+    def write(self, container: Container) -> None:
+        """Take the host's copy."""
+        self._lent[container] = np.array(container.__dict__["storage"][0])
+        vector = np.array(self.value)
+        vector[container.span] = self._lent[container].ravel()
+        self.put(to_device(vector))
+
+    def _take_edit(self, container: Container) -> None:
+        """An edit in place, or an update by one of the library's functions."""
+        if container not in self._lent or _same(self._lent[container], container.__dict__["storage"][0]):
+            return
+        if not _same(self._lent.pop(container), self._part(container)):
+            raise RuntimeError(
+                f"The parameter {container.name or '(unnamed)'} was changed on the host, from values older than the "
+                "device's. The device's stay. Call opt.pull() before such a change, or use shared_variables='host'."
+            )
+        self.write(container)
+
+    def peek(self) -> jax.Array:
+        for container in list(self._lent):
+            self._take_edit(container)
+            if not container._read_by_library() and sys.getrefcount(container.__dict__["storage"][0]) <= _SOLE_OWNER:
+                del self._lent[container]
+        return self.value
+
+    def take(self) -> jax.Array:
+        """A step ends the loan of an array, as an update does in the library."""
+        if self._lent:
+            self.peek()
+            self._lent = {container: given for container, given in self._lent.items() if container._read_by_library()}
+        return self.value
 
     def pull(self) -> None:
         """Write the values to the library's storage, where its own functions read them."""
@@ -170,6 +212,10 @@ class Block(DeviceState):
             container.block = None
         self.containers = []
         Container.epoch += 1
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=True)
 
 
 def require_unowned(container: Container) -> None:

@@ -99,6 +99,7 @@ class DeviceVector(Block):
     """Keeps the parameters on the device, where every compiled function finds them."""
 
     def assign(self, vector: np.ndarray) -> None:
+        self._lent.clear()
         self.put(to_device(vector))
         self.pull()
 

@@ -147,3 +147,18 @@ def test_an_interrupt_during_a_step_loses_no_state():
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert optimizer.state_dict()["momentum/velocity/0:w"][0] > 1 > w.get_value()[0]
+
+
+def test_changes_on_the_host_are_not_lost_in_device_mode():
+    w, optimizer = linear(size=2, shared_variables="device")
+    w.get_value(borrow=True).fill(7)
+    optimizer.optimize([[1]])
+    double = lib.function([], updates={w: 2 * w}, mode="FAST_COMPILE")
+    double()
+    optimizer.optimize([[1]])
+    assert w.get_value().tolist() == [11, 11]
+    optimizer.optimize([[1]])
+    double()
+    with pytest.raises(RuntimeError, match="opt.pull"):
+        optimizer.optimize([[1]])
+    assert w.get_value().tolist() == [10, 10]
