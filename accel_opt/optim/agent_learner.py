@@ -71,16 +71,16 @@ class AsyncLearner(AgentLearner):
     traceable = False
     _engine: Worker
 
+    def __init__(self, engine: Engine, results: Results) -> None:
+        super().__init__(engine, results)
+        #: The values of the loss's other variables, such as a target net, that the engine has been given.
+        self._given: dict[str, jax.Array] = {}
+
     def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
         return self._engine.report(amount, entry, take)
 
     def flush(self) -> None:
         self._engine.flush()
-
-    def __init__(self, engine: Engine, results: Results) -> None:
-        super().__init__(engine, results)
-        #: The values of the loss's other variables, such as a target net, that the engine has been given.
-        self._given: dict[str, jax.Array] = {}
 
     def steps(
         self,
