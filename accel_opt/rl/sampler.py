@@ -78,23 +78,22 @@ class Sampler:
         rewards, scores = np.empty(shape, np.float32), np.empty(shape)
         terminated, truncated, over, reseeded = [np.empty(shape, bool) for _ in range(4)]
         finals: dict[int, dict[int, np.ndarray]] = {}
-        outer = timing.switch("environment")
-        for t in range(steps + 1):
-            for group, rows in self._groups:
-                if t:
-                    step, at = group.receive(), (t - 1, rows)
-                    screen_step(step, rows.start, t)
-                    observations[t, rows], first[t, rows] = step.observations, step.terminated | step.truncated
-                    rewards[at], terminated[at], truncated[at] = step.rewards, step.terminated, step.truncated
-                    scores[at], over[at], reseeded[at] = step.scores, step.game_over, step.reseeded
-                    for env, final in step.finals.items():
-                        finals.setdefault(t - 1, {})[rows.start + env] = final
-                if t < steps:
-                    timing.switch("inference")
-                    actions[t, rows] = policy(t, rows, observations[t, rows], first[t, rows])
-                    timing.switch("environment")
-                    group.send(actions[t, rows])
-        timing.switch(outer)
+        with timing.Activity("environment"):
+            for t in range(steps + 1):
+                for group, rows in self._groups:
+                    if t:
+                        step, at = group.receive(), (t - 1, rows)
+                        screen_step(step, rows.start, t)
+                        observations[t, rows], first[t, rows] = step.observations, step.terminated | step.truncated
+                        rewards[at], terminated[at], truncated[at] = step.rewards, step.terminated, step.truncated
+                        scores[at], over[at], reseeded[at] = step.scores, step.game_over, step.reseeded
+                        for env, final in step.finals.items():
+                            finals.setdefault(t - 1, {})[rows.start + env] = final
+                    if t < steps:
+                        timing.switch("inference")
+                        actions[t, rows] = policy(t, rows, observations[t, rows], first[t, rows])
+                        timing.switch("environment")
+                        group.send(actions[t, rows])
         confirm()
         self.observations, self._first = observations[-1], first[-1]
         rollout = Rollout(observations, first, actions, rewards, terminated, truncated, finals)

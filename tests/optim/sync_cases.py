@@ -86,6 +86,14 @@ def case_own_things(world):
     return w.get_value()
 
 
+def case_second_network(world):
+    """Its values are no parameter's yet. Data of a parameter's shape, in another kind of place, is not taken for it."""
+    online, target = Regression(seed=world.rank), Regression(seed=10 + world.rank)
+    ao.A2cOptimizer(1).initialize([*online.inputs, *target.inputs], online.loss + target.loss, None, online)
+    w, data = (lib.shared(np.full(3, value + world.rank, "float32"), "own") for value in (0, 9))
+    return [target.values(), message_of(ao.A2cOptimizer(1).initialize, [], ((w - data) ** 2).sum(), None, [w])]
+
+
 def case_unclear(world):
     w, x, last = lib.shared(np.float32(world.rank)), T.fmatrix(), world.rank == world.size - 1
     data = lib.shared(np.full(2, world.rank, "float32"), "dataset")

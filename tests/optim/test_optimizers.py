@@ -164,7 +164,8 @@ def test_float32_parameters_keep_float64_out_and_float64_ones_keep_it():
     arrays = objective.computation.feed([np.ones((2, 3)), [1, 2]])
     with wide_types():
         program = jax.jit(objective.gradient).lower({}, np.ones(4, "float32"), arrays).as_text()
-    assert "f32" in program and "f64" not in program
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products and "f64" not in "".join(products)  # Only what depends on no parameter keeps its dtype.
 
     w, x = lib.shared(1.0), T.dvector()
     assert gradient_by_sgd([x], w * x.sum(), [w], [[1 + 1e-12]])[1][0] == 1 + 1e-12

@@ -7,6 +7,7 @@ import pytest
 
 from tests import ranks
 from tests.optim import sync_cases
+from tests.optim.problems import Regression
 
 
 @functools.cache
@@ -41,6 +42,11 @@ def test_cases_worked_on_paper(job):
 
 def test_all_start_from_rank_0_with_its_target_net(job):
     assert job["start"] == [[1, 1]] * len(job["start"])
+
+
+def test_a_target_net_that_is_yet_to_be_copied_is_rank_0s_too(job):
+    for values, message in job["second_network"]:
+        assert values == Regression(seed=10).values().tolist() and "shared variables own," in message
 
 
 def test_disagreements_are_errors_on_every_rank(job):

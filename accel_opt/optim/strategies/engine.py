@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -14,7 +13,7 @@ import numpy as np
 from accel_opt._count import Count
 from accel_opt.graph.computation import Scope
 from accel_opt.graph.program import Program
-from accel_opt.graph.residency import Container, DeviceState, to_device, wide_types
+from accel_opt.graph.residency import DeviceState, to_device, wide_types
 from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
 from accel_opt.optim.faults import error_for
@@ -190,58 +189,3 @@ def trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:
 def require_data(weight: float) -> None:
     if not weight:
         raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")
-
-
-def start_from_rank_0(parts: Parts) -> None:
-    """Give every rank the parameters of rank 0, and its copies of them, such as a target net."""
-    objective, world = parts.objective, parts.world
-    layout = objective.layout
-    world.require_same(f"{layout.dtype} {layout.shapes}", name="the parameters' shapes")
-    copies = _copies_of_parameters(parts) if world.size > 1 else []
-    parts.vector.assign(world.broadcast(parts.vector.peek(), name="the initial parameters"))
-    copy_from_rank_0(world, copies, "the copies of the parameters")
-
-
-def _copies_of_parameters(parts: Parts) -> list[Container]:
-    """The shared variables that differ between the ranks because the parameters do. Others that differ are refused,
-    unless they are plainly each rank's own: random streams, data in an input's place, and what a step updates.
-    """
-    objective, world = parts.objective, parts.world
-    computations = [objective.computation, *parts.update.rule.computations]
-    changing = {container for c in computations for container in (*c.streams, *c.writes)}
-    read = [x for x in dict.fromkeys(container for c in computations for container in c.reads) if x not in changing]
-    world.require_same(len(read), name="the number of shared variables that a step reads")
-    if not read:
-        return []
-    own = [
-        list(map(_digest, objective.layout.split(np.asarray(parts.vector.peek())))),
-        [_digest(c.value) for c in read],
-    ]
-    parameters, others = zip(*world.gather(own, name="the shared variables that a step reads"), strict=True)
-    originals, digests = set(zip(*parameters, strict=True)), zip(*others, strict=True)
-    differing = {container: column for container, column in zip(read, digests, strict=True) if len(set(column)) > 1}
-    copies = [container for container, column in differing.items() if column in originals]
-    if unclear := [c.name or "(unnamed)" for c in differing if c not in copies and c not in objective.data]:
-        raise ValueError(
-            f"The ranks hold different values in the shared variables {', '.join(unclear)}, which are no copies of "
-            "parameters. If all should hold the same, set them from one seed or with ao.world().broadcast(). If each "
-            "rank has its own data there, pass that through givens, or set it after initialize()."
-        )
-    return copies
-
-
-def _digest(value: np.ndarray) -> str:
-    array = np.asarray(value, order="C")
-    return f"{array.shape}{hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()[:16]}"
-
-
-def copy_from_rank_0(world: World, containers: Sequence[Container], name: str) -> None:
-    streams = [container for container in containers if isinstance(container.value, np.random.Generator)]
-    tensors = [container for container in containers if container not in streams]
-    shapes = world.gather([np.shape(container.value) for container in tensors], name=name)
-    if any(other != shapes[0] for other in shapes):
-        raise ValueError(f"The ranks differ in the shapes of {name}: {shapes}.")
-    for container in tensors:
-        container.value = world.broadcast(container.value, name=name)
-    for container in streams:
-        container.value.bit_generator.state = world.gather(container.value.bit_generator.state, name=name)[0]

@@ -12,8 +12,9 @@ from accel_opt.optim import state_dict
 from accel_opt.optim.rule import RuleState
 from accel_opt.optim.stages import Stages
 from accel_opt.optim.state import Unsent
-from accel_opt.optim.strategies.engine import Parts, copy_from_rank_0
+from accel_opt.optim.strategies.engine import Parts
 from accel_opt.optim.strategies.replicas import ReplicaCheck
+from accel_opt.optim.strategies.starting import copy_from_rank_0
 from accel_opt.optim.strategies.stepping import StepEngine
 
 

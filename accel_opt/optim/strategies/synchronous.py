@@ -4,7 +4,8 @@ import dataclasses
 from typing import Literal
 
 from accel_opt import _checks
-from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger, start_from_rank_0
+from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger
+from accel_opt.optim.strategies.starting import start_from_rank_0
 from accel_opt.optim.strategies.sync_engine import SyncEngine
 from accel_opt.optim.weighing import MARK_LENGTH
 from accel_opt.sync import World

@@ -19,7 +19,8 @@ from accel_opt.optim.rule import RuleState, keep_if
 from accel_opt.optim.rules import Adam
 from accel_opt.optim.stages import picked
 from accel_opt.optim.state import Fault
-from accel_opt.optim.strategies.engine import Engine, Held, Parts, Traced, require_data, start_from_rank_0, trace_copy
+from accel_opt.optim.strategies.engine import Engine, Held, Parts, Traced, require_data, trace_copy
+from accel_opt.optim.strategies.starting import start_from_rank_0
 from accel_opt.optim.vector import DeviceVector
 from accel_opt.sync.stores import Counts, Push, Reply, StoreError
 from accel_opt.sync.stores.membership import Guest, Member
