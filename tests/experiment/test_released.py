@@ -76,7 +76,9 @@ def test_eval_gives_the_recorded_returns(name):
     assert result["eval_returns"] == pytest.approx(recorded["eval_returns"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["recurrent_ppo", "n_step_dqn", "acktr", "a3c"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("recurrent_ppo", marks=pytest.mark.graphless), "n_step_dqn", "acktr", "a3c"]
+)
 def test_an_interrupted_run_goes_on_by_the_same_command(name):
     run = RUNS[name]
     assert_went_on(run["folder"], command(*run["command"], processes=run["ranks"]))

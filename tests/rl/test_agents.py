@@ -74,7 +74,9 @@ def test_double_dqn_lets_the_online_network_choose(double):
 
 @pytest.mark.device
 @pytest.mark.parametrize(
-    ("options", "on_device"), [({}, False), (RAINBOW, False), (RAINBOW, True)], ids=["plain", "rainbow", "on-device"]
+    ("options", "on_device"),
+    [({}, False), (RAINBOW, False), pytest.param(RAINBOW, True, marks=pytest.mark.graphless)],
+    ids=["plain", "rainbow", "on-device"],
 )
 def test_dqn_learns_from_pixels(options, on_device):
     agent = {"name": "dqn", "learning_starts": 100, "v_min": -1, "v_max": 2, "atoms": 11} | options
@@ -97,7 +99,10 @@ def test_continuous_actions_are_learned(agent, on_device):
         pytest.param({"name": "a2c", "rollout_steps": 6}, "gru", False, marks=pytest.mark.graphless),
         ({"name": "ppo", "rollout_steps": 10, "minibatch_size": 30}, "lstm", False),
         pytest.param(
-            {"name": "ppo", "rollout_steps": 10, "minibatch_size": 30}, "lstm", True, marks=pytest.mark.device
+            {"name": "ppo", "rollout_steps": 10, "minibatch_size": 30},
+            "lstm",
+            True,
+            marks=[pytest.mark.device, pytest.mark.graphless],
         ),
         ({"name": "ppo", "rollout_steps": 10, "minibatch_size": 30}, "none", False),
     ],
