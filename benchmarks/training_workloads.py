@@ -52,8 +52,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "ppo-cartpole": Workload("ppo", "CartPole-v1", 409_600),
-    "ppo-acrobot": Workload("ppo", "Acrobot-v1", 409_600),
+    "ppo-cartpole": Workload("ppo", "CartPole-v1", 1_228_800),
+    "ppo-acrobot": Workload("ppo", "Acrobot-v1", 1_228_800),
     "dqn-cartpole": Workload("dqn", "CartPole-v1", 102_400),
     "dqn-acrobot": Workload("dqn", "Acrobot-v1", 102_400),
 }
