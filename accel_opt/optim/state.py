@@ -81,8 +81,6 @@ class Fault(enum.IntEnum):
     OBSERVED = enum.auto()
     RATE = enum.auto()
     WEIGHT = enum.auto()
-    #: For those who drive a learner, and know the cause themselves.
-    CALLER = enum.auto()
 
     def where(self, condition: jax.Array, fault: jax.Array) -> jax.Array:
         """``fault``, or this one if there was none and ``condition`` holds."""

@@ -43,13 +43,15 @@ def play(
     for_steps, for_starts = jax.vmap(lambda key: several(key, (2, len(noise))), out_axes=2)(keys)
     starts = jax.vmap(jax.vmap(env.reset))(for_starts)
 
+    def out_of_time(lengths: jax.Array, terminated: jax.Array) -> jax.Array:
+        return lengths >= env.max_episode_steps if env.max_episode_steps else jnp.zeros_like(terminated)
+
     def step(games: Games, given: tuple[jax.Array, jax.Array, PyTree]) -> tuple[Games, tuple[jax.Array, ...]]:
         (noise, keys, start), first = given, games.lengths == 0
         actions, memory, notes = act(games.observations, first, games.memory, noise)
         states, reached, rewards, terminated = jax.vmap(env.step)(keys, games.states, actions)
         lengths, scores = jnp.minimum(games.lengths, 2**31 - 2) + 1, games.scores + rewards
-        truncated = lengths >= env.max_episode_steps if env.max_episode_steps else jnp.zeros_like(terminated)
-        ended = terminated | truncated
+        ended = terminated | out_of_time(lengths, terminated)
         following = jax.tree.map(
             lambda new, old: _where(ended, new, old), (*start, 0, 0.0), (states, reached, lengths, scores)
         )
@@ -58,7 +60,7 @@ def play(
 
     after, seen = jax.lax.scan(step, games, (noise, for_steps, starts))
     observations, actions, notes, rewards, terminated, reached, memory, lengths, scores = seen
-    truncated = lengths >= env.max_episode_steps if env.max_episode_steps else jnp.zeros_like(terminated)
+    truncated = out_of_time(lengths, terminated)
     memory = jnp.concatenate([games.memory[None], memory])
     rollout = Rollout(observations, lengths == 1, actions, notes, rewards, terminated, truncated, reached, memory)
     episodes = jnp.stack([jnp.ones_like(scores), scores, lengths], dtype=np.float32)
