@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -25,30 +25,11 @@ from accel_opt.graph.lowering import CONVOLUTIONS, Lowered, LoweringError, Preci
 from accel_opt.graph.residency import Container, wide_types
 from accel_opt.graph.rules.indexing import index_limits
 from accel_opt.graph.rules.random import unrelated_key
+from accel_opt.graph.updates import Pairs, as_mapping, resolve
 from accel_opt.graph.walk import held_graph, nodes_in_order, roots, substitute
 
-Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | None
 #: The values of shared variables, by the number of their container.
 Scope: TypeAlias = dict[int, Any]
-
-
-def as_mapping(pairs: Pairs, role: str) -> dict[Variable, Variable]:
-    """Updates or givens as a dict, with each value of its key's type."""
-    mapping: dict[Variable, Variable] = {}
-    for key, value in pairs.items() if isinstance(pairs, Mapping) else pairs or ():
-        require_variable(key, f"Each key of {role}")
-        if key in mapping:
-            raise ValueError(f"{role} has two entries for {key}.")
-        if not is_stream(key):
-            value = value if is_variable(value) else T.as_tensor_variable(np.asarray(value, key.dtype))
-            # `w - 0.1 * g` is float64 under the default flags, and is meant for a float32 `w` all the same.
-            if np.can_cast(value.dtype, key.dtype, "same_kind"):
-                value = value.astype(key.dtype)
-        try:
-            mapping[key] = key.type.filter_variable(value, allow_convert=True)
-        except TypeError as error:
-            raise TypeError(f"In {role}, {key} is {key.type} but its value is {value.type}.") from error
-    return mapping
 
 
 def check_inputs(inputs: Iterable[Variable]) -> list[Variable]:
@@ -99,23 +80,13 @@ class Computation:
         precision: Precision = Precision(),  # noqa: B008  (frozen)
         advance_scans: bool = False,
         derived: Collection[int] = (),
+        no_default_updates: bool | Collection[Variable] = False,
     ) -> None:
-        replacements, changes = as_mapping(givens, "givens"), as_mapping(updates, "updates")
-        for variable in changes:
-            if not is_shared(variable):
-                raise TypeError(f"Only shared variables can be updated, and {variable} is not one.")
         arguments = [*inputs, *bound]
-        while True:  # A default update may bring in further shared variables.
-            results = substitute([*outputs, *changes.values()], replacements)
-            free = roots(results, set(arguments))
-            pending = {
-                variable: variable.default_update
-                for variable in filter(is_shared, free)
-                if variable.default_update is not None and variable not in changes
-            }
-            if not pending:
-                break
-            changes.update(as_mapping(pending, "default updates"))
+        replacements, explicit = as_mapping(givens, "givens"), as_mapping(updates, "updates")
+        outputs, changes = resolve(set(arguments), outputs, explicit, replacements, no_default_updates)
+        results = [*outputs, *changes.values()]
+        free = roots(results, set(arguments))
         if missing := [str(variable) for variable in free if not is_shared(variable)]:
             raise ValueError(f"The graph needs {', '.join(missing)}: add it to the inputs or the givens.")
 

@@ -37,6 +37,8 @@ def compile_function(
     updates: Pairs = None,
     givens: Pairs = None,
     log_name: str | None = None,
+    *,
+    no_default_updates: bool | Sequence[Variable] = False,
 ) -> Callable[..., Any]:
     """Compile a graph into a function that takes one array for each input and returns numpy arrays.
 
@@ -46,6 +48,7 @@ def compile_function(
         updates: New values for shared variables, which then stay on the device between calls.
         givens: Substitutions to make in the outputs and updates.
         log_name: The function's name in logs and profiles.
+        no_default_updates: Whether to leave out all default updates, or the shared variables whose to leave out.
 
     Raises:
         LoweringError: If the graph holds an op that cannot run under XLA.
@@ -54,7 +57,9 @@ def compile_function(
     updated nothing.
     """
     listed, arrange = listed_outputs(outputs)
-    computation = Computation(check_inputs(inputs), listed, updates=updates, givens=givens)
+    computation = Computation(
+        check_inputs(inputs), listed, updates=updates, givens=givens, no_default_updates=no_default_updates
+    )
 
     def body(scope: Scope, _: Any, *arrays: Any) -> tuple[Scope, Sequence[Any], Any]:
         results, changes, fault = computation(arrays, scope)
