@@ -38,7 +38,7 @@ def choose_transport(wanted: str, node_sizes: Sequence[int], has_room: bool) -> 
     return wanted
 
 
-def _has_room(size: int) -> bool:
+def has_room_for(size: int) -> bool:
     """MPI would allocate a window that does not fit all the same, and the first write to it would crash."""
     try:
         return size <= shutil.disk_usage("/dev/shm").free
@@ -66,7 +66,7 @@ class AllReduce:
     ) -> None:
         self._world, self._name, self._dtype, self._shape = world, name, np.dtype(dtype), (length,)
         world.require_same(f"{length} values of {self._dtype}", name=name)
-        fits = world.local_size == 1 or _has_room(window_bytes(world.local_size, length, dtype, note_length))
+        fits = world.local_size == 1 or has_room_for(window_bytes(world.local_size, length, dtype, note_length))
         #: Which of HOST_TRANSPORTS it is.
         self.kind = choose_transport(transport, list(map(len, world._nodes)), all(world.gather(fits, name=name)))
         self._transport: Transport

@@ -16,6 +16,12 @@ def switch(activity: str) -> str:
     return previous
 
 
+def move(seconds: float, activity: str) -> None:
+    """So much of the present activity's time was really spent on another."""
+    spent[_current] -= seconds
+    spent[activity] += seconds
+
+
 def totals() -> dict[str, float]:
     """A copy of ``spent``, up to this moment."""
     switch(_current)

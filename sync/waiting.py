@@ -12,14 +12,14 @@ from .post import Post
 
 _DEFAULT_TIMEOUT = 600.0
 # A wait yields its core for this many seconds, for the sake of latency, and sleeps from then on.
-_SPIN = 0.02
+SPIN = 0.02
 _NAP = 0.0005
 # Waits look at the clock at least twice in this many seconds, so a longer gap means that the process stood still.
 LONGEST_GAP = 1.0
 # What starting or ending a process may take beyond the time-out, which tests and impatient users set low.
 _START_UP = 30.0
 _GOODBYE = 0
-_SAME_CALLS = "Every rank must make the same calls in the same order."
+SAME_CALLS = "Every rank must make the same calls in the same order."
 
 
 class RankError(RuntimeError):
@@ -58,7 +58,7 @@ def poll(done: Callable[[], Any], timeout: float, check: Callable[[], None] = la
     """Call ``done`` until it is true, or return False after ``timeout`` seconds. ``check`` may raise."""
     start, stopwatch = time.monotonic(), None
     while not done():
-        if time.monotonic() - start < _SPIN:
+        if time.monotonic() - start < SPIN:
             os.sched_yield()
         elif (stopwatch := stopwatch or Stopwatch()).read() > timeout:
             return False
@@ -136,7 +136,7 @@ class Watch:
         self.finish(request, operation)
         self.complete()
 
-    def timed_out(self, operation: str, hint: str = _SAME_CALLS) -> RankError:
+    def timed_out(self, operation: str, hint: str = SAME_CALLS) -> RankError:
         return RankError(
             f"rank {self._comm.rank} timed out after {self.timeout:g} s in {operation}. {hint} "
             "If the others are only slow, raise ACCEL_OPT_TIMEOUT."

@@ -53,6 +53,7 @@ def check_all_reduce() -> str:
 
     from accel_opt.sync import world
     from accel_opt.sync.allreduce import AllReduce
+    from accel_opt.sync.collectives import native
 
     job = world()
     if job.size < 2:
@@ -61,7 +62,8 @@ def check_all_reduce() -> str:
     if not np.array_equal(all_reduce(values + job.rank), job.size * values + sum(range(job.size))):
         raise RuntimeError(f"rank {job.rank} got a wrong sum")
     all_reduce.close()
-    return f"{job.size} ranks sum a vector correctly"
+    slow = native.build()
+    return f"{job.size} ranks sum a vector correctly" + (f". Steps on CPU sum in Python, as {slow}" if slow else "")
 
 
 def _apart(check: Callable[[], str], launcher: Sequence[str] = ()) -> tuple[bool, str]:

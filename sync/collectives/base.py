@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 #: The fault that a collective leaves when it fails. ``raise_failure`` then has the cause.
 FAILED = 1
+#: What errors call a step's collectives.
+NAME = "the gradient all-reduce"
 
 
 class Mean(NamedTuple):
@@ -75,7 +77,8 @@ class Collectives:
 
     def own_chunk(self, vector: jax.Array) -> tuple[jax.Array, int | jax.Array]:
         """This rank's chunk, and where it starts."""
-        return vector, 0
+        own = self.spans[self.rank()]
+        return vector[own], own.start
 
     def all_gather(self, chunk: jax.Array, old: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The vector of which each rank passes its chunk. If that fails, it is ``old``."""

@@ -12,7 +12,7 @@ import numpy as np
 from ..job import World
 from ..transports.transport import chunks
 from ..transports.xla import mesh_of
-from .base import Collectives, Mean, per_weight, scaled
+from .base import NAME, Collectives, Mean, per_weight, scaled
 from .host import HostCollectives
 
 
@@ -81,7 +81,7 @@ class DeviceCollectives(Collectives):
         return self._mesh.jit(function, **options)
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        return self._mesh.watching("the gradient all-reduce")
+        return self._mesh.watching(NAME)
 
     def close(self) -> None:
         if self._through_host.cache_info().currsize:

@@ -10,11 +10,10 @@ import numpy as np
 
 from ..allreduce import AllReduce
 from ..job import World
-from .base import Collectives, Mean, per_weight
+from .base import NAME, Collectives, Mean, per_weight
 from .callbacks import Callbacks
 
 Arrays = Sequence[np.ndarray]
-_NAME = "the gradient all-reduce"
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
@@ -28,13 +27,12 @@ class HostCollectives(Collectives):
         self, world: World, length: int, dtype: np.dtype, *, transport: str, rounded: bool, note_length: int
     ) -> None:
         wire = np.dtype(jnp.bfloat16) if rounded else None
-        self._vectors = AllReduce(world, length, dtype, _NAME, transport=transport, wire=wire, note_length=note_length)
+        self._vectors = AllReduce(world, length, dtype, NAME, transport=transport, wire=wire, note_length=note_length)
         self._world, self._length, self._note_length = world, length, note_length
         #: Which of HOST_TRANSPORTS it is.
         self.kind = self._vectors.kind
         self.size, self.spans, self.rounds = world.size, self._vectors.spans, rounded and self.kind != "shared_memory"
-        self._own = self.spans[world.rank]
-        self.width = self._own.stop - self._own.start
+        self.width = len(range(length)[self.spans[world.rank]])
         self._callbacks = Callbacks(in_place=world.device.platform == "cpu")
         self._others: dict[tuple[int, np.dtype], AllReduce] = {}
 
@@ -84,9 +82,6 @@ class HostCollectives(Collectives):
         if len(outs) > 2:
             vectors.commit()
             outs[2][:] = 0 if vectors.residual is None else vectors.residual
-
-    def own_chunk(self, vector: jax.Array) -> tuple[jax.Array, int]:
-        return vector[self._own], self._own.start
 
     def all_gather(self, chunk: jax.Array, old: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
         def gather(outs: Arrays, ins: Arrays) -> None:

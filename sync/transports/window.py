@@ -34,7 +34,7 @@ def _free_unused(world: World, name: str) -> None:
             window.Free()
 
 
-def _allocate(world: World, size: int, name: str) -> tuple[Any, np.ndarray]:
+def allocate(world: World, size: int, name: str) -> tuple[Any, np.ndarray]:
     """A window and its bytes. MPI's calls for that block, so they come after a wait that cannot."""
     _free_unused(world, name)
     if world.local_size == 1:
@@ -84,7 +84,7 @@ class Window(Transport):
         self._world, self._name, self._rank, self._size = world, name, world.local_rank, world.local_size
         self.spans = chunks(length, self._size)
         self._own = self.spans[self._rank]
-        self._window, data = _allocate(world, window_bytes(self._size, length, dtype, note_length), name)
+        self._window, data = allocate(world, window_bytes(self._size, length, dtype, note_length), name)
         tables, start = [], 0
         for rows, columns, kind in _outline(self._size, length, np.dtype(dtype), note_length):
             end = start + rows * _pitch(columns, kind)

@@ -161,7 +161,7 @@ def test_the_files_in_shared_memory_are_the_owners_alone():
         mpi = ranks._mpi
         allocating = SimpleNamespace(Allocate_shared=say_umask(mpi.Win.Allocate_shared))
         ranks._mpi = SimpleNamespace(Win=allocating, MODE_NOCHECK=mpi.MODE_NOCHECK)
-        window._allocate(ranks, 64, "a window")
+        window.allocate(ranks, 64, "a window")
         assert os.umask(0) == 0
         segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
         assert all(row[2].endswith("00") for row in segments if row[4] == str(os.getpid())), segments

@@ -10,7 +10,7 @@ from accel_opt.optim.strategies.sync_engine import SyncEngine
 from accel_opt.optim.weighing import MARK_LENGTH
 from accel_opt.sync import World
 from accel_opt.sync.allreduce import HOST_TRANSPORTS
-from accel_opt.sync.collectives import Collectives
+from accel_opt.sync.collectives import Collectives, native
 from accel_opt.sync.collectives.devices import DeviceCollectives
 from accel_opt.sync.collectives.host import HostCollectives
 from accel_opt.sync.transports import xla
@@ -127,6 +127,9 @@ class Sync(Strategy):
             return DeviceCollectives(world, layout.size, layout.dtype, rounded=rounded, note_length=note_length), route
         if world.size == 1:
             return Collectives(layout.size), f"shared_memory: {_ROUTES['shared_memory']}"
+        if self.transport in ("auto", "host", "shared_memory") and native.can_serve(world, layout.size, layout.dtype):
+            route = f"shared_memory: {_ROUTES['shared_memory']}, in native code"
+            return native.NativeCollectives(world, layout.size, layout.dtype), route
         transport = "auto" if self.transport == "host" else self.transport
         ranks = HostCollectives(
             world, layout.size, layout.dtype, transport=transport, rounded=rounded, note_length=note_length
