@@ -16,6 +16,7 @@ from accel_opt.experiment.recording import Snapshot
 from accel_opt.experiment.run_folder import Record
 from accel_opt.rl.agents.agent import Agent, Placement
 from accel_opt.rl.group import Group
+from accel_opt.rl.normalization import exact, with_rests
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.sync.stores import Counts, Ledger, Reply
 
@@ -48,17 +49,12 @@ def ledger_of(agent: Agent) -> Ledger:
 
 def as_rows(moments: State) -> np.ndarray:
     """A normalizer's saved moments as a ledger holds them."""
-    exact = (moments[name].astype(float) + moments[f"{name}_rest"] for name in ("mean", "variance"))
-    return np.array(np.broadcast_arrays(float(moments["count"]), *exact)).reshape(3, -1)
+    return np.array(np.broadcast_arrays(float(moments["count"]), *exact(moments))).reshape(3, -1)
 
 
 def _as_state(rows: np.ndarray, shape: tuple[int, ...]) -> State:
-    count = int(rows[0, 0])
-    state = {"count": np.array(count)}
-    for name, exact in (("mean", rows[1]), ("variance", rows[2] if count else np.ones_like(rows[2]))):
-        rounded = exact.astype(np.float32)
-        state |= {name: rounded.reshape(shape), f"{name}_rest": (exact - rounded).astype(np.float32).reshape(shape)}
-    return state
+    count, (mean, variance) = int(rows[0, 0]), rows[1:].reshape(2, *shape)
+    return {"count": np.array(count)} | with_rests(mean, variance if count else np.ones(shape))
 
 
 class Centre:

@@ -10,6 +10,10 @@ from accel_opt.rl.group import Group
 from accel_opt.sync import timing
 from accel_opt.sync.stores import Staleness
 
+#: By name, a figure's total and the number of terms in it; and the same for each of some rounds.
+Sums = Mapping[str, Sequence[float]]
+Figures = Mapping[str, tuple[np.ndarray, np.ndarray]]
+
 
 class Metrics:
     def __init__(self, group: Group) -> None:
@@ -17,7 +21,7 @@ class Metrics:
         #: The total and the count of each figure since the last row.
         self.sums: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
 
-    def add(self, figures: Mapping[str, tuple[np.ndarray, np.ndarray]], rounds: slice) -> None:
+    def add(self, figures: Figures, rounds: slice) -> None:
         """The totals and counts of these rounds. They are added one by one, so the log is the same for any chunks."""
         for name, (totals, counts) in figures.items():
             for total, count in zip(totals[rounds].tolist(), counts[rounds].tolist(), strict=True):
@@ -26,22 +30,40 @@ class Metrics:
                     entry[0] += total
                     entry[1] += int(count)
 
-    def add_sums(self, sums: Mapping[str, Sequence[float]]) -> None:
+    def add_sums(self, sums: Sums) -> None:
         for name, (total, count) in sums.items():
             self.sums[name][0] += total
             self.sums[name][1] += count
 
     def take_row(self) -> dict[str, Any]:
-        """Means over all that the group added since the last row. Without an episode, theirs are None."""
-        sums: dict[str, float] = collections.defaultdict(float)
-        counts: dict[str, int] = collections.defaultdict(int)
-        for member in self._group.gather(self.sums, "the log"):
-            for name, (total, count) in member.items():
-                sums[name] += total
-                counts[name] += count
+        """Means over all that the group added since the last row."""
+        return _means(self._group.gather(self._take(), "the log"))
+
+    def take_rows(self, figures: Figures, lasts: Sequence[int]) -> list[dict[str, Any]]:
+        """Add all rounds, and take a row after each of ``lasts``. The group meets only once for them."""
+        own, start = [], 0
+        for last in lasts:
+            self.add(figures, slice(start, start := last + 1))
+            own.append(self._take())
+        self.add(figures, slice(start, None))
+        return [_means(members) for members in zip(*self._group.gather(own, "the log"), strict=True)] if own else []
+
+    def _take(self) -> Sums:
+        sums = dict(self.sums)
         self.sums.clear()
-        means = {name: total / counts[name] for name, total in sums.items()}
-        return {"episodes": counts["return_mean"], "return_mean": None, "length_mean": None} | means
+        return sums
+
+
+def _means(members: Sequence[Sums]) -> dict[str, Any]:
+    """Without an episode, theirs are None."""
+    sums: dict[str, float] = collections.defaultdict(float)
+    counts: dict[str, int] = collections.defaultdict(int)
+    for member in members:
+        for name, (total, count) in member.items():
+            sums[name] += total
+            counts[name] += int(count)
+    means = {name: total / counts[name] for name, total in sums.items()}
+    return {"episodes": counts["return_mean"], "return_mean": None, "length_mean": None} | means
 
 
 class Clock:

@@ -59,10 +59,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Moments":
-        zeros = np.zeros(shape, np.float32)
-        return cls.from_state(
-            {"count": 0, "mean": zeros, "mean_rest": zeros, "variance": zeros + 1, "variance_rest": zeros}
-        )
+        return cls.from_state({"count": 0} | with_rests(np.zeros(shape), np.ones(shape)))
 
     @classmethod
     def from_state(cls, state: State) -> "Moments":
@@ -87,6 +84,20 @@ class Moments(NamedTuple):
         )
 
 
+def exact(moments: State) -> list[np.ndarray]:
+    """The mean and the variance of saved moments, in float64."""
+    return [moments[name].astype(float) + moments[f"{name}_rest"] for name in ("mean", "variance")]
+
+
+def with_rests(mean: np.ndarray, variance: np.ndarray) -> State:
+    """The reverse of ``exact``."""
+    state = {}
+    for name, value in (("mean", mean), ("variance", variance)):
+        state[name] = np.array(value, np.float32)
+        state[f"{name}_rest"] = np.array(value - state[name], np.float32)
+    return state
+
+
 def _added(total: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The sum, and exactly what rounding it lost (Knuth's two-sum)."""
     result = total + term
@@ -105,5 +116,5 @@ class ObservationNormalizer:
 
     def load(self, moments: State) -> None:
         """For graphs that run outside a learner."""
-        mean, variance = (moments[name].astype(float) + moments[f"{name}_rest"] for name in ("mean", "variance"))
+        mean, variance = exact(moments)
         self.statistics.set_value(np.array([mean, np.sqrt(variance + _EPSILON)], np.float32))
