@@ -1,38 +1,15 @@
 """Keeps compiled programs between runs, so that a run or a sweep's trial starts sooner."""
 
 import contextlib
-import hashlib
 import os
-import platform
-import re
 from pathlib import Path
 
 import jax
 
+from accel_opt._cache import private_folder
+
 # JAX looks at every entry whenever it adds one, so a larger cache makes each new program slower to store.
 _MOST_BYTES = 64 << 20
-
-
-def _processor() -> str:
-    """Nodes may share a home folder, and one node's machine code may not run on another."""
-    with contextlib.suppress(OSError):
-        if flags := re.search(r"^(flags|Features)\s*:.*$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return flags[0]
-    return platform.machine()
-
-
-def private_folder() -> Path | None:
-    """The cache is code that will run, so nobody else may be able to write to it. None if there is no such place."""
-    try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel-opt"
-        folder = home / f"xla-{hashlib.sha256(_processor().encode()).hexdigest()[:12]}"
-        for path in (home, folder):
-            path.mkdir(0o700, parents=True, exist_ok=True)
-            if path.stat().st_uid != os.geteuid() or path.stat().st_mode & 0o022:
-                return None
-    except (OSError, RuntimeError):
-        return None
-    return folder if os.access(folder, os.W_OK) else None
 
 
 def _remove_unfinished_entries(folder: Path) -> None:
@@ -51,7 +28,7 @@ def use_compile_cache() -> None:
     """Call it before anything is compiled. A folder or a size that the user has given JAX is left as it is."""
     if os.environ.get("JAX_COMPILATION_CACHE_DIR") or jax.config.values["jax_compilation_cache_dir"]:
         return
-    folder = private_folder()
+    folder = private_folder("xla")
     if folder is None:
         return
     _remove_unfinished_entries(folder)

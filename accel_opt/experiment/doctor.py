@@ -38,6 +38,17 @@ def check_devices() -> str:
     return f"{len(devices)} x {devices[0].device_kind}, and {len(allowed_cores())} cores"
 
 
+def check_native_code() -> str:
+    """Doing without it is no fault."""
+    from accel_opt import _native
+    from accel_opt.graph import small_product
+    from accel_opt.sync.collectives import native
+
+    if small_product.is_built() and native.library(_native.load):
+        return f"{_native.compiler()} builds the kernels for CPUs"
+    return f"none, as {_native.compiler()} cannot build it. Small networks are slower on CPU; CXX names the compiler"
+
+
 def check_mpi() -> str:
     import mpi4py
 
@@ -53,7 +64,6 @@ def check_all_reduce() -> str:
 
     from accel_opt.sync import world
     from accel_opt.sync.allreduce import AllReduce
-    from accel_opt.sync.collectives import native
 
     job = world()
     if job.size < 2:
@@ -62,8 +72,7 @@ def check_all_reduce() -> str:
     if not np.array_equal(all_reduce(values + job.rank), job.size * values + sum(range(job.size))):
         raise RuntimeError(f"rank {job.rank} got a wrong sum")
     all_reduce.close()
-    slow = native.build()
-    return f"{job.size} ranks sum a vector correctly" + (f". Steps on CPU sum in Python, as {slow}" if slow else "")
+    return f"{job.size} ranks sum a vector correctly"
 
 
 def _apart(check: Callable[[], str], launcher: Sequence[str] = ()) -> tuple[bool, str]:
@@ -111,6 +120,7 @@ def examine(say: Callable[[str], None]) -> bool:
     results = [
         report("graph library", _apart(check_graph_library), library),
         report("devices", _apart(check_devices), cuda),
+        report("native code", _apart(check_native_code), "Set CXX=false to do without it."),
     ]
     if needs_mpi():
         return report("all-reduce", (True, found), "") and all(results)

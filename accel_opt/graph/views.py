@@ -14,6 +14,7 @@ import jax
 class Origin:
     """The matrix, or with ``transposed`` its transpose, lies row by row in ``vector`` from ``start`` on."""
 
+    #: It has any shape, if the matrix is all of it.
     vector: Any
     start: int
     transposed: bool = False
@@ -40,4 +41,4 @@ def transposed(matrix: Any) -> Any:
 
 
 def origin_of(matrix: Any) -> Origin:
-    return _origins.get(id(matrix)) or Origin(matrix.ravel(), 0)
+    return _origins.get(id(matrix)) or Origin(matrix, 0)

@@ -1,13 +1,11 @@
-// Collectives in one node's shared memory, which XLA calls without entering Python. native.py builds and drives them.
-//
-// It takes XLA's C interface, since the C++ one is ten times slower to compile, and every job compiles this file.
+// Collectives in one node's shared memory, which XLA calls without entering Python. native.py drives them.
 
 #include <sched.h>
 #include <stdint.h>
 #include <string.h>
 #include <time.h>
 
-#include "xla/ffi/api/c_api.h"
+#include "_native.h"
 
 namespace {
 
@@ -120,18 +118,11 @@ bool exchange(Window& w, int operation, const T* in, int64_t length, const T* ot
 // Returns whether it went well. A sum that did not is NaN.
 template <typename T>
 bool run(Window& w, int operation, XLA_FFI_Buffer* in, XLA_FFI_Buffer* other, XLA_FFI_Buffer* out) {
-  const T *vector = static_cast<T*>(in->data), *second = static_cast<T*>(other->data);
-  T* result = static_cast<T*>(out->data);
-  if (!w.verdict && exchange(w, operation, vector, in->dims[0], second, result)) return true;
+  T* result = values<T>(out);
+  if (!w.verdict && exchange(w, operation, values<T>(in), in->dims[0], values<T>(other), result)) return true;
   if (operation != kGather)
     for (int64_t i = 0; i < out->dims[0]; ++i) result[i] = __builtin_nan("");
   return false;
-}
-
-XLA_FFI_Error* error(XLA_FFI_CallFrame* frame, const char* message) {
-  XLA_FFI_Error_Create_Args args = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message,
-                                    XLA_FFI_Error_Code_ABORTED};
-  return frame->api->XLA_FFI_Error_Create(&args);
 }
 
 }  // namespace
@@ -144,22 +135,15 @@ Window** windows;
 // Takes a vector; its scale, or for a gather this rank's chunk; the fault; and the window's number with the operation.
 // Gives the result and the fault.
 extern "C" XLA_FFI_Error* collective(XLA_FFI_CallFrame* frame) {
-  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
-    XLA_FFI_Metadata* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
-    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
-    metadata->traits = 0;
-    return nullptr;
-  }
-  auto ins = reinterpret_cast<XLA_FFI_Buffer**>(frame->args.args);
-  auto outs = reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets);
-  const int32_t fault = *static_cast<int32_t*>(ins[2]->data), *order = static_cast<int32_t*>(ins[3]->data);
+  if (answer_inquiry(frame)) return nullptr;
+  const int32_t fault = *values<int32_t>(input(frame, 2)), *order = values<int32_t>(input(frame, 3));
   Window* w = windows[order[0]];
   if (!w) return error(frame, "The optimizer that this program was traced from is closed, or no longer exists.");
   const int64_t start = now();
-  const auto typed = ins[0]->dtype == XLA_FFI_DataType_F64 ? run<double> : run<float>;
-  const bool fine = typed(*w, order[1], ins[0], ins[1], outs[0]);
+  const auto typed = input(frame, 0)->dtype == XLA_FFI_DataType_F64 ? run<double> : run<float>;
+  const bool fine = typed(*w, order[1], input(frame, 0), input(frame, 1), output(frame, 0));
   w->busy_nanoseconds += now() - start;
-  *static_cast<int32_t*>(outs[1]->data) = fine ? fault : kFault;
+  *values<int32_t>(output(frame, 1)) = fine ? fault : kFault;
   if (w->verdict != kRaise) return nullptr;
   w->verdict = kFine;
   return error(frame, w->message);

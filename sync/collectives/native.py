@@ -3,14 +3,9 @@
 import contextlib
 import ctypes
 import enum
-import functools
 import itertools
-import os
-import shlex
-import subprocess
-import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -26,9 +21,11 @@ from ..waiting import SAME_CALLS, SPIN, RankError
 from .base import NAME, Collectives, Mean, per_weight
 from .guard import Guard
 
+#: Builds a C++ file with some options, and registers its handler of foreign calls.
+Loader = Callable[[Path, str, str], ctypes.CDLL | None]
+
 _TARGET = "accel_opt_collective"
 _FLAG_BYTES = 128
-_BUILD_SECONDS = 60
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int)
 # The enums of native.cpp.
 _Operation = enum.IntEnum("_Operation", "SUM SUM_OF_CHUNK GATHER", start=0)
@@ -50,22 +47,12 @@ class _Window(ctypes.Structure):
     ]
 
 
-@functools.cache
-def build() -> str | None:
-    """Compiles native.cpp against the installed XLA's header, in a third of a second. Returns why not, if it cannot."""
-    compiler, source = os.environ.get("CXX") or "c++", Path(__file__).with_suffix(".cpp")
-    # Without contraction the sums round as those in numpy do.
-    options = ["-O3", "-ffp-contract=off", "-shared", "-fPIC", "-I", jax.ffi.include_dir()]
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [*shlex.split(compiler), *options, str(source), "-o", f"{folder}/native.so"]
-            subprocess.run(command, check=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_BUILD_SECONDS)
-            library = ctypes.CDLL(command[-1])
-    except (OSError, subprocess.SubprocessError):
-        return f"there is no working C++ compiler named {compiler!r}"
-    ctypes.c_void_p.in_dll(library, "windows").value = _windows.ctypes.data
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.collective), platform="cpu")
-    return None
+def library(load: Loader) -> ctypes.CDLL | None:
+    """None if it cannot be built. Without contraction the sums round as those in numpy do."""
+    built = load(Path(__file__).with_suffix(".cpp"), "collective", "-ffp-contract=off")
+    if built:
+        ctypes.c_void_p.in_dll(built, "windows").value = _windows.ctypes.data
+    return built
 
 
 def _sizes(world: World, length: int, dtype: np.dtype) -> list[int]:
@@ -73,10 +60,10 @@ def _sizes(world: World, length: int, dtype: np.dtype) -> list[int]:
     return [world.size * _FLAG_BYTES, 2 * world.size * SMALL, length * dtype.itemsize]
 
 
-def can_serve(world: World, length: int, dtype: np.dtype) -> bool:
+def can_serve(world: World, length: int, dtype: np.dtype, load: Loader) -> bool:
     """Collective."""
     suited = world.device.platform == "cpu" and world.local_size == world.size
-    suited = suited and has_room_for(sum(_sizes(world, length, dtype))) and build() is None
+    suited = suited and has_room_for(sum(_sizes(world, length, dtype))) and library(load) is not None
     return all(world.gather(suited, name=NAME))
 
 

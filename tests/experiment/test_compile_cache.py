@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from accel_opt.experiment.compile_cache import private_folder, use_compile_cache
+from accel_opt._cache import private_folder
+from accel_opt.experiment.compile_cache import use_compile_cache
 from tests import ranks
 
 pytestmark = pytest.mark.filterwarnings("error:Error (reading|writing) persistent")
@@ -94,14 +95,14 @@ def test_processes_share_the_cache(home):
 
 
 def test_a_folder_that_others_may_write_to_is_not_used(home, monkeypatch):
-    folder = private_folder()
+    folder = private_folder("xla")
     for path in (folder, folder.parent):
         path.chmod(0o770)
-        assert private_folder() is None
+        assert private_folder("xla") is None
         path.chmod(0o700)
-    assert private_folder() == folder
+    assert private_folder("xla") == folder
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
-    assert private_folder() is None
+    assert private_folder("xla") is None
 
 
 def test_without_a_home_to_write_to_programs_are_compiled_and_not_kept(home):

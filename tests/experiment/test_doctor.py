@@ -8,7 +8,7 @@ pytestmark = pytest.mark.graphless
 
 def test_a_sound_installation_passes_with_a_real_all_reduce():
     status, output = ranks.run(None, "-m", "accel_opt", "doctor")
-    assert status == 0 and output.count("ok  ") == 5 and "2 ranks sum a vector" in output, output
+    assert status == 0 and output.count("ok  ") == 6 and "2 ranks sum a vector" in output, output
 
 
 def test_each_fault_is_named_with_its_mend():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt._native import load
 from accel_opt.graph.residency import wide_types
 from accel_opt.sync import timing
 from accel_opt.sync.collectives.native import NativeCollectives, can_serve
@@ -51,7 +52,7 @@ def exercise(world, length, dtype):
 
 def case_sums(world):
     """Fewer values than ranks, a small vector, and one of several slots. None divides evenly."""
-    assert can_serve(world, 1, FLOAT32)
+    assert can_serve(world, 1, FLOAT32, load)
     found = [exercise(world, length, FLOAT32) for length in (1, 1_009, 300_007)]
     with wide_types():
         return [*found, exercise(world, 40_009, np.dtype(np.float64))]
@@ -59,7 +60,7 @@ def case_sums(world):
 
 def case_two_nodes(world):
     with two_nodes(world):
-        return can_serve(world, 1, FLOAT32)
+        return can_serve(world, 1, FLOAT32, load)
 
 
 def watched(ranks, function, *arguments):

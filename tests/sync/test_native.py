@@ -2,7 +2,7 @@
 
 import pytest
 
-from accel_opt.sync.collectives import FAILED, native
+from accel_opt.sync.collectives import FAILED
 from tests import ranks
 
 pytestmark = pytest.mark.graphless
@@ -40,9 +40,3 @@ def test_a_signal_ends_a_wait_and_the_vector_stays(job):
 def test_a_program_holds_no_callback_and_fails_once_its_window_is_gone(job):
     for has_callback, message in job["outlived"]:
         assert not has_callback and "no longer exists" in message
-
-
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_compiler_the_reason_is_given(monkeypatch, compiler):
-    monkeypatch.setenv("CXX", compiler)
-    assert compiler in native.build.__wrapped__()

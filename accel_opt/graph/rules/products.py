@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from accel_opt.graph import cpu, views
+from accel_opt.graph import cpu, small_product, views
 from accel_opt.graph.library import Node, op_name
 from accel_opt.graph.lowering import Precision, Rule, is_known, library_rule, lowers
 
@@ -39,7 +39,12 @@ def _shuffle(node: Node, _: Precision) -> Rule:
 def _weight_gradient(a: Any, b: Any) -> Any:
     """a·b for a transposed a. A tall, narrow result, as for an output layer, is 5 times faster lying flat."""
     if cpu.in_use() and b.shape[1] <= 32 and a.shape[0] >= max(32, 3 * b.shape[1]):
+        flat = views.transposed(b), views.transposed(a)
+        if small_product.suits(*flat):
+            return small_product.product(*flat).T
         return _barrier(jnp.dot(_barrier(b.T), a.T)).T
+    if small_product.suits(a, b):
+        return small_product.product(a, b)
     if cpu.in_use() and (a.size <= _CHEAP_COPY or a.shape[0] * b.shape[1] > _LARGE_MATRIX):
         a = _barrier(a)  # The kernels for a transposed operand lose more than this copy costs.
     return jnp.dot(a, b)
@@ -47,6 +52,8 @@ def _weight_gradient(a: Any, b: Any) -> Any:
 
 def _by_weights(a: Any, b: Any) -> Any:
     """a·b. XLA repacks the right operand for each product, which for few rows takes as long as the product."""
+    if small_product.suits(a, b):
+        return small_product.product(a, b)
     if not cpu.in_use() or b.size <= _LARGE_MATRIX or is_known(b) or a.shape[1] != len(b):
         return jnp.dot(a, b)
     origin = views.origin_of(b)
@@ -60,7 +67,7 @@ def _by_weights(a: Any, b: Any) -> Any:
 def _bands(origin: views.Origin, width: int) -> Callable[[Any, int], Any]:
     """Reads so many rows of the stored matrix. A band stays in cache from its copying to its product."""
     return lambda first, rows: jax.lax.dynamic_slice(
-        origin.vector, [origin.start + first * width], [rows * width], allow_negative_indices=False
+        origin.vector.ravel(), [origin.start + first * width], [rows * width], allow_negative_indices=False
     ).reshape(rows, width)
 
 

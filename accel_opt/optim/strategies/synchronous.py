@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from accel_opt import _checks
+from accel_opt import _checks, _native
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger
 from accel_opt.optim.strategies.starting import start_from_rank_0
 from accel_opt.optim.strategies.sync_engine import SyncEngine
@@ -127,7 +127,8 @@ class Sync(Strategy):
             return DeviceCollectives(world, layout.size, layout.dtype, rounded=rounded, note_length=note_length), route
         if world.size == 1:
             return Collectives(layout.size), f"shared_memory: {_ROUTES['shared_memory']}"
-        if self.transport in ("auto", "host", "shared_memory") and native.can_serve(world, layout.size, layout.dtype):
+        by_window = self.transport in ("auto", "host", "shared_memory")
+        if by_window and native.can_serve(world, layout.size, layout.dtype, _native.load):
             route = f"shared_memory: {_ROUTES['shared_memory']}, in native code"
             return native.NativeCollectives(world, layout.size, layout.dtype), route
         transport = "auto" if self.transport == "host" else self.transport
