@@ -120,8 +120,9 @@ def examine(say: Callable[[str], None]) -> bool:
     results = [
         report("graph library", _apart(check_graph_library), library),
         report("devices", _apart(check_devices), cuda),
-        report("native code", _apart(check_native_code), "Set CXX=false to do without it."),
     ]
+    if all(results):
+        results.append(report("native code", _apart(check_native_code), "Set CXX=false to do without it."))
     if needs_mpi():
         return report("all-reduce", (True, found), "") and all(results)
     mpirun = which_mpirun()
