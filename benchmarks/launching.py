@@ -1,19 +1,20 @@
 """Starts the processes that are measured."""
 
 import json
-import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from accel_opt.sync.launcher import which_mpirun
+from accel_opt.sync.placement import allowed_cores
 
 
-def launch(ranks: int, *arguments: str) -> list[str]:
-    """The command for this Python on so many ranks, with a core for each."""
-    mpirun = which_mpirun() or "mpirun"
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[-ranks:]))
-    return ["taskset", "-c", cores, *[mpirun, "-n", str(ranks)] * (ranks > 1), sys.executable, *arguments]
+def launch(ranks: int, *arguments: str, cores: Sequence[int] = ()) -> list[str]:
+    """The command for this Python on so many ranks: on ``cores``, or else with a core for each."""
+    launcher = [which_mpirun() or "mpirun", "-n", str(ranks)] if ranks > 1 else []
+    pinned = ",".join(map(str, cores or allowed_cores()[-ranks:]))
+    return ["taskset", "-c", pinned, *launcher, sys.executable, *arguments]
 
 
 def output_of(command: list[str]) -> str:

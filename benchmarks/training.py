@@ -1,37 +1,26 @@
 """Whole training against rejax, with the same JAX and equal work: `python -m benchmarks.training`.
 
-It needs rejax 0.1.3 beside accel-opt, and gymnax 0.0.9, since rejax cannot step 1.x. One process runs at a time,
-pinned to a core for each rank, and the contenders take turns. We run the real command, with its logs and
-checkpoints. Speed is taken after the first fifth of a run. The start is given apart: the time from the command to
-our first row, or to rejax's compiled program, with an empty compile cache in the first turn and a warm one later.
+It needs rejax 0.1.3 beside accel-opt, and gymnax 0.0.9, since rejax cannot step 1.x. The contenders take turns, on
+CPU with a core for each rank. We run the real command, with its logs and checkpoints; on a GPU it saves only at the
+end. Speed is taken after the first fifth of a run. The start is given apart: the time from the command to our first
+row, or to rejax's compiled program, with an empty compile cache in the first turn and a warm one later.
 """
 
 import argparse
 import dataclasses
 import importlib.metadata
 import json
-import math
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.launching import launch, result_of
-from benchmarks.training_workloads import WORKLOADS
+from accel_opt.sync.placement import allowed_cores, visible_gpus
+from benchmarks.training_runs import XLA_FLAGS, Layout, Run, Task, is_equal_work, ours, rejax
+from benchmarks.training_workloads import ENVS, WORKLOADS
 
-# Five parts of whole PPO rounds, also with twice the environments.
-_STEPS_UNIT = 5 * 2048
-_PATIENCE = 1800
-#: rejax tries each in its first turn, and keeps the faster. XLA's older emitters and doing without YNNPACK slow it.
-XLA_FLAGS = {
-    "default flags": "",
-    "fused loops": "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=4000000 "
-    "--xla_cpu_multi_thread_eigen=false --xla_cpu_prefer_vector_width=512",
-}
+_ALL = tuple(WORKLOADS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,111 +30,59 @@ class Contender:
     workloads: Sequence[str]
     #: The contenders that its speed is divided by, each with the ratio to reach, if there is one.
     against: dict[str, float | None] = dataclasses.field(default_factory=dict)
-    ranks: int = 1
+    layout: Layout = dataclasses.field(default_factory=Layout)
     #: Multiplies the environments and the batch.
     width: int = 1
-    #: Multiplies the run's length.
+    #: Multiplies the run's rounds.
     length: float = 1
 
 
-_ALL = tuple(WORKLOADS)
-CONTENDERS = {
-    "device": Contender("ours", _ALL, {"rejax": 1.5, "rejax-patched": None}),
-    "rejax": Contender("rejax", _ALL),
-    "rejax-patched": Contender("rejax with our sampling", ("dqn-cartpole",)),
-    "host": Contender("ours on the host", ("ppo-cartpole", "dqn-cartpole"), {"device": None}, length=0.2),
-    "two-ranks": Contender("2 ranks, twice the batch", ("ppo-cartpole",), {"device": 1.7}, ranks=2, width=2, length=2),
-    "two-ranks-split": Contender("2 ranks, the same batch", ("ppo-cartpole",), {"device": None}, ranks=2),
-}
+def contenders_on(device: str, parallel: int) -> dict[str, Contender]:
+    """``parallel`` is the number of ranks, devices or runs for those that have several."""
+    on_cpu, ppo, wider = device == "cpu", ("ppo-cartpole",), f"{parallel} times the batch"
+    scaling = {"device": 1.7 if on_cpu and parallel == 2 else None, "separate": None}
+    return {
+        "device": Contender("ours", _ALL, {"rejax": 1.5 if on_cpu else 1.2, "rejax-patched": None}),
+        "rejax": Contender("rejax", _ALL),
+        "rejax-patched": Contender("rejax with our sampling", ("dqn-cartpole",)),
+        "host": Contender(
+            "ours on the host", ("ppo-cartpole", "dqn-cartpole"), {"device": None}, Layout(on_device=False), length=0.1
+        ),
+        "ranks": Contender(f"{parallel} ranks, {wider}", ppo, scaling, Layout(ranks=parallel), parallel),
+        "ranks-split": Contender(f"{parallel} ranks, the same batch", ppo, {"device": None}, Layout(ranks=parallel)),
+        "devices": Contender(f"{parallel} devices, {wider}", (), {"device": None}, Layout(devices=parallel), parallel),
+        # They exchange nothing, so this is the most that the machine allows so many ranks.
+        "separate": Contender(f"{parallel} separate runs side by side", ppo, {"device": None}, Layout(copies=parallel)),
+    }
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """What one process did after the first fifth of its steps."""
-
-    steps: int
-    updates: int
-    seconds: float
-    #: Seconds from the command until it was training.
-    start: float
-    #: For rejax, a key of XLA_FLAGS.
-    flags: str = ""
-
-    @property
-    def speed(self) -> float:
-        return self.steps / self.seconds
-
-
-def ours(name: str, workload: str, steps: int, cache: Path) -> Run:
-    contender = CONTENDERS[name]
-    with tempfile.TemporaryDirectory() as folder:
-        config, out, output = Path(folder, "config.yaml"), Path(folder, "run"), Path(folder, "output")
-        config.write_text(json.dumps(WORKLOADS[workload].config(steps, contender.width)))
-        overrides = ["eval.episodes=0", f"env.on_device={json.dumps(name != 'host')}"]
-        command = launch(contender.ranks, "-m", "accel_opt", "train", str(config), *overrides, "--out", str(out))
-        start = _train(command, out / "metrics.jsonl", output, cache)
-        rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    first, last = next(row for row in rows if row["steps"] >= steps / 5), rows[-1]
-    return Run(*(last[figure] - first[figure] for figure in ("steps", "updates", "seconds")), start)
-
-
-def _train(command: list[str], log: Path, output: Path, cache: Path) -> float:
-    """Runs the command to its end. Returns the seconds until ``log`` had a row."""
-    environment, begun = os.environ | {"XDG_CACHE_HOME": str(cache)}, time.perf_counter()
-    with output.open("w") as file:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
-    try:
-        while process.poll() is None and not (log.exists() and log.stat().st_size):
-            if time.perf_counter() - begun > _PATIENCE:
-                sys.exit(f"{' '.join(command)} logged nothing in {_PATIENCE} s:\n{output.read_text()}")
-            time.sleep(0.02)
-        start = time.perf_counter() - begun
-        if process.wait(_PATIENCE):
-            sys.exit(f"{' '.join(command)} failed:\n{output.read_text()}")
-    finally:
-        process.terminate()
-        process.wait()
-    return start
-
-
-def rejax(name: str, workload: str, steps: int, cache: Path, flags: str) -> Run:
-    arguments = [workload, str(steps), "--cache", str(cache / flags)]
-    if name == "rejax-patched":
-        arguments.append("--with-replacement")
-    begun = time.time()
-    result = result_of(
-        ["env", f"XLA_FLAGS={XLA_FLAGS[flags]}", *launch(1, "-m", "benchmarks.training_rejax", *arguments)]
-    )
-    return Run(start=result.pop("ready") - begun, flags=flags, **result)
-
-
-def measure(workload: str, names: Sequence[str], turns: int, length: float) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = {name: [] for name in names}
+def measure(task: Task, contenders: dict[str, Contender], turns: int) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    flag_sets = list(XLA_FLAGS) if task.device == "cpu" else ["default flags"]
     with tempfile.TemporaryDirectory() as caches:
         for _ in range(turns):
-            for name, earlier in runs.items():
-                wanted = WORKLOADS[workload].steps * CONTENDERS[name].length * length
-                steps, cache = math.ceil(wanted / _STEPS_UNIT) * _STEPS_UNIT, Path(caches, name)
+            for name, contender in contenders.items():
+                own = dataclasses.replace(task, envs=task.envs * contender.width, length=task.length * contender.length)
+                earlier, cache = runs[name], Path(caches, name)
                 if name.startswith("rejax"):
-                    choices = [earlier[0].flags] if earlier else XLA_FLAGS
-                    tried = [rejax(name, workload, steps, cache, flags) for flags in choices]
+                    choices = [earlier[0].flags] if earlier else flag_sets
+                    tried = [rejax(own, cache, flags, patched=name == "rejax-patched") for flags in choices]
                     earlier.append(max(tried, key=lambda run: run.speed))
                 else:
-                    earlier.append(ours(name, workload, steps, cache))
-    work = {name: run.updates * CONTENDERS[name].width / run.steps for name, (run, *_) in runs.items()}
-    if max(work.values()) > 1.01 * min(work.values()):
-        sys.exit(f"The contenders did unequal work on {workload}. Updates per step: {work}")
+                    earlier.append(ours(own, contender.layout, cache))
+    if not is_equal_work([first for first, *_ in runs.values()]):
+        sys.exit(f"The contenders did unequal work on {task.workload}: {runs}")
     return runs
 
 
-def lines(workload: str, runs: dict[str, list[Run]]) -> Iterator[str]:
+def lines(workload: str, contenders: dict[str, Contender], runs: dict[str, list[Run]]) -> Iterator[str]:
     for name, own in runs.items():
-        contender, (cold, *warm), ratios = CONTENDERS[name], own, []
+        contender, (cold, *warm), ratios = contenders[name], own, []
         for other, target in contender.against.items():
             if other in runs:
                 ratio = median(run.speed / theirs.speed for run, theirs in zip(own, runs[other], strict=True))
                 verdict = f" (target {target:g}{'' if ratio >= target else ', missed'})" if target else ""
-                ratios.append(f"{ratio:.2f} × {CONTENDERS[other].title}{verdict}")
+                ratios.append(f"{ratio:.2f} × {contenders[other].title}{verdict}")
         speeds = [run.speed for run in own]
         cells = [
             workload,
@@ -159,39 +96,55 @@ def lines(workload: str, runs: dict[str, list[Run]]) -> Iterator[str]:
 
 
 def report(
-    workloads: Sequence[str] = _ALL, contenders: Sequence[str] | None = None, turns: int = 3, length: float = 1
+    workloads: Sequence[str] = _ALL,
+    contenders: Sequence[str] | None = None,
+    turns: int = 3,
+    length: float = 1,
+    device: str = "cpu",
+    envs: int = ENVS,
+    parallel: int = 2,
 ) -> dict:
     """Prints the table, and returns every run's figures."""
-    cores, results = len(os.sched_getaffinity(0)), {}
-    print(f"\nJAX {importlib.metadata.version('jax')}. Medians of {turns}, with the least and the greatest.\n")
+    room, results = len(allowed_cores() if device == "cpu" else visible_gpus()), {}
+    jax = importlib.metadata.version("jax")
+    print(f"\nJAX {jax}, {envs:,} environments on {device}. Medians of {turns}, with the least and the greatest.\n")
     print("| Work | Contender | Steps a second | Ratio | Start, cold (s) | Start, warm (s) |\n" + "|---" * 6 + "|")
     for workload in workloads:
-        names = [
-            name
-            for name, contender in CONTENDERS.items()
+        chosen = {
+            name: contender
+            for name, contender in contenders_on(device, parallel).items()
             if (name in contenders if contenders else workload in contender.workloads)
             and (name != "rejax-patched" or WORKLOADS[workload].agent == "dqn")
-            and contender.ranks <= cores
-        ]
-        if names:
-            runs = measure(workload, names, turns, length)
-            print(*lines(workload, runs), sep="\n", flush=True)
+            and contender.layout.size <= room
+        }
+        if chosen:
+            runs = measure(Task(workload, device, envs, length), chosen, turns)
+            print(*lines(workload, chosen, runs), sep="\n", flush=True)
             results[workload] = {name: [dataclasses.asdict(run) for run in own] for name, own in runs.items()}
-    if cores < 2:
-        print("\nThe rows for 2 ranks need two cores.")
+    if room < parallel:
+        print(f"\nRows that need more than {room} {'cores' if device == 'cpu' else 'GPUs'} are left out.")
     return results
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, names = argparse.ArgumentParser(description=__doc__), list(contenders_on("cpu", 2))
     parser.add_argument("--workloads", nargs="+", choices=_ALL, default=_ALL)
-    parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), help="run these, on every workload")
+    parser.add_argument("--contenders", nargs="+", choices=names, help="run these, on every workload")
     parser.add_argument("--turns", type=int, default=3, help="runs of each contender on each workload")
-    parser.add_argument("--length", type=float, default=1, help="multiplies the steps of every run")
-    options = parser.parse_args()
-    if options.turns < 1 or options.length <= 0:
-        parser.error("--turns and --length must be above 0")
-    report(**vars(options))
+    parser.add_argument("--length", type=float, default=1, help="multiplies the rounds of every run")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--envs", type=int, default=ENVS, help="the batch and the steps grow with it")
+    parser.add_argument("--parallel", type=int, default=2, help="ranks, devices or runs in the rows with several")
+    parser.add_argument("--json", action="store_true", help="end with a line that has every run's figures")
+    options = vars(parser.parse_args())
+    if options["turns"] < 1 or options["length"] <= 0 or options["parallel"] < 2:
+        parser.error("--turns and --length must be above 0, and --parallel above 1")
+    if options["envs"] < ENVS or options["envs"] % ENVS:
+        parser.error(f"--envs must be {ENVS}, or a multiple of it")
+    as_json = options.pop("json")
+    results = report(**options)
+    if as_json:
+        print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ from benchmarks.training_workloads import WORKLOADS, Workload
 _PARTS = 5
 
 
-def make(work: Workload, steps: int) -> rejax.Algorithm:
+def make(work: Workload, steps: int, envs: int) -> rejax.Algorithm:
     """An agent whose `train` takes a part of ``steps``, with the settings that ``work`` has under our names."""
-    config = work.config(steps)
-    agent, envs, part = config["agent"], config["env"]["count"], steps // _PARTS
+    config = work.config(steps, envs, jax.default_backend())
+    agent, part = config["agent"], steps // _PARTS
     settings = {
         "env": work.env,
         "num_envs": envs,
@@ -69,15 +69,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=list(WORKLOADS))
     parser.add_argument("steps", type=int)
+    parser.add_argument("envs", type=int)
+    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
     parser.add_argument("--cache", required=True, help="the folder for compiled programs")
     parser.add_argument("--with-replacement", action="store_true")
     given = parser.parse_args()
+    jax.config.update("jax_platforms", "cuda,cpu" if given.device == "gpu" else "cpu")  # No silent fall-back.
     jax.config.update("jax_compilation_cache_dir", given.cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if given.with_replacement:
         ReplayBuffer.sample = sample_with_replacement
 
-    agent = make(WORKLOADS[given.workload], given.steps)
+    agent = make(WORKLOADS[given.workload], given.steps, given.envs)
     state = jax.jit(agent.init_state)(jax.random.PRNGKey(0))
     train = jax.jit(lambda state: agent.train(train_state=state)[0], donate_argnums=0).lower(state).compile()
     ready, marks = time.time(), []

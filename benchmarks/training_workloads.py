@@ -2,7 +2,8 @@
 
 import dataclasses
 
-_ENVS = 8
+#: The environments for which the counts below are written.
+ENVS = 8
 _AGENTS = {
     "ppo": {
         "rollout_steps": 128,
@@ -15,7 +16,7 @@ _AGENTS = {
     # The replay is small for rejax's sake: its time to sample grows with the capacity.
     "dqn": {
         "batch_size": 64,
-        "train_every": _ENVS,
+        "train_every": ENVS,
         "updates": 1,
         "double": True,
         "huber": None,
@@ -27,33 +28,42 @@ _AGENTS = {
     },
 }
 #: The settings that count transitions over all ranks.
-_GLOBAL_COUNTS = ("minibatch_size", "batch_size", "train_every", "replay_size")
+_GLOBAL_COUNTS = (
+    *("minibatch_size", "batch_size", "train_every", "replay_size"),
+    *("learning_starts", "target_period", "epsilon_steps"),
+)
+_LARGEST_REPLAY = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     agent: str
     env: str
-    #: A run's length: a few seconds on the device.
+    #: A run's length with ENVS environments: a few seconds on a CPU.
     steps: int
 
-    def config(self, steps: int, width: int = 1) -> dict:
-        """With ``width`` times the environments and the batch, each of so many ranks has one rank's work."""
-        is_ppo = self.agent == "ppo"
+    def config(self, steps: int, envs: int, device: str) -> dict:
+        """Batches and periods grow with ``envs``, a multiple of ENVS, so that a round has as many updates as before."""
+        is_ppo, width = self.agent == "ppo", envs // ENVS
         agent = {key: value * width if key in _GLOBAL_COUNTS else value for key, value in _AGENTS[self.agent].items()}
+        if not is_ppo:
+            agent["replay_size"] = min(agent["replay_size"], _LARGEST_REPLAY)
         return {
             "total_steps": steps,
-            "device": "cpu",
-            "env": {"id": self.env, "count": _ENVS * width},
+            "device": device,
+            "env": {"id": self.env, "count": envs},
             "network": {"hidden": [64, 64], "activation": "tanh" if is_ppo else "relu", "shared": False},
             "agent": {"name": self.agent, "gamma": 0.99, **agent},
             "optimizer": {"update_method": "adam", "learning_rate": 0.0003, "grad_norm_clip": 0.5 if is_ppo else 10},
+            "log": {"every_steps": 2000 * width},
+            # The default's period, in rounds, would have a GPU save every second.
+            "checkpoint": {"every_steps": steps if device == "gpu" else 100_000 * width},
         }
 
 
 WORKLOADS = {
     "ppo-cartpole": Workload("ppo", "CartPole-v1", 1_228_800),
     "ppo-acrobot": Workload("ppo", "Acrobot-v1", 1_228_800),
-    "dqn-cartpole": Workload("dqn", "CartPole-v1", 102_400),
-    "dqn-acrobot": Workload("dqn", "Acrobot-v1", 102_400),
+    "dqn-cartpole": Workload("dqn", "CartPole-v1", 614_400),
+    "dqn-acrobot": Workload("dqn", "Acrobot-v1", 614_400),
 }
