@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from . import ending, launcher, mesh, placement
+from .post import LARGEST_PIECE
 from .privacy import private_files, private_mpi
 from .timing import Activity
 from .waiting import RankError, Watch
 
 # Every message opens with a frame of this size, so ranks that are in different operations find out.
 _FRAME = 256
-# Before MPI 4, as in Open MPI 4 and 5, a count must be below 2**31.
-_LARGEST_PIECE = 2**30
 
 
 class World:
@@ -42,6 +41,8 @@ class World:
         self._windows: list[Any] = []
         #: Why the ranks do not form an XLA mesh, or None if they do. A lone process is one by itself.
         self._no_mesh: str | None = None
+        #: Why NCCL cannot join the ranks' GPUs, even in a mesh.
+        self._no_nccl: str | None = None
         if mpi:
             with private_files():
                 self._watch = Watch(mpi, mpi.COMM_WORLD.Dup())
@@ -52,8 +53,10 @@ class World:
             ending.unlink_mpi_segments()
         self._place()
         if mpi:
-            sharers = self._gpu.sharers if self._gpu else 0
-            self._no_mesh = mesh.start_if_suited(self, sharers=sharers, timeout=self._watch.timeout)
+            facts = self.gather(mesh.own_facts(self._gpu), name="the choice of a mesh")
+            self._no_mesh, self._no_nccl = mesh.obstacle(facts), mesh.nccl_obstacle(facts)
+            if not self._no_mesh:
+                mesh.start(self, timeout=self._watch.timeout)
 
     def _divide(self, node: Any) -> None:
         """Take the ranks of the communicator ``node`` for those that share this one's memory."""
@@ -135,8 +138,8 @@ class World:
         if self.size > 1:
             data = array.reshape(-1).view(np.uint8)
             with Activity("communication"):
-                for start in range(0, len(data), _LARGEST_PIECE):
-                    self._watch.collective(self._comm.Ibcast(data[start : start + _LARGEST_PIECE]), name)
+                for start in range(0, len(data), LARGEST_PIECE):
+                    self._watch.collective(self._comm.Ibcast(data[start : start + LARGEST_PIECE]), name)
         return array
 
     def _stack(self, array: Any, *, name: str) -> np.ndarray:

@@ -15,8 +15,13 @@ from pathlib import Path
 from typing import TypedDict
 
 from .address import Ranks, meeting_point
+from .placement import Gpu
 
 _TOO_LATE = "JAX had started before the ranks could join"
+# JAX ends a job whose rank is silent, without naming the operation. These seconds let our own time-out come first.
+_HEAD_START = 30
+# JAX takes 32-bit integers, and our time-out may be infinite.
+_MOST_SECONDS = 10**6
 
 
 class Facts(TypedDict):
@@ -24,6 +29,8 @@ class Facts(TypedDict):
     setting: str
     #: How many ranks use its GPU. 0 if it has none.
     sharers: int
+    #: Whether that GPU is a MIG instance.
+    mig: bool
     #: Whether its JAX has started.
     started: bool
 
@@ -37,22 +44,26 @@ def obstacle(ranks: Sequence[Facts]) -> str | None:
         return "ACCEL_OPT_MESH is 0"
     if "1" not in settings and not all(rank["sharers"] for rank in ranks):
         return "a rank has no GPU"
-    if "1" not in settings and any(rank["sharers"] > 1 for rank in ranks):
-        return "ranks share a GPU"
+    if "1" not in settings and (reason := nccl_obstacle(ranks)):
+        return reason
     return _TOO_LATE if any(rank["started"] for rank in ranks) else None
 
 
-def start_if_suited(world: Ranks, *, sharers: int, timeout: float) -> str | None:
-    """Collective. ``sharers`` counts the ranks on this one's GPU. Returns the obstacle, if there is one."""
-    mine = Facts(
+def nccl_obstacle(ranks: Sequence[Facts]) -> str | None:
+    """Why NCCL cannot join these ranks' GPUs, or None."""
+    if any(rank["mig"] for rank in ranks):
+        return "a rank's GPU is a MIG instance"
+    return "ranks share a GPU" if any(rank["sharers"] > 1 for rank in ranks) else None
+
+
+def own_facts(gpu: Gpu | None) -> Facts:
+    gpu = gpu if _can_use_gpus() else None
+    return Facts(
         setting=os.environ.get("ACCEL_OPT_MESH", ""),
-        sharers=sharers if _can_use_gpus() else 0,
+        sharers=gpu.sharers if gpu else 0,
+        mig=bool(gpu and gpu.mig),
         started=_jax_has_started(),
     )
-    reason = obstacle(world.gather(mine, name="the choice of a mesh"))
-    if reason is None:
-        start(world, timeout=timeout)
-    return reason
 
 
 def _can_use_gpus() -> bool:
@@ -89,6 +100,7 @@ def start(world: Ranks, *, timeout: float) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
         initialization_timeout=int(min(max(timeout, 10), 3600)),
+        heartbeat_timeout_seconds=int(min(timeout + _HEAD_START, _MOST_SECONDS)),
     )
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # JAX has taken it over, and would ignore the signal.
@@ -128,9 +140,23 @@ def _prepare_environment(host: str) -> None:
     if {"grpc_proxy", "https_proxy", "http_proxy"} & os.environ.keys():
         os.environ.setdefault("no_grpc_proxy", host)  # Or gRPC would seek rank 0 through the site's web proxy.
     # XLA divides GPU autotuning among the ranks, and so would wait for all in a function that only one compiles.
-    flags = os.environ.get("XLA_FLAGS", "")
-    if "xla_gpu_shard_autotuning" not in flags and (not flags or flags.lstrip().startswith("--")):
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+    # The variable reaches a user's own jit too. Ours goes first, as XLA stops reading at a word that is no flag.
+    if "xla_gpu_shard_autotuning" not in (flags := _xla_flags()):
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {flags}".strip()
+
+
+def _xla_flags() -> str:
+    """XLA takes a value that starts with no dash for the name of a file, and reads that as it would the value."""
+    value = os.environ.get("XLA_FLAGS", "")
+    if not value.strip() or value.lstrip().startswith("-"):
+        return value
+    try:
+        return os.fsdecode(Path(value).read_bytes())
+    except OSError as error:
+        raise ValueError(
+            f"XLA_FLAGS names the file {value!r}, which cannot be read: {error.strerror}. Give a file that every "
+            "node has, or flags that start with --."
+        ) from None
 
 
 def _keep_gloo_on_loopback() -> None:

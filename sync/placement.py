@@ -36,6 +36,8 @@ class Gpu:
     index: int
     #: How many ranks use it, this one included.
     sharers: int
+    #: Its name, if it is a MIG instance: a slice of a GPU. The rank then sees that one alone.
+    mig: str | None = None
 
 
 def gpu_for(local_rank: int, visible: Sequence[Sequence[str]]) -> Gpu | None:
@@ -48,7 +50,8 @@ def gpu_for(local_rank: int, visible: Sequence[Sequence[str]]) -> Gpu | None:
     chosen = choice(local_rank)
     if chosen is None:
         return None
-    return Gpu(visible[local_rank].index(chosen), sum(choice(rank) == chosen for rank in range(len(visible))))
+    sharers = sum(choice(rank) == chosen for rank in range(len(visible)))
+    return Gpu(0, sharers, chosen) if chosen.startswith("MIG-") else Gpu(visible[local_rank].index(chosen), sharers)
 
 
 def identify(visible: Sequence[str], usable: Sequence[str]) -> list[str]:
@@ -108,6 +111,8 @@ def prepare_jax(gpu: Gpu | None) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", overlaps)
     if gpu is None:
         return
+    if gpu.mig:  # Of several that are listed, CUDA may show a process only the first.
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu.mig
     jax.config.update("jax_cuda_visible_devices", os.environ.get("JAX_CUDA_VISIBLE_DEVICES") or str(gpu.index))
     if gpu.sharers > 1:
         share_gpu(1 / gpu.sharers, os.environ)

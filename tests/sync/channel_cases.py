@@ -1,9 +1,12 @@
 """What each of two ranks does for test_channel.py."""
 
+from unittest import mock
+
 import numpy as np
 
 import accel_opt as ao
 from accel_opt.graph import T, lib
+from accel_opt.sync import post
 from tests.ranks import message_of
 
 
@@ -21,6 +24,21 @@ def case_order(world):
         numbers = [small.receive() - 2**40 for _ in range(5)]
         return [numbers, [bool((large.receive() == np.arange(500) + 1j * n).all()) for n in range(5)]]
     return None
+
+
+def case_pieces(world):
+    """With its label, one of these messages fills its last piece exactly."""
+    office, lengths, whole = world._watch.post, [*range(200, 264), 1000, 0], []
+    with mock.patch.object(post, "LARGEST_PIECE", 64), mock.patch.object(office, "_comm", wraps=office._comm) as comm:
+        world.barrier()
+        for length in lengths:
+            out, back = (ao.Channel("uint8", length, rank, 1 - rank, "cut") for rank in (world.rank, 1 - world.rank))
+            values = np.random.default_rng(length).integers(256, size=(2, length), dtype="uint8")
+            out.send(values[world.rank])
+            whole.append(np.array_equal(back.receive(), values[1 - world.rank]))
+        world.barrier()
+    sizes = [len(call.args[0]) for call in comm.Issend.call_args_list]
+    return [all(whole), min(sizes), max(sizes)]
 
 
 def case_both_far_ahead(world):

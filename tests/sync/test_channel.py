@@ -31,6 +31,10 @@ def test_each_channel_keeps_its_order_and_a_send_copies(job):
     assert job["order"][1] == [[0, 1, 2, 3, 4], [True] * 5]
 
 
+def test_a_message_too_long_for_one_send_arrives_whole(job):
+    assert job["pieces"] == [[True, 0, 64]] * 2
+
+
 def test_two_ranks_that_both_send_far_ahead_do_not_deadlock(job):
     assert job["both_far_ahead"] == [True, True]
 

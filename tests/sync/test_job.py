@@ -103,6 +103,7 @@ def test_cores(allowed, expected):
         (["2,3"] * 3, [(0, 2), (1, 1), (0, 2)]),
         (["GPU-a, GPU-b"] * 2, [(0, 1), (1, 1)]),
         (["0", "1"], [(0, 1), (0, 1)]),
+        (["MIG-a,MIG-b"] * 3, [(0, 2), (0, 1), (0, 2)]),
         (["", "-1", "1,-1,2"], [None, None, (0, 1)]),
     ],
 )
@@ -137,6 +138,7 @@ FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
         (None, {"JAX_CPU_ENABLE_ASYNC_DISPATCH": "0"}, False, None, {}),
         ((1, 1), {}, False, "1", {}),
         ((1, 1), {"JAX_CUDA_VISIBLE_DEVICES": "0,2"}, False, "0,2", {}),
+        ((0, 1, "MIG-b"), {"CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"}, False, "0", {"CUDA_VISIBLE_DEVICES": "MIG-b"}),
         ((0, 3), {}, False, "0", {FRACTION: "0.250"}),
         ((0, 3), {FRACTION: "0.1"}, False, "0", {}),
         ((0, 3), {"XLA_CLIENT_MEM_FRACTION": "0.1"}, False, "0", {}),  # JAX refuses the two together.

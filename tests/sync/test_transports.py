@@ -68,11 +68,12 @@ def test_a_nodes_spans_adjoin():
         ({}, None),
         ({"sharers": 0}, "a rank has no GPU"),
         ({"sharers": 2}, "ranks share a GPU"),
+        ({"mig": True}, "a rank's GPU is a MIG instance"),
         ({"sharers": 0, "setting": "1"}, None),
         ({"setting": "0"}, "ACCEL_OPT_MESH is 0"),
         ({"started": True}, "JAX had started before the ranks could join"),
     ],
 )
 def test_ranks_with_a_gpu_each_form_a_mesh(second, expected):
-    first = {"setting": "", "sharers": 1, "started": False}
+    first = {"setting": "", "sharers": 1, "mig": False, "started": False}
     assert mesh.obstacle([first, first | second]) == expected
