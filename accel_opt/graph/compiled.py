@@ -2,7 +2,8 @@
 
 import contextvars
 import functools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -10,6 +11,34 @@ import jax
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _in_own_jit = contextvars.ContextVar("in_own_jit", default=False)
+_FEW_SHAPES, _MOST_SHAPES = 8, 40
+
+
+class Variants:
+    """``jit(function, **options)``, which keeps only what it has compiled for the latest sets of shapes.
+
+    JAX keeps all, at megabytes and dozens of memory mappings each, until Linux allows the process no more. It can
+    only forget a whole function, so each set gets its own. While there are few, one serves all and spares the look-up.
+    """
+
+    def __init__(self, function: Callable[..., object], jit: Callable[..., Callable], **options: object) -> None:
+        def make(_: Hashable) -> Callable:
+            @functools.wraps(function)
+            def traced(*arguments: object, **keywords: object) -> object:
+                traces.append(None)
+                return function(*arguments, **keywords)
+
+            return jit(traced, **options)
+
+        self._traces = traces = deque[None](maxlen=_FEW_SHAPES)
+        self._for_shapes = functools.lru_cache(_MOST_SHAPES)(make)
+
+    def choose(self, arguments: object) -> Callable:
+        """The function to call with these arguments."""
+        if len(self._traces) < _FEW_SHAPES:
+            return self._for_shapes(None)
+        leaves, structure = jax.tree.flatten(arguments)
+        return self._for_shapes((structure, *[getattr(leaf, "shape", ()) for leaf in leaves]))
 
 
 @functools.cache
@@ -39,10 +68,11 @@ def compiled(function: Callable[_P, _R], jit: Callable[..., Any] = jax.jit, **op
         finally:
             _in_own_jit.reset(token)
 
-    alone = jit(outermost, **options)
+    alone = Variants(outermost, jit, **options)
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        return (function if is_tracing(arguments, keywords) else alone)(*arguments, **keywords)
+        given = arguments, keywords
+        return (function if is_tracing(given) else alone.choose(given))(*arguments, **keywords)
 
     return call

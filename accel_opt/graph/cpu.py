@@ -5,6 +5,9 @@ import os
 
 import jax
 
+_EMITTERS = "xla_cpu_use_fusion_emitters"
+_MANY_TENSORS = 120
+
 
 def in_use() -> bool:
     return jax.default_backend() == "cpu"
@@ -21,23 +24,31 @@ def has_bad_emitters() -> bool:
     return jax.__version_info__ < (0, 10) and in_use()
 
 
-def compiler_options(*, convolves: bool) -> dict[str, str | int] | None:
+def compiler_options(*, convolves: bool, small_tensors: int = 0) -> dict[str, str | int] | None:
     options: dict[str, str | int] = dict(options_for_convolutions() or {}) if convolves else {}
     if in_use():
         options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits, also where the processor has more.
     if is_narrow():
         options["xla_cpu_multi_thread_eigen"] = False
-    if has_bad_emitters():
-        options["xla_cpu_use_fusion_emitters"] = False
+    # Each tensor has kernels of its own, and the fusion emitters take half a megabyte for each while they compile.
+    if has_bad_emitters() or (small_tensors > _MANY_TENSORS and _has_option(_EMITTERS, False)):
+        options[_EMITTERS] = False
     return options or None
 
 
-@functools.cache
 def options_for_convolutions() -> dict[str, str] | None:
     """Newer XLA hands convolutions to YNNPACK, which takes up to twice as long as Eigen. These options prevent it."""
-    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
+    name, value = (
+        "xla_cpu_experimental_ynn_fusion_type",
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+    )
+    return {name: value} if _has_option(name, value) else None
+
+
+@functools.cache
+def _has_option(name: str, value: str | bool) -> bool:
     try:
-        jax.jit(lambda: 0).lower().compile(options)  # type: ignore[arg-type]
-    except RuntimeError:  # This XLA has no such option.
-        return None
-    return options if in_use() else None
+        jax.jit(lambda: 0).lower().compile({name: value})
+    except RuntimeError:
+        return False
+    return in_use()

@@ -1,6 +1,6 @@
 """Checks and casts the arrays that a caller passes for a graph's inputs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,10 @@ class Feed:
 
         With ``ambient`` they are for the caller's own JAX, which may be in 32 bits.
         """
+        if type(values) not in (list, tuple) and (
+            isinstance(values, np.ndarray | jax.Array | Mapping) or not hasattr(values, "__len__")
+        ):
+            raise TypeError(f"arrays must be a list with one array for each input, not {type(values).__name__}.")
         dtypes = list(map(jax.dtypes.canonicalize_dtype, self._dtypes)) if ambient else self._dtypes
         if len(values) != len(self.labels):
             raise ValueError(

@@ -1,5 +1,6 @@
 """Chooses Aesara or PyTensor for this process, and hides where the two keep their names."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -7,9 +8,11 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.experimental
 
 _LIBRARIES = ("aesara", "pytensor")
 
@@ -50,7 +53,29 @@ T: Any = module("tensor")
 # Importing the library's JAX rules sets jax_enable_x64 for the whole process.
 _users_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 jax_dispatch = module("link.jax.dispatch")
+_librarys_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 jax.config.update("jax_enable_x64", _users_x64)
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+
+
+def _widen_own_mode(linker: type) -> None:
+    """The library's own ``mode="JAX"`` counts on that setting, so its functions get it while they run."""
+
+    def wide(function: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(function)
+        def call(*arguments: object, **keywords: object) -> object:
+            with enable_x64(True):
+                return function(*arguments, **keywords)
+
+        return call
+
+    convert, compile_ = vars(linker)["fgraph_convert"], vars(linker)["jit_compile"]
+    linker.fgraph_convert = wide(convert)  # type: ignore[attr-defined]
+    linker.jit_compile = lambda self, function: wide(compile_(self, function))  # type: ignore[attr-defined]
+
+
+if _librarys_x64 and not _users_x64:
+    _widen_own_mode(module("link.jax.linker").JAXLinker)
 
 Variable: TypeAlias = Any
 Node: TypeAlias = Any

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph import cpu, views
+from accel_opt.graph import cpu, locks, views
+from accel_opt.graph.compiled import Variants
 from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.lowering import Static
-from accel_opt.graph.residency import Block, Container, wide_types
+from accel_opt.graph.residency import Block, Container, locks_of, wide_types
 
 logger = logging.getLogger("accel_opt")
 _MANY_COMPILATIONS = 20
@@ -33,7 +34,8 @@ class Program:
     The scope holds the shared variables of ``computations``. ``state`` has the values of ``writes`` and
     then of ``reads``; the new state is for ``writes`` alone. With ``settle``, shared variables that are
     only read stay on the device too. With ``read_only``, none changes, and random streams do not advance.
-    ``jit`` takes the place of ``jax.jit``, for a body that holds collectives.
+    ``jit`` takes the place of ``jax.jit``, for a body that holds collectives. A call holds ``lock``, that of the
+    scope's variables. Whoever owns ``writes`` and ``reads`` locks those.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Program:
         reads: Sequence[Holder] = (),
         settle: bool = False,
         read_only: bool = False,
+        small_tensors: int = 0,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
         self._name, self._body, self._settle, self._jit = name, body, settle, jit
@@ -56,25 +59,27 @@ class Program:
         containers = dict.fromkeys(container for c in computations for container in (*c.reads, *c.writes))
         self._streams = [container for container in containers if container in streams]
         self._tensors = [container for container in containers if container not in streams]
-        self._convolves = any(c.convolves for c in computations)
+        self._convolves, self._small_tensors = any(c.convolves for c in computations), small_tensors
+        self.lock = locks.together(locks_of(containers))
         self._epoch, self._compilations = -1, 0
         self._places: list[Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._epoch != Container.epoch:
-            self._plan()
-        call = ([holder.take() for holder in self._writes], [read() for read in self._reads], arguments)
-        # Python runs signal handlers as soon as a C call returns. If Ctrl-C raised there, the donated
-        # state would be gone and its successor dropped, so C code stores the result. Keeping it can be
-        # interrupted too, and is then done again.
-        results: list[Any] = []
-        try:
-            with wide_types():
-                results.extend(itertools.starmap(self._compiled, [call]))
-            self._keep(results)
-        except BaseException:
-            self._keep(results)
-            raise
+        with self.lock:
+            if self._epoch != Container.epoch:
+                self._plan()
+            call = ([holder.take() for holder in self._writes], [read() for read in self._reads], arguments)
+            # Python runs signal handlers as soon as a C call returns. If Ctrl-C raised there, the donated
+            # state would be gone and its successor dropped, so C code stores the result. Keeping it can be
+            # interrupted too, and is then done again.
+            results: list[Any] = []
+            try:
+                with wide_types():
+                    results.extend(itertools.starmap(self._compiled.choose(call), [call]))
+                self._keep(results)
+            except BaseException:
+                self._keep(results)
+                raise
         return results[0][1]
 
     def _keep(self, results: list[Any]) -> None:
@@ -113,9 +118,9 @@ class Program:
             return [*state, *(buffers[place] for place in written)], outputs
 
         traced.__name__ = self._name
-        options = cpu.compiler_options(convolves=self._convolves)
+        options = cpu.compiler_options(convolves=self._convolves, small_tensors=self._small_tensors)
         # Unused buffers are kept, since they can be reused.
-        self._compiled = self._jit(traced, donate_argnums=0, keep_unused=True, compiler_options=options)
+        self._compiled = Variants(traced, self._jit, donate_argnums=0, keep_unused=True, compiler_options=options)
 
     def _note_compilation(self) -> None:
         self._compilations += 1

@@ -18,6 +18,7 @@ from accel_opt.graph.residency import wide_types
 _ALIGNMENT = 64
 # Beside the bytes of a larger array the cost of a call is no matter, and a lasting copy would be.
 _MOST_BYTES = 2 << 20
+_MOST_SHAPES = 16
 _Tree = TypeVar("_Tree")
 
 
@@ -49,6 +50,8 @@ class Stage:
         """Arguments keep their dtypes from call to call."""
         shapes = tuple([value.shape if type(value) is np.ndarray else None for value in arguments])
         if (buffers := self._buffers.get(shapes)) is None:
+            if len(self._buffers) == _MOST_SHAPES:
+                del self._buffers[next(iter(self._buffers))]
             buffers = self._buffers[shapes] = [
                 (position, *_lasting(value))
                 for position, value in enumerate(arguments)
@@ -76,9 +79,10 @@ class StagedProgram(Program):
         """Call it, and wait for its outputs. With ``read=np.asarray`` they are read-only, and not copied."""
         # It is taken out, so that a call from another thread makes its own. After an error it may still be read.
         stage = self._idle.pop(None, None) or Stage()
-        results = self(*stage(arguments))
-        for result in () if self._on_cpu else results:
-            result.copy_to_host_async()
-        outputs = list(map(read, results))
+        with self.lock:  # XLA may read the variables until the outputs are there.
+            results = self(*stage(arguments))
+            for result in () if self._on_cpu else results:
+                result.copy_to_host_async()
+            outputs = list(map(read, results))
         self._idle[None] = stage
         return outputs

@@ -13,6 +13,8 @@ from accel_opt.graph import T, log_softmax
 from accel_opt.graph.library import Variable
 
 _LOG_SQRT_2PI = np.float32(math.log(2 * math.pi) / 2)
+# A log-probability whose exponential is 0 in every dtype.
+_IMPOSSIBLE = np.float32(-1000)
 
 
 def pick(values: Variable, columns: Variable) -> Variable:
@@ -38,7 +40,8 @@ class Categorical:
         return pick(self.log_probs, actions)
 
     def entropy(self) -> Variable:
-        return -(T.exp(self.log_probs) * self.log_probs).sum(axis=-1)
+        """An action that is masked by a logit of −∞ adds nothing, to the value or to its gradient."""
+        return -(T.exp(self.log_probs) * T.maximum(self.log_probs, _IMPOSSIBLE)).sum(axis=-1)
 
 
 class DiagonalGaussian:

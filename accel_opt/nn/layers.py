@@ -1,7 +1,8 @@
 """Feed-forward layers, with float32 parameters."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,24 @@ class Layer:
         return self._own[-1]
 
     def get_params(self, trainable: bool = True) -> list[Variable]:
-        return [*self._own, *(param for layer in self._sublayers() for param in layer.get_params())]
+        """Each once. Sublayers may be kept in lists, tuples and dicts, to any depth."""
+        return list(
+            dict.fromkeys([*self._own, *(param for layer in self._sublayers() for param in layer.get_params())])
+        )
 
     def _sublayers(self) -> Iterator["Layer"]:
-        for value in vars(self).values():
-            yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Layer))
+        for name, value in vars(self).items():
+            yield from _layers_in(value, f"{self.name}.{name}")
+
+
+def _layers_in(value: object, label: str) -> Iterator[Layer]:
+    if isinstance(value, Layer):
+        yield value
+    elif isinstance(value, Mapping | list | tuple | deque):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _layers_in(item, label)
+    elif isinstance(value, set | frozenset) and any(isinstance(item, Layer) for item in value):
+        raise TypeError(f"{label} keeps layers in a set, whose order differs between processes. Use a list or a dict.")
 
 
 def initial_weights(rng: np.random.Generator, fan_in: int, fan_out: int, gain: float | None) -> tuple[Any, Any]:

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt import _portions
 from accel_opt.graph.residency import wide_types
 from accel_opt.optim.async_options import AsyncOptions
 from accel_opt.optim.rule import Rule, RuleState
@@ -110,7 +111,10 @@ class CentralRule:
                     state[slot][span] *= (1 - beta**reply.clock) / (1 - beta**clock) if clock else 1
         return state
 
-    def rows_of(self, theta: np.ndarray, state: RuleState) -> tuple[np.ndarray, int]:
+    def rows_of(self, theta: _portions.Rows, state: Mapping[str, _portions.Rows]) -> tuple[np.ndarray, int]:
         """The store's rows and its clock."""
-        clock = next((int(state[slot]) for slot in self._slots if slot not in self._vectors), 0)
-        return np.stack([theta, *(state[slot] for slot in self._vectors)]), clock
+        clock = next((int(np.asarray(state[slot])) for slot in self._slots if slot not in self._vectors), 0)
+        rows = np.empty((self.schema.rows, self.schema.length), self._dtype)
+        for row, values in zip(rows, [theta, *(state[slot] for slot in self._vectors)], strict=True):
+            _portions.copy(values, row)
+        return rows, clock

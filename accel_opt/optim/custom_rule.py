@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Pairs, as_mapping
 from accel_opt.graph.library import T, is_stream, is_variable
+from accel_opt.graph.residency import Container
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.rule import Applied, Rule, Step, keep_if
 
@@ -33,6 +34,8 @@ class CustomRule(Rule):
         )
         self.computations = [self._computation]
         self.variables = [variable for variable in updates if not is_stream(variable)]
+        listed = set(map(Container.of, self.variables))
+        self.extras = [container for container in self._computation.writes if container not in listed]
 
     def _check_call(self, method: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
         try:

@@ -19,6 +19,7 @@ from accel_opt.graph.library import Variable, is_shared, is_stream
 from accel_opt.graph.residency import Container
 from accel_opt.optim.narrow import WideInputs
 from accel_opt.optim.objective import rows_of
+from accel_opt.optim.order import in_order
 from accel_opt.optim.rate import traced_rate
 from accel_opt.optim.stages import Arrays
 from accel_opt.optim.state import Gradient, LearnerState, Unsent
@@ -45,10 +46,15 @@ class Learner:
         self._rate = traced_rate(engine.parts.progress.factors, self._variables)
         self._parameters = set(map(Container.of, self._objective.parameters))
         self._wide = self._wide_inputs(self._objective.computation)
-        self._compiler_options = cpu.compiler_options(convolves=any(c.convolves for c in stages.computations))
-        self._step, self._gradient = self.jit(self._trace_step), self.jit(self._trace_gradient)
-        self._all_reduce, self._update = self.jit(stages.all_reduce), self.jit(self._trace_update)
-        self._copy_params = self.jit(stages.copy_params)
+        self._compiler_options = cpu.compiler_options(
+            convolves=any(c.convolves for c in stages.computations), small_tensors=self._objective.layout.small_tensors
+        )
+        self._step, self._gradient = self._summing(self._trace_step), self.jit(self._trace_gradient)
+        self._all_reduce, self._update = self._summing(self._trace_all_reduce), self._summing(self._trace_update)
+        self._copy_params = self._summing(stages.copy_params)
+
+    def _summing(self, stage: Callable[..., _Result]) -> Callable[..., _Result]:
+        return self.jit(in_order(stage) if self._stages.ranks.size > 1 else stage)
 
     def _wide_inputs(self, computation: Computation) -> WideInputs:
         wide = WideInputs(computation, self._parameters, self._variables)
@@ -66,6 +72,10 @@ class Learner:
     def init(self) -> LearnerState:
         """Copies of all that a step or one of this learner's functions reads or changes, as it stands now."""
         self._require_width()
+        with self._engine.lock:
+            return self._copied_state()
+
+    def _copied_state(self) -> LearnerState:
         self._wide.require_shared_fit()
         engine, progress, update = self._engine, self._engine.parts.progress, self._engine.parts.update
         counts = [
@@ -172,8 +182,9 @@ class Learner:
         """Write the state to the shared variables and the optimizer. Then raise its fault, if it holds one."""
         if state.params.shape != (self._objective.layout.size,):
             raise ValueError(f"commit takes one state, but its vector has shape {state.params.shape}. Pick one first.")
-        self._variables.write(state.shared)
-        self._engine.adopt(state)
+        with self._engine.lock:
+            self._variables.write(state.shared)
+            self._engine.adopt(state)
         self._engine.raise_fault(int(state.fault))
 
     def jit(self, function: Callable[..., _Result], **options: Any) -> Callable[..., _Result]:
@@ -198,8 +209,6 @@ class Learner:
         return Container.of(variable)
 
     def _batch(self, arrays: Sequence[ArrayLike], weight: ArrayLike | None) -> tuple[Arrays, ArrayLike, np.bool_]:
-        if isinstance(arrays, np.ndarray | jax.Array | Mapping) or not hasattr(arrays, "__len__"):
-            raise TypeError(f"arrays must be a list with one array for each input, not {type(arrays).__name__}.")
         fed = self._objective.computation.feed(arrays, ambient=True)
         if rows_of(fed):
             self._objective.check(fed)
@@ -236,6 +245,9 @@ class Learner:
         state, grad, outputs = self._stages.gradient(state, arrays, weight, self._own_rate(state), by_rows)
         return state, grad, tuple(map(jnp.asarray, outputs))
 
+    def _trace_all_reduce(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, Gradient]:
+        return self._stages.all_reduce(state, grad, edited=self._engine.compares_edits)  # Any state may be.
+
     def _trace_update(
         self, state: LearnerState, grad: Gradient, rate: jax.Array | None
     ) -> tuple[LearnerState, jax.Array, jax.Array]:
@@ -249,7 +261,9 @@ class Learner:
         _require_safe_jit(self._objective.computation, state)
         dtype = self._engine.dtype
         weight, rate = jnp.asarray(weight, dtype), jnp.asarray(self._own_rate(state) if rate is None else rate, dtype)
-        state, (*outputs, norms), _ = self._stages.step(state, arrays, weight, rate, by_rows)
+        state, (*outputs, norms), _ = self._stages.step(
+            state, arrays, weight, rate, by_rows, self._engine.compares_edits
+        )
         return state, self._results(list(map(jnp.asarray, outputs)), norms[0])
 
 

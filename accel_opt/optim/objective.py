@@ -15,8 +15,11 @@ from accel_opt.graph.lowering import Precision
 from accel_opt.graph.residency import Container
 from accel_opt.graph.rewrite import gradients, source_of
 from accel_opt.optim import pieces
+from accel_opt.optim.running import running_statistics
 from accel_opt.optim.trunk import Trunk, in_trunk
 from accel_opt.optim.vector import Layout
+
+_MOST_SHAPES = 1000
 
 
 def scalar_loss(loss: Any, role: str) -> Variable:
@@ -79,6 +82,8 @@ class Objective:
         sources = [source_of(value) for value in self.givens.values()]
         #: Shared variables that stand in for inputs, whole or in part. They hold each rank's own data.
         self.data = {Container.of(source) for source in sources if is_shared(source)}
+        #: Those that the loss updates by a summary of the batch. Ranks keep them equal.
+        self.statistics = running_statistics(self.inputs, self.outputs, self.parameters, self.givens)
         self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
 
     def gradient(
@@ -104,6 +109,8 @@ class Objective:
         signature = (None if picks is None else picks.shape[1:], *[getattr(a, "shape", a) for a in arrays])
         limits = self._limits.get(signature)
         if limits is None:
+            if len(self._limits) == _MOST_SHAPES:
+                del self._limits[next(iter(self._limits))]
             limits = self._limits[signature] = self._check_shapes(arrays, picks)
         for position, length in limits.items():
             index = arrays[position]

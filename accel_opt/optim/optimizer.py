@@ -1,8 +1,9 @@
 """What the three optimizers share: options, initialization, stepping, state and closing."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from accel_opt import _checks
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable
-from accel_opt.optim import state_dict, strategies
+from accel_opt.optim import strategies
 from accel_opt.optim.agent_learner import AgentLearner, AsyncLearner
 from accel_opt.optim.custom_rule import CustomRule
 from accel_opt.optim.learner import Learner
@@ -25,6 +26,21 @@ from accel_opt.optim.update import Update
 from accel_opt.optim.vector import DeviceVector, HostVector, parameters_of
 from accel_opt.sync import world
 from accel_opt.sync.stores import Staleness
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_O = TypeVar("_O", bound="Optimizer")
+
+
+def in_turn(method: Callable[Concatenate[_O, _P], _R]) -> Callable[Concatenate[_O, _P], _R]:
+    """The method waits for any other thread that is using the optimizer or its variables."""
+
+    @functools.wraps(method)
+    def locked(self: _O, /, *arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        with self._started.lock if self._started else contextlib.nullcontext():
+            return method(self, *arguments, **keywords)
+
+    return locked
 
 
 class Optimizer:
@@ -107,6 +123,11 @@ class Optimizer:
         except BaseException:
             vector.release()
             raise
+        self._started.worker_state.add_generators(self._own_generators())
+
+    def _own_generators(self) -> dict[str, np.random.Generator]:
+        """By name, those that a step draws from on the host."""
+        return {}
 
     def _make_rule(self, objective: Objective) -> Rule:
         method = self._method
@@ -128,6 +149,7 @@ class Optimizer:
 
     def _agent_learner(self) -> AgentLearner:
         self._in_a_run = True
+        self._engine().worker_state.leave_out_generators()
         kind = AsyncLearner if isinstance(self._strategy, strategies.Async) else AgentLearner
         return kind(self._engine(), self._results)
 
@@ -139,8 +161,6 @@ class Optimizer:
         return self._started
 
     def _feed(self, arrays: Any, *, stacked: bool = False) -> list[Any]:
-        if type(arrays) is not list and (isinstance(arrays, np.ndarray | Mapping) or not hasattr(arrays, "__len__")):
-            raise TypeError(f"arrays must be a list with one array for each input, not {type(arrays).__name__}.")
         return self._engine().parts.objective.computation.feed(arrays, stacked=stacked)
 
     def _batch(self, arrays: Any, weight: float | None) -> tuple[list[Any], float]:
@@ -153,8 +173,14 @@ class Optimizer:
         return arrays, weight if rows else 0
 
     def _step(self, arrays: Any, weight: float | None) -> list[Any]:
-        batch = self._batch(arrays, weight)
-        return self._keep_report(self._engine().step(*batch, by_rows=weight is None))
+        with self._engine().lock:
+            fed, counted = self._batch(arrays, weight)
+            self._require_data(counted)
+            return self._keep_report(self._engine().step(fed, counted, by_rows=weight is None))
+
+    def _require_data(self, weight: float) -> None:
+        if not weight and not self._engine().takes_empty:
+            raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")
 
     def _count_steps(self, stacked: list[Any]) -> int:
         """The length of the first axis, on which the arrays and the ranks must agree."""
@@ -165,11 +191,13 @@ class Optimizer:
         self._engine().agree(count, "the number of steps")
         return count
 
+    @in_turn
     def _step_many(self, arrays: Any, weight: float | None) -> list[np.ndarray]:
         arrays = self._feed(arrays, stacked=True)
         picks = np.arange(self._count_steps(arrays), dtype=np.int32)
         rows = next((array.shape[1] for array in arrays if getattr(array, "ndim", 0) > 1), 1)
-        weights = np.full(len(picks), rows if weight is None else _checks.real("weight", weight))
+        each = rows if weight is None else _checks.real("weight", weight)
+        weights = np.full(len(picks), each if rows else 0)
         return self._steps(arrays, [(picks, weights)], by_rows=weight is None)
 
     def _steps(
@@ -177,8 +205,10 @@ class Optimizer:
     ) -> list[np.ndarray]:
         """Each run has picks of one shape and their weights, and is one compiled call."""
         engine = self._engine()
-        for picks, _ in runs:
-            engine.parts.objective.check(arrays, picks)
+        for picks, weights in runs:
+            self._require_data(weights.min())
+            if weights.any():
+                engine.parts.objective.check(arrays, picks)
         results = [engine.steps(arrays, weights, picks, by_rows=by_rows) for picks, weights in runs]
         return self._keep_report([np.concatenate(column) for column in zip(*results, strict=True)])
 
@@ -198,10 +228,12 @@ class Optimizer:
         parts = self._engine().parts
         return Probe(parts.objective, parts.vector)
 
+    @in_turn
     def gradients(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """Each parameter's gradient on this rank's arrays, before decay and clipping. Changes nothing."""
         return self._probe.gradients(self._feed(arrays))
 
+    @in_turn
     def gradient_diversity(self, arrays: Sequence[Any], per_example_loss: Variable) -> Diversity:
         """The diversity of the gradients of a vector of losses, on this rank's arrays. Changes nothing."""
         return self._probe.diversity(self._feed(arrays), per_example_loss)
@@ -234,6 +266,7 @@ class Optimizer:
         """A number for seeds that no other worker of the run has: the rank, or one from the server connected to."""
         return self._engine(even_if_closed=True).worker
 
+    @in_turn
     def tally(self, n: int) -> int:
         """Add ``n`` to a count that all workers share, such as of environment steps, and return the total.
 
@@ -244,26 +277,23 @@ class Optimizer:
         engine = self._engine(even_if_closed=not n)
         return engine.tallied if self._closed else engine.tally(n)
 
+    @in_turn
     def pull(self) -> None:
         """Write the parameters to the shared variables, for functions that the library compiled."""
         self._engine(even_if_closed=True).parts.vector.pull()
 
+    @in_turn
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the parameters, the rule's state and the step counts, keyed by position and name.
+        """Copies of the parameters, the rule's state, the counts and all else that a step changes, by name.
 
         Under sync every rank makes the call, and gets the same. Under async they are the central ones.
         """
-        return self._engine(even_if_closed=True).pack()
+        return self._engine(even_if_closed=True).save()
 
+    @in_turn
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what ``state_dict`` returned. With several ranks, each one calls this with the same state."""
-        engine = self._engine()
-        layout, update = engine.parts.objective.layout, engine.parts.update
-        checked, unsent = state_dict.validated(state, self.state_dict()), state_dict.unsent_in(state, layout)
-        if engine.stages.accumulate == 1:
-            state_dict.require_no_accumulation(state)
-        engine.write(*state_dict.unpack(checked, layout, update.rule, self._progress, update.initial_state()))
-        engine.write_unsent(unsent)
+        self._engine().load(state)
 
     def close(self) -> None:
         """End the strategy, and leave the final parameters in the shared variables.
@@ -273,6 +303,7 @@ class Optimizer:
         """
         self._close(orderly=True)
 
+    @in_turn
     def _close(self, *, orderly: bool) -> None:
         engine = None if self._closed else self._started
         if engine and orderly and not self._in_a_run:

@@ -13,7 +13,7 @@ from accel_opt.graph import compile_function
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable, is_variable, require_variable
 from accel_opt.optim.objective import rows_of, scalar_loss, summed_loss
-from accel_opt.optim.optimizer import Optimizer
+from accel_opt.optim.optimizer import Optimizer, in_turn
 from accel_opt.optim.trunk import Trunk
 
 
@@ -132,6 +132,10 @@ class PpoOptimizer(_PolicyOptimizer):
         self._shuffle = shuffle
         super().__init__(learning_rate, **options)
 
+    def _own_generators(self) -> dict[str, np.random.Generator]:
+        return {"shuffle": self._random} if isinstance(self._random, np.random.Generator) else {}
+
+    @in_turn
     def optimize(self, arrays: Sequence[Any], weight: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Run all epochs, and return each minibatch's loss and gradient norm.
 

@@ -15,6 +15,7 @@ import safetensors.numpy
 from accel_opt._atomic import write_atomically
 from accel_opt.graph.library import Variable, is_shared, is_stream, is_variable
 from accel_opt.graph.residency import Container
+from accel_opt.optim.vector import require_numbers
 
 FORMAT = 1
 _FORMAT_KEY = "accel_opt.parameters"
@@ -69,6 +70,7 @@ def _fitted(tensor: np.ndarray, variable: Variable, label: str) -> np.ndarray:
     rounds = tensor.dtype.kind == np.dtype(variable.dtype).kind == "f"
     if not (rounds or np.can_cast(tensor.dtype, variable.dtype)):
         raise ValueError(f"{label} is {tensor.dtype}, which a variable of {variable.dtype} cannot hold.")
+    require_numbers(tensor, np.dtype(variable.dtype), label, finite=False)
     return tensor.astype(variable.dtype)
 
 

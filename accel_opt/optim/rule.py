@@ -11,6 +11,7 @@ import numpy as np
 
 from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.library import Variable
+from accel_opt.graph.residency import Container
 from accel_opt.sync.collectives import Collectives
 
 #: Vectors like the parameters', and scalars, by name. They are numpy's on the host, and else JAX's.
@@ -53,6 +54,8 @@ class Rule(abc.ABC):
     #: The graphs that it runs, and those of their shared variables that are its state.
     computations: Sequence[Computation] = ()
     variables: Sequence[Variable] = ()
+    #: Whatever else ``apply`` changes, such as a random stream. Like its state, that is the same on all ranks.
+    extras: Sequence[Container] = ()
     #: The length of what ``observe`` gives.
     observed_size = 0
 

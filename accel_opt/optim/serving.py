@@ -114,11 +114,10 @@ class ParameterServer:
 
     def load_state_dict(self, state: Mapping[str, Any], *, tally: int = 0) -> None:
         """Before ``run``: go on from a server's or an optimizer's state dict, and add ``tally`` to the count."""
-        checked, progress = state_dict.validated(state, self.state_dict()), Progress(0, None)
+        loaded = state_dict.unpack(state, self._layout, self._rule)
         state_dict.require_no_accumulation(state)
-        slots = self._rule.initial_state(np.zeros(1))
-        rows, clock = self._central.rows_of(*state_dict.unpack(checked, self._layout, self._rule, progress, slots))
-        self._server.store.write(rows, progress.steps, clock)
+        rows, clock = self._central.rows_of(loaded.params, loaded.vectors | loaded.scalars)
+        self._server.store.write(rows, loaded.counters["steps"], clock)
         self._server.store.tally(_checks.count("tally", tally, least=0))
 
     def _report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:

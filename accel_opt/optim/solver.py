@@ -34,8 +34,8 @@ class Solver(Optimizer):
         solver_name: adam, rmsprop, momentum, adagrad or sgd, in any letter case.
         base_lr: The learning rate: a number or a shared scalar.
         lr_policy: "fixed", or a schedule of this solver's steps that multiplies ``base_lr``.
-        momentum: Adam's β₁, RMSProp's ρ, momentum's μ or Adagrad's initial accumulator; sgd ignores it.
-            None leaves the rule's default.
+        momentum: Adam's β₁, RMSProp's ρ, momentum's μ or Adagrad's initial accumulator. None leaves the rule's
+            default. sgd has none, and takes only None or 0.
         weight_decay: Adds wd·θ to the gradient of each of ``vars_to_opt``.
         vars_to_opt: Shared variables and layers, or one of either. By default, every float shared variable
             that the loss has a gradient for.
@@ -100,6 +100,11 @@ class Solver(Optimizer):
 
 def _rule_arguments(name: str, momentum: float | None, weight_decay: float, others: Any) -> dict[str, Any]:
     arguments, key = dict(others or {}), _MOMENTUM[name.lower()]
+    if key is None and momentum:
+        raise ValueError(
+            f"The solver 'sgd' has no momentum, but momentum is {momentum}. Name the solver 'momentum' to use it, or "
+            "pass momentum=None for plain steps."
+        )
     if "weight_decay" in arguments or (momentum is not None and key in arguments):
         repeated = "weight_decay" if "weight_decay" in arguments else key
         raise ValueError(f"update_method_args has {repeated}, which the solver's own arguments set. Leave it out.")

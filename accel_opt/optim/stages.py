@@ -7,9 +7,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from accel_opt.graph import checks
-from accel_opt.optim import weighing
+from accel_opt.optim import marks
 from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.rule import Step, keep_if
 from accel_opt.optim.state import Fault, Gradient, LearnerState, Unsent
@@ -20,6 +21,8 @@ from accel_opt.sync.collectives import Collectives, scaled
 Arrays = Sequence[jax.Array]
 _Result = TypeVar("_Result")
 _MOST = np.iinfo(np.int32).max
+#: Beside its gradient a rank sends its weight, any fault, the rate if it is rank 0, any edit, and a mark.
+NOTE_LENGTH = 4 + marks.LENGTH
 
 
 class Stages:
@@ -41,6 +44,7 @@ class Stages:
         self.computations = [objective.computation, *update.rule.computations]
         self.variables = Variables(objective.parameters, objective.layout, self.computations)
         self._dtype = objective.layout.dtype
+        self._statistics = [self.variables.key(c.number) for c in objective.statistics] if self.ranks.size > 1 else []
 
     def nothing_unsent(self) -> Unsent:
         vector = np.zeros(self.objective.layout.size, self._dtype)
@@ -48,7 +52,7 @@ class Stages:
         if self.accumulate == 1:
             return unsent
         sums = {"accumulated": vector, "weight": np.zeros((), self._dtype), "calls": np.zeros((), np.int32)}
-        return unsent._replace(**sums, marks=np.zeros(weighing.MARK_LENGTH, self._dtype))  # type: ignore[arg-type]
+        return unsent._replace(**sums, marks=np.zeros(marks.LENGTH, self._dtype))  # type: ignore[arg-type]
 
     def gradient(
         self,
@@ -71,30 +75,34 @@ class Stages:
         state = state._replace(fault=checks.then(state.fault, checks.first([fault, unobserved])))
         mark = None
         if not self._alone and by_rows is not False:
-            mark = jnp.where(by_rows, weighing.mark_of(arrays, self._dtype), 0)
+            mark = jnp.where(by_rows, marks.of_shapes(arrays, self._dtype), 0)
         streams = {container.number for computation in self.computations for container in computation.streams}
         drawn = {n: key for n, key in (others | changes).items() if n in streams}  # They move on regardless.
         held = {variables.key(n): keep_if(weight > 0, changes[n], scope[n]) for n in changes if n not in streams}
         return variables.updated(state, drawn), Gradient(vector, weight, rate, held, observed, mark=mark), outputs
 
-    def all_reduce(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, Gradient]:
+    def all_reduce(
+        self, state: LearnerState, grad: Gradient, edited: jax.Array | bool = False
+    ) -> tuple[LearnerState, Gradient]:
+        """``edited`` says that something other than a step may have changed this rank's parameters."""
         if self._alone:
             return state, grad
+        grad = grad._replace(changes={key: state.shared[key] for key in self._statistics} | grad.changes)
         if self.accumulate == 1:
-            fault, grad = self._mean(state, grad, grad.weight)
+            fault, grad = self._mean(state, grad, grad.weight, edited)
             return state._replace(fault=fault), grad
         unsent = state.unsent
         assert unsent.accumulated is not None and unsent.weight is not None and unsent.calls is not None
         assert unsent.marks is not None
         due, added = unsent.calls + 1 >= self.accumulate, jnp.where(state.fault == 0, grad.weight, 0)
         total = jnp.where(unsent.weight > 0, unsent.accumulated, 0) + scaled(grad.vector, added)
-        marks = unsent.marks if grad.mark is None else unsent.marks + jnp.where(added > 0, grad.mark, 0)
+        mark = unsent.marks if grad.mark is None else unsent.marks + jnp.where(added > 0, grad.mark, 0)
         own = self.arithmetic.norms(jnp.where(grad.weight > 0, grad.vector, 0)).values
-        grad = grad._replace(vector=total, weight=unsent.weight + added, due=due, own_norms=own, mark=marks)
+        grad = grad._replace(vector=total, weight=unsent.weight + added, due=due, own_norms=own, mark=mark)
         nothing = jnp.zeros(self.ranks.width if self.sharded else len(total), self._dtype)
         fault, mean = jax.lax.cond(
             due,
-            lambda: self._mean(state, grad, (grad.weight > 0).astype(self._dtype)),
+            lambda: self._mean(state, grad, (grad.weight > 0).astype(self._dtype), edited),
             lambda: (state.fault, grad._replace(vector=nothing, residual=unsent.residual)),
         )
         weight, calls = jnp.where(due, 0, grad.weight), jnp.where(due, 0, unsent.calls + 1)
@@ -105,29 +113,48 @@ class Stages:
             weight=jnp.where(undone, unsent.weight, weight),
             calls=jnp.where(undone, unsent.calls, calls),
             residual=unsent.residual,
-            marks=jnp.where(due, 0, marks),
+            marks=jnp.where(due, 0, mark),
         )
         return state._replace(fault=fault, unsent=following), mean
 
-    def _mean(self, state: LearnerState, grad: Gradient, scale: jax.Array) -> tuple[jax.Array, Gradient]:
-        """Beside its gradient a rank sends its weight, whether it has a fault, the rate if it is rank 0, and a mark."""
+    def _mean(
+        self, state: LearnerState, grad: Gradient, scale: jax.Array, edited: jax.Array | bool
+    ) -> tuple[jax.Array, Gradient]:
         ranks = self.ranks
         rate = 0 if grad.rate is None else jnp.where(ranks.rank() == 0, grad.rate, 0)
-        note = jnp.stack([grad.weight, state.fault != 0, rate], dtype=self._dtype)
-        note = jnp.append(note, np.zeros(weighing.MARK_LENGTH, self._dtype) if grad.mark is None else grad.mark)
+        note = jnp.stack([grad.weight, state.fault != 0, rate, edited], dtype=self._dtype)
+        note = jnp.append(note, np.zeros(marks.LENGTH, self._dtype) if grad.mark is None else grad.mark)
         mean = ranks.mean(grad.vector, scale, note, state.unsent.residual, state.fault, scatter=self.sharded)
         fault, observed = mean.fault, grad.observed
         if observed is not None:
             observed, fault = ranks.total(scaled(observed, grad.weight), fault)
             observed /= mean.note[0]
+        changes, fault = self._pooled(grad, fault)
+        if self.sharded and edited is not False:
+            fault = jax.lax.cond(mean.note[3] > 0, functools.partial(self._compare, state.params), lambda x: x, fault)
         fault = Fault.OTHER_RANK.where(mean.note[1] > 0, fault)
-        return Fault.WEIGHT.where(weighing.differ(mean.note[3:]), fault), grad._replace(
+        return Fault.WEIGHT.where(marks.differ(mean.note[4:]), fault), grad._replace(
             vector=mean.vector,
             weight=mean.note[0],
             rate=None if grad.rate is None else mean.note[2],
             observed=observed,
             residual=mean.residual,
+            changes=changes,
         )
+
+    def _pooled(self, grad: Gradient, fault: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
+        """The loss's changes, with the ranks' weighted mean for each running statistic."""
+        if not self._statistics:
+            return grad.changes, fault
+        own = {key: grad.changes[key] for key in self._statistics}
+        flat, unflatten = ravel_pytree(own)
+        total, fault = self.ranks.total(scaled(jnp.append(flat, 1), grad.weight), fault)
+        return grad.changes | keep_if(total[-1] > 0, unflatten((total[:-1] / total[-1]).astype(flat.dtype)), own), fault
+
+    def _compare(self, params: jax.Array, fault: jax.Array) -> jax.Array:
+        """A sharded update would keep one rank's edit in that rank's chunk alone, and leave no trace of it."""
+        total, fault = self.ranks.total(marks.of_values(params), fault)
+        return Fault.REPLICAS.where(marks.differ(total), fault)
 
     def update(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, jax.Array, jax.Array]:
         theta, start = self.ranks.own_chunk(state.params) if self.sharded else (state.params, None)
@@ -152,7 +179,7 @@ class Stages:
         assert rate is not None
         measured, fault = update.measure(grad.vector, theta, start, self._total, state.fault)
         norms = measured.values
-        fault = Fault.RATE.where(~jnp.isfinite(rate), fault)
+        fault = measured.fault_after(Fault.RATE.where(~jnp.isfinite(rate), fault))
         counts, finite = (grad.weight > 0) & (fault == 0), jnp.isfinite(norms[0])
         ok, skipped = counts & finite, counts & ~finite
         scope = self.variables.scope(state)
@@ -160,7 +187,7 @@ class Stages:
             step = Step(theta, grad.vector, rate, state.rule, scope, grad.observed, ok, self.ranks, fault)
             chunk, rule_state, changes, fault = update.apply(step, measured)
         if update.rule.computations:
-            ok &= fault < checks.FIRST_CODE
+            ok &= fault == 0
         if update.statistics:
             moved, fault = self._total(update.squares(chunk - theta, start)[1:], fault)
             norms = jnp.append(norms, jnp.sqrt(moved))
@@ -195,11 +222,17 @@ class Stages:
         return state._replace(params=params, fault=fault)
 
     def step(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array, by_rows: jax.Array | bool = False
+        self,
+        state: LearnerState,
+        arrays: Arrays,
+        weight: jax.Array,
+        rate: jax.Array,
+        by_rows: jax.Array | bool = False,
+        edited: jax.Array | bool = False,
     ) -> tuple[LearnerState, list[jax.Array], Gradient]:
         """The results are the objective's outputs, and then the vector of norms."""
         state, grad, outputs = self.gradient(state, arrays, weight, rate, by_rows)
-        state, grad = self.all_reduce(state, grad)
+        state, grad = self.all_reduce(state, grad, edited)
         state, chunk, norm = self.update(state, grad)
         return self.copy_params(state, chunk), [*outputs, norm[None] if state.norms is None else state.norms], grad
 

@@ -67,7 +67,7 @@ class Gradient(NamedTuple):
     #: Under accumulation: whether this call makes an update, and the norms of its own gradient.
     due: jax.Array | None = None
     own_norms: jax.Array | None = None
-    #: If the batch counts by its rows: a mark of its other axes, for ``weighing``.
+    #: If the batch counts by its rows: a mark of its other axes.
     mark: jax.Array | None = None
 
 
@@ -81,6 +81,9 @@ class Fault(enum.IntEnum):
     OBSERVED = enum.auto()
     RATE = enum.auto()
     WEIGHT = enum.auto()
+    OVERFLOW = enum.auto()
+    DECOMPOSITION = enum.auto()
+    REPLICAS = enum.auto()
 
     def where(self, condition: jax.Array, fault: jax.Array) -> jax.Array:
         """``fault``, or this one if there was none and ``condition`` holds."""

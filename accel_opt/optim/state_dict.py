@@ -6,30 +6,49 @@ for a scalar. The state of a callable rule is under ``custom/<position>:<name>``
 
 Keys under ``sync/`` are optional. They hold what the ranks have yet to pass on, with a row for each rank:
 ``residual`` for a rounding wire, and ``accumulated``, ``weights`` and ``calls`` for a half-done accumulation.
+
+Format 2 adds what each worker's steps change besides: ``worker/<number>/variable/<position>:<name>`` and
+``worker/<number>/random/<name>``. A dict without such entries is written as format 1, which any release can load.
 """
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from accel_opt.graph.library import Variable
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rule import Rule, RuleState
-from accel_opt.optim.vector import Layout
+from accel_opt.optim.vector import Joined, Layout, require_numbers
 
-FORMAT = 1
+_FORMATS = (1, 2)
 _COUNTERS = ("steps", "skipped", "skipped_in_a_row")
-_UNSENT = "sync/"
+_UNSENT, _WORKER = "sync/", "worker/"
 
 StateDict = dict[str, np.ndarray]
 
 
-def _custom_variables(rule: Rule) -> dict[str, Any]:
+@dataclasses.dataclass(frozen=True)
+class Unpacked:
+    """A state dict that fits. It refers to the dict's own arrays."""
+
+    params: Joined
+    #: The rule's state.
+    vectors: dict[str, Joined]
+    scalars: StateDict
+    variables: dict[Variable, np.ndarray]
+    counters: dict[str, int]
+    #: By number. Format 1 says nothing of any worker, and so leaves what each has as it is.
+    workers: dict[int, StateDict]
+
+
+def _custom_variables(rule: Rule) -> dict[str, Variable]:
     return {f"custom/{position}:{variable.name or ''}": variable for position, variable in enumerate(rule.variables)}
 
 
 def pack(layout: Layout, rule: Rule, progress: Progress, theta: np.ndarray, state: RuleState) -> StateDict:
-    packed = {"format": FORMAT} | {name: getattr(progress, name) for name in _COUNTERS}
+    packed = {"format": 1} | {name: getattr(progress, name) for name in _COUNTERS}
     for prefix, value in [
         ("params", theta),
         *((f"{rule.name}/{slot}", value) for slot, value in state.items()),
@@ -42,28 +61,71 @@ def pack(layout: Layout, rule: Rule, progress: Progress, theta: np.ndarray, stat
     return {key: np.array(value) for key, value in packed.items()}
 
 
-def validated(given: Mapping[str, Any], current: StateDict) -> StateDict:
-    """``given`` in the dtypes of ``current``, if it has the same keys and shapes."""
-    if "format" not in given or int(given["format"]) != FORMAT:
-        raise ValueError(f"The state dict has format {given.get('format')}; this release reads format {FORMAT}.")
-    given, current = ({k: v for k, v in state.items() if not k.startswith(_UNSENT)} for state in (given, current))
-    missing, extra = sorted(current.keys() - given.keys()), sorted(given.keys() - current.keys())
+def with_workers(packed: StateDict, workers: Mapping[int, StateDict]) -> StateDict:
+    entries = {f"{_WORKER}{number}/{key}": value for number, own in workers.items() for key, value in own.items()}
+    return packed | entries | {"format": np.array(2)} if entries else packed
+
+
+def _workers_in(given: Mapping[str, ArrayLike]) -> dict[int, StateDict]:
+    workers: dict[int, StateDict] = {}
+    for key in filter(lambda key: key.startswith(_WORKER), given):
+        number, _, name = key.removeprefix(_WORKER).partition("/")
+        if not number.isdecimal():
+            raise ValueError(f"The state dict is damaged: {key} has no worker's number.")
+        workers.setdefault(int(number), {})[name] = np.asarray(given[key])
+    return workers
+
+
+def unpack(given: Mapping[str, ArrayLike], layout: Layout, rule: Rule) -> Unpacked:
+    """Raises ValueError unless it has the keys and shapes of these parameters and this rule, and sound numbers."""
+    if np.asarray(given.get("format")).tolist() not in _FORMATS:
+        raise ValueError(f"The state dict has format {given.get('format')}; this release reads up to {_FORMATS[-1]}.")
+    slots, custom = rule.initial_state(np.zeros(1, layout.dtype)), _custom_variables(rule)
+    scalars = {slot: value for slot, value in slots.items() if not value.ndim}
+    vectors = {slot: f"{rule.name}/{slot}" for slot in slots if slot not in scalars}
+    models = {name: np.array(0) for name in ("format", *_COUNTERS)}
+    models |= {f"{rule.name}/{slot}": value for slot, value in scalars.items()}
+    models |= {key: np.asarray(variable.get_value(borrow=True)) for key, variable in custom.items()}
+    wanted = {key: (model.shape, model.dtype) for key, model in models.items()}
+    for prefix in ("params", *vectors.values()):
+        wanted |= {f"{prefix}/{k}": (shape, layout.dtype) for k, shape in zip(layout.keys, layout.shapes, strict=True)}
+    arrays = {key: np.asarray(given[key]) for key in given if not key.startswith((_UNSENT, _WORKER))}
+    missing, extra = sorted(wanted.keys() - arrays.keys()), sorted(arrays.keys() - wanted.keys())
     if missing or extra:
         raise ValueError(
             f"The state dict is from other parameters or another rule. It lacks {missing[:6]}, "
             f"and has {extra[:6]} in excess."
         )
-    for key, value in current.items():
-        if np.shape(given[key]) != value.shape:
-            raise ValueError(f"{key} has shape {np.shape(given[key])} in the state dict, and {value.shape} here.")
-    return {key: np.array(given[key], value.dtype) for key, value in current.items()}
+    unbounded = {*custom, *(f"params/{key}" for key in layout.masks)}
+    for key, (shape, dtype) in wanted.items():
+        require_fitting(arrays[key], shape, dtype, key, finite=key not in unbounded)
+        if key in models and key not in custom and arrays[key] < 0:
+            raise ValueError(f"The state dict is damaged: the count {key} is {arrays[key]}.")
+
+    def joined(prefix: str) -> Joined:
+        return Joined([arrays[f"{prefix}/{key}"] for key in layout.keys], layout.dtype)
+
+    return Unpacked(
+        params=joined("params"),
+        vectors={slot: joined(prefix) for slot, prefix in vectors.items()},
+        scalars={slot: arrays[f"{rule.name}/{slot}"].astype(value.dtype) for slot, value in scalars.items()},
+        variables={variable: arrays[key] for key, variable in custom.items()},
+        counters={name: int(arrays[name]) for name in _COUNTERS},
+        workers=_workers_in(given),
+    )
+
+
+def require_fitting(value: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, key: str, *, finite: bool) -> None:
+    if value.shape != shape:
+        raise ValueError(f"{key} has shape {value.shape} in the state dict, and {shape} here.")
+    require_numbers(value, dtype, f"The state dict's {key}", finite=finite)
 
 
 def with_unsent(packed: StateDict, unsent: StateDict) -> StateDict:
     return packed | {_UNSENT + name: value for name, value in unsent.items()}
 
 
-def unsent_in(given: Mapping[str, Any], layout: Layout) -> StateDict:
+def unsent_in(given: Mapping[str, ArrayLike], layout: Layout) -> StateDict:
     """The entries under ``sync/``, without that prefix, if they fit the parameters and each other."""
     found = {key.removeprefix(_UNSENT): np.asarray(value) for key, value in given.items() if key.startswith(_UNSENT)}
     if found.keys() - {"residual"} not in (set(), {"accumulated", "weights", "calls"}):
@@ -76,27 +138,10 @@ def unsent_in(given: Mapping[str, Any], layout: Layout) -> StateDict:
     return found
 
 
-def require_no_accumulation(given: Mapping[str, Any]) -> None:
+def require_no_accumulation(given: Mapping[str, ArrayLike]) -> None:
     """For those who could only drop it."""
     if f"{_UNSENT}accumulated" in given:
         raise ValueError(
             "The state dict holds a half-done accumulation, which only ao.Sync(accumulate=...) can go on with. Load it "
             f"there, and close() applies it; or to do without it, delete the keys that begin with {_UNSENT!r}."
         )
-
-
-def unpack(
-    packed: StateDict, layout: Layout, rule: Rule, progress: Progress, slots: RuleState
-) -> tuple[np.ndarray, RuleState]:
-    """Restore the counters and a callable's state, and return the vector and the rule's ``slots``."""
-
-    def joined(prefix: str) -> np.ndarray:
-        if prefix in packed:
-            return packed[prefix]
-        return np.concatenate([packed[f"{prefix}/{key}"].ravel() for key in layout.keys])
-
-    for name in _COUNTERS:
-        setattr(progress, name, int(packed[name]))
-    for key, variable in _custom_variables(rule).items():
-        variable.set_value(packed[key])
-    return joined("params"), {slot: joined(f"{rule.name}/{slot}") for slot in slots}

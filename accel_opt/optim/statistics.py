@@ -1,6 +1,7 @@
 """Looking at gradients: the norms of a step, gradients alone, and their diversity."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from accel_opt.graph.program import Program
 from accel_opt.graph.rewrite import gradients
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.vector import Layout, Vector
+
+_MOST_LOSSES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Probe:
 
     def __init__(self, objective: Objective, vector: Vector) -> None:
         self._objective, self._vector = objective, vector
-        self._diversities: dict[Variable, Program] = {}
+        self._diversity = functools.lru_cache(_MOST_LOSSES)(self._compile_diversity)
 
         def trace(scope: Scope, held: Any, arrays: Any) -> tuple[Scope, Any, Any]:
             vector, _, _, fault = objective.gradient(scope, held[0], arrays)
@@ -73,9 +76,7 @@ class Probe:
         if require_variable(losses, "per_example_loss").ndim != 1:
             raise ValueError(f"per_example_loss must be a vector, but {losses} has {losses.ndim} axes.")
         self._objective.check(arrays)
-        if losses not in self._diversities:
-            self._diversities[losses] = self._compile_diversity(losses)
-        *sums, fault = self._diversities[losses](arrays)
+        *sums, fault = self._diversity(losses)(arrays)
         checks.require_none(fault)
         count, apart, together = map(np.array, sums)
         with np.errstate(divide="ignore", invalid="ignore"):

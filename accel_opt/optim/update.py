@@ -1,5 +1,6 @@
 """The arithmetic between a mean gradient and new parameters: weight decay, norms, clipping, and the rule."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ from accel_opt.graph import cpu
 from accel_opt.optim import pieces
 from accel_opt.optim.rule import Applied, Rule, RuleState, Step
 from accel_opt.optim.rules import ElementwiseRule
+from accel_opt.optim.state import Fault
 from accel_opt.optim.vector import Layout
 
 #: Sums values over those who hold the gradient's chunks. It takes a fault, and returns it.
@@ -22,7 +24,12 @@ class Norms(NamedTuple):
     values: jax.Array
     #: The whole norm times ``unit``, which is 1 unless the sum of squares has overflowed.
     scaled: jax.Array
-    unit: jax.Array | None = None
+    unit: jax.Array
+    #: Whether the gradient is finite, and yet the rule's own squares of it would overflow.
+    too_large: jax.Array | None
+
+    def fault_after(self, fault: jax.Array) -> jax.Array:
+        return fault if self.too_large is None else Fault.OVERFLOW.where(self.too_large, fault)
 
 
 class Update:
@@ -33,6 +40,7 @@ class Update:
     def __init__(self, rule: Rule, clip: float | None, layout: Layout, statistics: bool) -> None:
         self.rule, self.statistics, self._clip, self._layout = rule, statistics, clip, layout
         self.n_norms = 1 + 2 * len(layout.spans) if statistics else 1
+        self._may_overflow = not rule.linear and (clip is None or clip > math.sqrt(np.finfo(layout.dtype).max))
 
     @property
     def description(self) -> str:
@@ -45,7 +53,7 @@ class Update:
         return g + self.rule.gradient_decay * theta if self.rule.gradient_decay else g
 
     def clipped(self, g: jax.Array, norms: Norms) -> jax.Array:
-        if self._clip is None or norms.unit is None:
+        if self._clip is None:
             return g
         # The product of the two factors could round to 0. The choice keeps XLA from forming it.
         g = jnp.where(norms.unit < 1, g * norms.unit, g)
@@ -71,31 +79,34 @@ class Update:
     def measure(
         self, g: jax.Array, theta: jax.Array | None, start: int | jax.Array | None, total: Total, fault: jax.Array
     ) -> tuple[Norms, jax.Array]:
-        """The same for a chunk from ``start``. The norm is finite if the update can take the gradient."""
+        """The same for a chunk from ``start``. The norm is finite if the gradient is."""
+        cut = self._pieces(g)
 
-        def roots(unit: jax.Array | None, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
-            def prepared(values: jax.Array, theta: jax.Array | None) -> jax.Array:
-                values = values if theta is None else self.decayed(theta, values)
-                return values if unit is None else values * unit
+        def decayed() -> list[jax.Array]:
+            pairs = [(piece.values, piece.read(theta)) for piece in cut] or [(g, theta)]
+            return [values if own is None else self.decayed(own, values) for values, own in pairs]
 
-            if cut := self._pieces(g):
-                squares = jnp.stack([sum(_sum_of_squares(prepared(piece.values, piece.read(theta))) for piece in cut)])
-            else:
-                squares = self.squares(prepared(g, theta), start)
-            squares, fault = total(squares, fault)
-            return jnp.sqrt(squares), fault
+        def squares(parts: list[jax.Array]) -> jax.Array:
+            return jnp.stack([sum(map(_sum_of_squares, parts))]) if cut else self.squares(parts[0], start)
 
-        plain, fault = roots(None, fault)
-        if self._clip is None and not self.rule.linear:  # The rule's own squares would overflow too.
-            return Norms(plain, plain[0]), fault
-        limits, overflowed = np.finfo(g.dtype), jnp.isinf(plain[0])
+        def scaled_down() -> tuple[jax.Array, jax.Array, jax.Array]:
+            """The norms times ``unit``, the number of elements whose square overflows, and the fault."""
+            parts = decayed()
+            huge = sum(jnp.isinf(part * part).sum(dtype=g.dtype) for part in parts) if self._may_overflow else 0
+            sums, later = total(jnp.append(squares([part * unit for part in parts]), huge), fault)
+            return jnp.sqrt(sums[:-1]), sums[-1], later
+
+        sums, fault = total(squares(decayed()), fault)
+        limits, plain, overflowed = np.finfo(g.dtype), jnp.sqrt(sums), jnp.isinf(sums[0])
         unit = jnp.where(overflowed, g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8)), 1)
         if cpu.in_use():
-            scaled, fault = jax.lax.cond(overflowed, lambda: roots(unit, fault), lambda: (plain, fault))
+            scaled, huge, fault = jax.lax.cond(overflowed, scaled_down, lambda: (plain, g.dtype.type(0), fault))
         else:  # A GPU would wait longer for the condition than for the sum.
-            scaled, fault = roots(unit, fault)
+            scaled, huge, fault = scaled_down()
         values = jnp.where(jnp.isinf(plain) & jnp.isfinite(scaled), jnp.minimum(scaled / unit, limits.max), plain)
-        return Norms(values, scaled[0], unit), fault
+        # A rule that is not elementwise may take a norm of its own.
+        too_large = jnp.isfinite(values[0]) & (huge > 0 if self.rule.elementwise else overflowed)
+        return Norms(values, scaled[0], unit, too_large if self._may_overflow else None), fault
 
     def apply(self, step: Step, norms: Norms) -> Applied:
         """Decay and clip the step's gradient, by the ``norms`` of the whole, and let the rule apply it."""

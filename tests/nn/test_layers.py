@@ -3,8 +3,9 @@ import pytest
 import scipy.special
 import scipy.stats
 
+import accel_opt as ao
 from accel_opt import nn
-from accel_opt.graph import T
+from accel_opt.graph import T, lib
 from tests.reference import evaluate
 
 
@@ -63,3 +64,22 @@ def test_noisy_layer_has_factorized_noise(rng):
     noisy, plain = evaluate(lambda x: [layer(x, Stream()), layer(x)], x)
     expected = x @ (w + w_sigma * np.outer([2, -3, 1], [-4, 0.5])) + b + b_sigma * [-4, 0.5]
     np.testing.assert_allclose([noisy, plain], [expected, x @ w + b], atol=1e-5)
+
+
+@pytest.mark.graphless
+def test_sublayers_are_found_in_nested_collections_and_listed_once(rng):
+    net, (a, b, c) = nn.Layer("net"), (nn.Dense(1, 1, rng=rng) for _ in range(3))
+    net.blocks, net.heads, net.tied = [(a, [b])], {"policy": {"mean": c}}, a
+    assert net.get_params() == [a.W, a.b, b.W, b.b, c.W, c.b]
+    net.unordered = {a, b}
+    with pytest.raises(TypeError, match="net.unordered keeps layers in a set"):
+        net.get_params()
+
+
+def test_a_masked_action_is_as_if_it_were_not_there():
+    logits = T.fmatrix()
+    entropy = 5 * nn.Categorical(logits).entropy().sum()
+    value, gradient = ao.compile_function([logits], [entropy, lib.grad(entropy, logits)])([[0, -np.inf, np.log(3)]])
+    p = np.array([0.25, 0.75])
+    first, last = -5 * p * (np.log(p) - p @ np.log(p))
+    np.testing.assert_allclose([value, *gradient[0]], [-5 * p @ np.log(p), first, 0, last], rtol=1e-5)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import accel_opt as ao
-from tests.optim.problems import linear
+from tests.optim.problems import linear, restless
 
 
 def in_turns(world, *turns):
@@ -78,3 +78,10 @@ def case_exception(world):
             caught = True
         world.barrier()
     return caught
+
+
+def case_running(world):
+    optimizer, _, mean, _ = restless(strategy=ao.Async(n_update_chunks=1))
+    with optimizer:
+        optimizer.optimize([np.full((2, 2), 8 * world.rank)])
+    return mean.get_value()

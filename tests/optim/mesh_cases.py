@@ -137,3 +137,29 @@ def listening():
 
 ao.world()
 LISTENED_BEFORE = listening()  # MPI's own.
+
+
+def case_sharded_edits(world):
+    reports = []
+    for mode, transport in [("host", "host"), ("device", "xla")]:
+        w, optimizer = linear(size=4, strategy=ao.Sync(transport=transport, sharded=True), shared_variables=mode)
+        optimizer.optimize([[1]])
+        w.get_value(borrow=True)[1:3] += 5 * world.rank
+        message = message_of(optimizer.optimize, [[1]])
+        w.set_value(np.full(4, 7, "float32"))
+        optimizer.optimize([[1]])
+        reports.append([message, optimizer.steps, w.get_value()])
+    return reports
+
+
+def case_two_learners(world):
+    first, second = (linear(strategy=ao.Sync(sharded=sharded))[1].learner() for sharded in (False, True))
+    ones = np.ones(1 + world.rank, "float32")
+
+    @jax.jit
+    def step(a, b):
+        return first.step(a, [world.rank * 3 * ones])[0], second.step(b, [10 * ones])[0]
+
+    a, b = step(first.init(), second.init())
+    edited = step(a, b._replace(params=b.params + world.rank))[1]
+    return [a.params.item(), b.params.item(), message_of(second.commit, edited)]

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import accel_opt as ao
-from accel_opt.graph import T, lib
+from accel_opt.graph import RandomStream, T, lib
 
 
 class Regression:
@@ -54,6 +54,17 @@ def linear(rate=1.0, size=(), lr_mult=1, **options):
     optimizer = ao.A2cOptimizer(rate, **{"update_method": "sgd"} | options)
     optimizer.initialize([g], w.sum() * g.mean(), None, [w], lr_mult=lr_mult)
     return w, optimizer
+
+
+def restless(kind=ao.A2cOptimizer, noise_seed=0, **options):
+    """A loss that draws noise, and keeps a running mean and the latest rows. Returns those, with the parameter."""
+    w, mean, x = lib.shared(np.zeros(2, "float32"), "w"), lib.shared(np.zeros(2), "mean"), T.fmatrix()
+    latest = lib.shared(np.zeros((2, 2), "float32"), "latest")
+    mean.default_update, latest.default_update = (mean + x.mean(axis=0)) / 2, x[-2:] - x.mean()
+    noise = RandomStream(noise_seed).normal(size=x.shape, dtype="float32")
+    optimizer = kind(0.1, **{"update_method": "sgd"} | options)
+    optimizer.initialize([x], ((x + noise - mean - latest.sum() - w) ** 2).mean(), None, [w])
+    return optimizer, w, mean, latest
 
 
 def lasagne_momentum(grads, params, learning_rate, momentum=0.9):

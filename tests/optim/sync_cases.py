@@ -4,7 +4,7 @@ import numpy as np
 
 import accel_opt as ao
 from accel_opt.graph import RandomStream, T, lib
-from tests.optim.problems import Regression, batches, lasagne_momentum, linear
+from tests.optim.problems import Regression, batches, lasagne_momentum, linear, restless
 from tests.ranks import message_of
 
 SETTINGS = {
@@ -127,6 +127,20 @@ def case_index(world):
     message = message_of(optimizer.optimize, [[int(world.rank == 1)]])
     optimizer.optimize([[0]])
     return [message, w.get_value()]
+
+
+def case_running(world):
+    """Rank 0 has one row in four, the last rank the rest, and any other none."""
+    rows = {0: np.zeros((2, 2)), world.size - 1: np.arange(2.0, 14).reshape(6, 2)}.get(world.rank, np.zeros((0, 2)))
+    optimizer, w, mean, latest = restless(noise_seed=world.rank)
+    optimizer.optimize([rows])
+    report, state = {"mean": mean.get_value(), "latest": latest.get_value()}, optimizer.state_dict()
+    ends = []
+    for _ in range(2):
+        optimizer.optimize([rows])
+        ends.append(w.get_value())
+        optimizer.load_state_dict(state)
+    return report | {"ends": ends, "state": {key: value.tolist() for key, value in state.items()}}
 
 
 def case_two_centres(world):

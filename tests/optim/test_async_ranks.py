@@ -43,3 +43,7 @@ def test_under_sync_the_tally_sums_over_ranks(job):
 
 def test_an_exception_waits_for_nobody(job):
     assert job["exception"] == [True, True]
+
+
+def test_closing_leaves_all_with_the_mean_of_their_running_statistics(job):
+    assert job["running"] == [[2, 2]] * 2

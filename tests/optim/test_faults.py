@@ -77,6 +77,18 @@ def test_a_gradient_whose_norm_overflows_is_clipped(strategy):
     assert (optimizer.steps, optimizer.skipped_steps) == (1, 1)
 
 
+@pytest.mark.graphless
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_unclipped_gradient_is_applied_as_long_as_each_square_fits(strategy):
+    w, optimizer = linear(size=8, update_method="adam", strategy=strategy)
+    with optimizer:
+        assert optimizer.optimize([[1e19]])[1] == pytest.approx(8**0.5 * 1e19)
+        with pytest.raises(ao.NonFiniteError, match="squares overflow.*grad_norm_clip"):
+            optimizer.optimize([[1e25]])
+    assert (optimizer.steps, optimizer.skipped_steps) == (1, 0)
+    np.testing.assert_allclose(w.get_value(), -1, rtol=1e-5)  # Adam's first step is the rate.
+
+
 @pytest.mark.parametrize(("dtype", "huge"), [("float32", 3e38), ("float64", 1e308)])
 def test_so_is_one_whose_norm_is_beyond_the_dtype(dtype, huge):
     w, x = lib.shared(np.zeros(4, dtype)), T.scalar(dtype=dtype)

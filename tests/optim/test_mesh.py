@@ -76,3 +76,13 @@ def test_the_mesh_listens_on_loopback_and_leaves_sigterm_alone(job):
     for rank in job["process"]:
         assert not rank["catches SIGTERM"]
         assert all(address.partition(":")[0].endswith("0100007F") for address in rank["listens"])
+
+
+def test_a_sharded_update_takes_an_edit_on_all_ranks_and_refuses_one_on_some(job):
+    for message, steps, w in (report for rank in job["sharded_edits"] for report in rank):
+        assert "different parameters" in message and (steps, w) == (2, [6] * 4)
+
+
+def test_two_learners_in_one_function_keep_their_own_sums(job):
+    for first, second, message in job["two_learners"]:
+        assert (first, second) == (-2, -10) and "different parameters" in message

@@ -5,13 +5,15 @@ import itertools
 import signal
 import sys
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import accel_opt as ao
+from accel_opt import _portions
 from accel_opt.graph import T, lib
-from tests.optim.problems import Regression, batches, lasagne_momentum, linear
+from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear, restless
 from tests.ranks import ROOT
 from tests.reference import library_function
 
@@ -108,6 +110,58 @@ def test_a_loaded_state_continues_exactly(mode, method):
     np.testing.assert_array_equal(first.values(), second.values())
 
 
+@pytest.mark.filterwarnings("ignore:Setting default_update")
+def test_a_state_dict_holds_the_shuffling_the_noise_and_what_the_loss_updates(rng):
+    (original, *variables), (restored, *others) = (
+        restless(ao.PpoOptimizer, seed, seed=np.random.Generator(np.random.MT19937(seed)), minibatch_size=2)
+        for seed in (0, 1)
+    )
+    data = [rng.normal(size=(6, 2))]
+    original.optimize(data)
+    state = safetensors.numpy.load(safetensors.numpy.save(original.state_dict()))
+    with pytest.raises(ValueError, match="random/shuffle is damaged"):
+        restored.load_state_dict(state | {"worker/0/random/shuffle": np.zeros(3, np.uint8)})
+    with pytest.raises(ValueError, match="lacks.*mean"):
+        restored.load_state_dict({key: value for key, value in state.items() if "mean" not in key})
+    restored.load_state_dict({key: value for key, value in state.items() if "worker" not in key} | {"format": 1})
+    assert others[0].get_value().all() and not others[1].get_value().any()
+    restored.load_state_dict(state)
+    np.testing.assert_array_equal(restored.optimize(data), original.optimize(data))
+    for found, expected in zip(others, variables, strict=True):
+        np.testing.assert_array_equal(found.get_value(), expected.get_value())
+
+
+@pytest.mark.graphless
+@both_modes
+def test_a_large_state_is_loaded_in_portions_that_cross_the_parameters(mode, monkeypatch, rng):
+    monkeypatch.setattr(_portions, "BYTES", 4 * 7)
+    optimizer = Regression().optimizer(update_method="adam", shared_variables=mode)
+    state = {key: rng.random(x.shape, "f4") if ":" in key else x for key, x in optimizer.state_dict().items()}
+    optimizer.load_state_dict(state)
+    np.testing.assert_equal(optimizer.state_dict(), state)
+
+
+@pytest.mark.graphless
+def test_a_parameter_that_is_a_mask_keeps_its_infinity():
+    w, optimizer = lib.shared(np.array([1, -np.inf], "float32")), ao.A2cOptimizer(1)
+    optimizer.initialize([], T.exp(w).sum(), None, [w])
+    optimizer.load_state_dict(optimizer.state_dict() | {"params/0:": [2, -np.inf]})
+    assert w.get_value().tolist() == [2, -np.inf]
+
+
+@pytest.mark.graphless
+def test_values_that_are_set_go_to_the_device_together(monkeypatch):
+    problem, sent = Regression(), []
+    optimizer = problem.optimizer(0, shared_variables="device")
+    optimizer.optimize(*batches(1))
+    monkeypatch.setattr("accel_opt.graph.residency.to_device", lambda x: sent.append(x) or jax.numpy.array(x))
+    for param, value in zip(problem.params, problem.initial, strict=True):
+        param.set_value(value + 1)
+    np.testing.assert_array_equal(problem.values(), flat(problem.initial) + 1)
+    optimizer.optimize(*batches(1))
+    np.testing.assert_array_equal([*sent, problem.values()], [flat(problem.initial) + 1] * 2)
+
+
 def test_a_state_dict_of_format_1_loads():
     w, optimizer = linear(0.01, size=2, update_method="adam")
     optimizer.load_state_dict(safetensors.numpy.load_file(ROOT / "tests/fixtures/state_dict_1.safetensors"))
@@ -120,7 +174,11 @@ def test_a_state_dict_of_format_1_loads():
     [
         (lambda state: state.pop("adam/v/0:w"), "lacks.*adam/v/0:w"),
         (lambda state: state.update({"adam/v/0:w": np.ones(3)}), r"adam/v/0:w has shape \(3,\)"),
-        (lambda state: state.update(format=2), "format 2"),
+        (lambda state: state.update(format=3), "format 3"),
+        (lambda state: state.update({"params/0:w": np.nan}), "params/0:w holds NaN or infinity"),
+        (lambda state: state.update({"adam/v/0:w": np.inf}), "adam/v/0:w holds NaN or infinity"),
+        (lambda state: state.update({"adam/m/0:w": 1e300}), "too large for float32"),
+        (lambda state: state.update({"adam/t": -1}), "the count adam/t is -1"),
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(edit, message):

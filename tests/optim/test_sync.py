@@ -81,3 +81,11 @@ def test_one_ranks_bad_index_stops_all_and_spares_the_accumulation(job):
 
 def test_a_parameter_cannot_have_two_central_copies(job):
     assert all("w1 belongs to another async optimizer" in message for message in job["two_centres"])
+
+
+def test_running_statistics_are_those_of_the_whole_batch_and_rows_stay_each_ranks(job):
+    first, *_, last = job["running"]
+    assert (first["latest"], last["latest"]) == ([[0, 0], [0, 0]], [[2.5, 3.5], [4.5, 5.5]])
+    for rank in job["running"]:
+        assert rank["mean"] == [42 / 16, 48 / 16]
+        assert rank["state"] == first["state"] and rank["ends"] == [first["ends"][0]] * 2

@@ -16,6 +16,7 @@ from accel_opt.optim.kfac.options import Options
 from accel_opt.optim.kfac.state import State
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.rule import Step, keep_if
+from accel_opt.optim.state import Fault
 
 
 def number_of(variable: Variable) -> int:
@@ -63,7 +64,7 @@ class Curvature:
         scope[batches], scope[skipped] = seen + finite, scope[skipped] + ~finite
         scope[in_a_row] = jnp.where(finite, 0, scope[in_a_row] + 1)
         due = (seen >= options.cold_iter) & (scope[number_of(state.natural_steps)] % options.kfac_update == 0)
-        changed = [*state.bases, *state.spectra, state.decompositions, state.failed_decompositions]
+        changed = [*state.bases, *state.spectra, state.decompositions]
         unchanged = {number: scope[number] for number in map(number_of, changed)}
         changes, fault = jax.lax.cond(
             step.ok & finite & due, lambda: self._refresh(step, scope), lambda: (unchanged, step.fault)
@@ -76,11 +77,9 @@ class Curvature:
         old = {number: scope[number] for number in map(number_of, [*state.bases, *state.spectra])}
         like = jnp.zeros(sum(value.size for value in old.values()), step.theta.dtype)
         flat, fault = step.ranks.from_rank_0(lambda: self._decomposed(scope), like, step.fault)
-        finite = jnp.isfinite(flat).all()
-        changes = keep_if(finite, dict(zip(old, _shaped_like(flat, list(old.values())), strict=True)), old)
-        for counter, counts in ((state.decompositions, finite), (state.failed_decompositions, ~finite)):
-            changes[number_of(counter)] = scope[number_of(counter)] + counts
-        return changes, fault
+        changes = dict(zip(old, _shaped_like(flat, list(old.values())), strict=True))
+        changes[number_of(state.decompositions)] = scope[number_of(state.decompositions)] + 1
+        return changes, Fault.DECOMPOSITION.where(~jnp.isfinite(flat).all(), fault)
 
     def _decomposed(self, scope: Scope) -> jax.Array:
         """The bases and then the spectra, end to end."""

@@ -22,9 +22,6 @@ from accel_opt.optim.state import Fault
 
 logger = logging.getLogger("accel_opt")
 
-_LEFT_OUT = "Left a batch out of K-FAC's factors: its statistics are not finite. See skipped_statistics."
-_NOT_DECOMPOSED = "K-FAC's factors have no finite decomposition, so the last one stays. Scale the inputs down."
-
 
 def count_in(variable: Variable) -> int:
     return int(Container.of(variable).peek())
@@ -40,7 +37,7 @@ class KfacRule(CustomRule):
         self._curvature = Curvature(objective, fisher_loss, state, options)
         self.computations = [*self.computations, self._curvature.computation]
         self.observed_size = sum(size * size for size in state.sizes)
-        self._warnings = {_LEFT_OUT: state.skipped, _NOT_DECOMPOSED: state.failed_decompositions}
+        self._warned = False
 
     @property
     def description(self) -> str:
@@ -65,11 +62,12 @@ class KfacRule(CustomRule):
         if self._patience:
             in_a_row = scope[number_of(self._state.skipped_in_a_row)]
             fault = Fault.OBSERVED.where(step.ok & (in_a_row >= self._patience), fault)
-        ok = step.ok & (fault != Fault.COLLECTIVE)
+        ok = step.ok & (fault == 0)
         return Applied(keep_if(ok, theta, step.theta), state, keep_if(ok, changes, step.scope), fault)
 
     def warn(self) -> None:
-        for warning, counter in list(self._warnings.items()):
-            if count_in(counter):
-                logger.warning(warning)
-                del self._warnings[warning]
+        if not self._warned and count_in(self._state.skipped):
+            self._warned = True
+            logger.warning(
+                "Left a batch out of K-FAC's factors: its statistics are not finite. See skipped_statistics."
+            )

@@ -27,8 +27,6 @@ class State:
         #: Until there has been a decomposition, steps are cold.
         self.decompositions = self._add("decompositions", 0, np.int64)
         self.natural_steps = self._add("natural_steps", 0, np.int64)
-        #: It serves a warning, and is not saved.
-        self.failed_decompositions = lib.shared(np.int64(0), "kfac/failed_decompositions")
         self.factors = [self._add(f"factor/{name}", np.zeros((size, size))) for name, size in named.items()]
         self.bases = [self._add(f"basis/{name}", np.eye(size)) for name, size in named.items()]
         self.spectra = [

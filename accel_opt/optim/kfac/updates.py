@@ -29,7 +29,7 @@ def kfac_updates(
     warm = state.decompositions > 0
     # The cold phase's velocity knows no KL bound, so it is not carried over.
     momentum = T.switch(warm & T.eq(state.natural_steps, 0), 0, np.asarray(options.momentum, rate.dtype))
-    updates = {variable: variable for variable in [*state.variables, state.failed_decompositions]}
+    updates = {variable: variable for variable in state.variables}
     updates[state.natural_steps] = state.natural_steps + warm
     for param, g, u, velocity in zip(params, grads, directions, state.velocities, strict=True):
         updates[velocity] = momentum * velocity + T.switch(warm, natural * u, clipped * g)

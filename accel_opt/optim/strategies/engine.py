@@ -3,18 +3,22 @@
 import abc
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from accel_opt._count import Count
+from accel_opt.graph import locks
 from accel_opt.graph.computation import Scope
+from accel_opt.graph.library import is_shared, is_variable
 from accel_opt.graph.program import Program
-from accel_opt.graph.residency import DeviceState, to_device, wide_types
+from accel_opt.graph.residency import Container, DeviceState, locks_of, refilled, to_device, wide_types
 from accel_opt.graph.staging import StagedProgram
+from accel_opt.graph.walk import roots
 from accel_opt.optim import state_dict
 from accel_opt.optim.faults import error_for
 from accel_opt.optim.objective import Objective
@@ -23,7 +27,8 @@ from accel_opt.optim.rule import RuleState
 from accel_opt.optim.stages import Stages
 from accel_opt.optim.state import LearnerState, Unsent
 from accel_opt.optim.update import Update
-from accel_opt.optim.vector import DeviceVector, Vector
+from accel_opt.optim.vector import DeviceVector, Joined, Vector
+from accel_opt.optim.worker_state import WorkerState
 from accel_opt.sync import World
 from accel_opt.sync.collectives import Collectives
 from accel_opt.sync.stores import Staleness
@@ -56,7 +61,8 @@ class Parts:
         return Program(name, body, computations, settle=isinstance(self.vector, DeviceVector), **holders)
 
     def staged(self, name: str, body: Any, computations: Any = (), **holders: Any) -> StagedProgram:
-        return StagedProgram(name, body, computations, settle=isinstance(self.vector, DeviceVector), **holders)
+        settle, small = isinstance(self.vector, DeviceVector), self.objective.layout.small_tensors
+        return StagedProgram(name, body, computations, settle=settle, small_tensors=small, **holders)
 
 
 class Engine(abc.ABC):
@@ -67,17 +73,36 @@ class Engine(abc.ABC):
 
     #: How gradients travel, for people.
     description = "none: this process steps by itself"
+    #: Whether a batch may be empty, since others may fill the update.
+    takes_empty = False
+    #: Whether the ranks compare their parameters before an update, if one of them may have changed its own.
+    compares_edits = False
 
     def __init__(self, parts: Parts, stages: Stages) -> None:
         self.parts, self.stages = parts, stages
         self.dtype = parts.objective.layout.dtype
-        self.rule_state = DeviceState(self._to_hold(parts.update.initial_state()))
+        self.rule_state = DeviceState(
+            {
+                slot: to_device(self._own_chunk(Joined([value], self.dtype))[:] if value.ndim else value)
+                for slot, value in parts.update.initial_state().items()
+            }
+        )
+        self.worker_state = WorkerState(stages)
+        variables = [*parts.objective.parameters, *roots(list(filter(is_variable, parts.progress.factors)))]
+        containers = [*map(Container.of, filter(is_shared, variables)), *stages.variables.containers.values()]
+        #: Whoever steps, or reads or writes the state, holds it.
+        self.lock = locks.together(locks_of(containers))
         self.unsent = DeviceState(jax.tree.map(to_device, tuple(stages.nothing_unsent())))
         self.worker, self.staleness, self.tallied = parts.world.rank, Staleness(), 0
 
-    def _to_hold(self, state: RuleState) -> RuleState:
-        """What this rank keeps of the rule's state, on the device."""
-        return jax.tree.map(to_device, state)
+    def _own_chunk(self, vector: Joined) -> Joined:
+        """What this rank keeps of a vector of the rule's state."""
+        return vector
+
+    @property
+    def _number(self) -> int:
+        """This worker's in a state dict."""
+        return 0
 
     def held(self) -> Held:
         return self.parts.vector.peek(), self.rule_state.value, self.unsent.value
@@ -149,17 +174,43 @@ class Engine(abc.ABC):
         self.tallied += amount
         return self.tallied
 
+    def save(self) -> state_dict.StateDict:
+        return state_dict.with_workers(self.pack(), self._workers())
+
+    def _workers(self) -> dict[int, state_dict.StateDict]:
+        return {self._number: self.worker_state.read()}
+
     def pack(self) -> state_dict.StateDict:
         parts = self.parts
         return state_dict.pack(parts.objective.layout, parts.update.rule, parts.progress, *self.read())
 
     def read(self) -> tuple[np.ndarray, RuleState]:
-        """Copies of the vector and the rule's state."""
-        return np.array(self.parts.vector.peek()), jax.tree.map(np.array, self.rule_state.value)
+        """The vector and the rule's state, as they are until the next step."""
+        return np.asarray(self.parts.vector.peek()), jax.tree.map(np.asarray, self.rule_state.value)
 
-    def write(self, theta: np.ndarray, state: RuleState) -> None:
-        self.parts.vector.assign(theta)
-        self.rule_state.put(self._to_hold(state))
+    def load(self, state: Mapping[str, ArrayLike]) -> None:
+        """Every check comes before the first change."""
+        layout = self.parts.objective.layout
+        loaded, unsent = state_dict.unpack(state, layout, self.parts.update.rule), state_dict.unsent_in(state, layout)
+        own = self.worker_state.chosen(loaded.workers, self._number)
+        if self.stages.accumulate == 1:
+            state_dict.require_no_accumulation(state)
+        for name, count in loaded.counters.items():
+            setattr(self.parts.progress, name, count)
+        for variable, value in loaded.variables.items():
+            variable.set_value(value.astype(variable.dtype))
+        self.worker_state.write(own)
+        self.write(loaded)
+        self.write_unsent(unsent)
+
+    def write(self, loaded: state_dict.Unpacked) -> None:
+        self.parts.vector.assign(loaded.params)
+        self._write_rule_state(loaded)
+
+    def _write_rule_state(self, loaded: state_dict.Unpacked) -> None:
+        held = self.rule_state.value
+        vectors = {slot: refilled(held[slot], self._own_chunk(vector)) for slot, vector in loaded.vectors.items()}
+        self.rule_state.put(vectors | jax.tree.map(to_device, loaded.scalars))
 
     def write_unsent(self, unsent: state_dict.StateDict) -> None:
         """Restore what sync ranks had yet to pass on."""
@@ -184,8 +235,3 @@ class Strategy(abc.ABC):
 def trace_copy(scope: Scope, held: Any, theta: Any) -> tuple[Scope, Any, Any]:
     """The body of ``copy_params``."""
     return {}, [jnp.copy(theta)], ()
-
-
-def require_data(weight: float) -> None:
-    if not weight:
-        raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")

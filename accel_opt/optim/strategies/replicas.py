@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.residency import wide_types
+from accel_opt.optim.marks import checksum_terms
 from accel_opt.optim.vector import Layout
 from accel_opt.sync import RankError, World
 
@@ -28,12 +29,8 @@ class ReplicaCheck:
         self._checksums = jax.jit(self._trace_checksums)
 
     def _trace_checksums(self, vector: jax.Array) -> jax.Array:
-        """Odd multipliers are invertible modulo a power of 2, so a change to any one value always shows."""
-        kind = np.dtype(f"u{vector.dtype.itemsize}")
-        terms = jax.lax.bitcast_convert_type(vector, kind) * (2 * jnp.arange(len(vector), dtype=kind) + 1)
-        terms ^= terms >> (4 * kind.itemsize)  # Or two flipped signs would cancel.
-        terms *= kind.type(0x9E3779B1)
-        return jnp.stack([jnp.sum(terms[span], dtype=kind) for span in self._layout.spans])
+        terms = checksum_terms(vector)
+        return jnp.stack([jnp.sum(terms[span], dtype=terms.dtype) for span in self._layout.spans])
 
     def check_if_due(self, vector: Callable[[], jax.Array | np.ndarray], steps: int) -> None:
         if self._period is None or abs(steps - self._checked_at) < self._period:

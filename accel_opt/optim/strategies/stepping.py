@@ -28,9 +28,15 @@ class StepEngine(Engine):
         )
 
     def _trace_one(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, rate: jax.Array, by_rows: jax.Array
+        self,
+        state: LearnerState,
+        arrays: Arrays,
+        weight: jax.Array,
+        rate: jax.Array,
+        by_rows: jax.Array,
+        edited: jax.Array,
     ) -> tuple[LearnerState, list[jax.Array]]:
-        state, (*outputs, norms), grad = self.stages.step(state, arrays, weight, rate, by_rows > 0)
+        state, (*outputs, norms), grad = self.stages.step(state, arrays, weight, rate, by_rows > 0, edited > 0)
         empty = (grad.weight == 0) & (True if grad.due is None else grad.due)
         counts = [state.steps.low, state.skipped, state.skipped_in_a_row, state.fault, empty]
         return state, [*outputs, jnp.append(norms, jnp.stack(counts, dtype=self.dtype))]
@@ -43,10 +49,10 @@ class StepEngine(Engine):
     def _trace_steps(
         self, scope: Scope, held: Held, numbers: jax.Array, picks: jax.Array, *arrays: jax.Array
     ) -> Traced:
-        weights, rates = numbers[2:].reshape(2, -1)
+        weights, rates = numbers[3:].reshape(2, -1)
 
         def one(state: LearnerState, arrays: Arrays, weight: jax.Array) -> tuple[LearnerState, list[jax.Array]]:
-            return self._trace_one(state, arrays, weight, rates[state.steps.low], numbers[1])
+            return self._trace_one(state, arrays, weight, rates[state.steps.low], *numbers[1:3])
 
         state, results = over_minibatches(one, self.state_in(scope, held, numbers[0]), arrays, picks, weights)
         return *self.to_keep(state), results
@@ -56,7 +62,8 @@ class StepEngine(Engine):
     ) -> list[np.ndarray]:
         progress = self.parts.progress
         numbers = np.array(
-            [min(progress.skipped_in_a_row, _MOST_IN_A_ROW), weight, progress.rate(), by_rows], self.dtype
+            [min(progress.skipped_in_a_row, _MOST_IN_A_ROW), weight, progress.rate(), by_rows, self._edited()],
+            self.dtype,
         )
         *outputs, report = self._fetch(self._step, numbers, pick, arrays)
         self._count(*report[-_COUNTS:].tolist())
@@ -67,11 +74,14 @@ class StepEngine(Engine):
     ) -> list[np.ndarray]:
         progress = self.parts.progress
         in_a_row, rates = min(progress.skipped_in_a_row, _MOST_IN_A_ROW), progress.rates(len(picks), self.dtype)
-        numbers = np.concatenate([[in_a_row, by_rows], weights, rates], dtype=self.dtype)
+        numbers = np.concatenate([[in_a_row, by_rows, self._edited()], weights, rates], dtype=self.dtype)
         *outputs, reports = self._fetch(self._steps, numbers, picks, arrays)
         applied, skipped, in_a_row, fault, _ = reports[-1, -_COUNTS:].tolist()
         self._count(applied, skipped, in_a_row, fault, float(reports[:, -1].max()))
         return [*outputs, reports[:, :-_COUNTS]]
+
+    def _edited(self) -> bool:
+        return self.compares_edits and self.parts.vector.may_be_edited()
 
     def _fetch(
         self, program: StagedProgram, numbers: np.ndarray, picks: np.ndarray | None, arrays: Sequence[np.ndarray]
@@ -80,6 +90,8 @@ class StepEngine(Engine):
 
     def _count(self, applied: float, skipped: float, in_a_row: float, fault: float, empty: float) -> None:
         self.parts.progress.advance(int(applied), int(skipped), int(in_a_row))
+        if applied and self.compares_edits:
+            self.parts.vector.forget_edits()
         self.raise_fault(int(fault))
         if empty:
             raise ValueError("Every rank's batch is empty, or has weight 0: there is no gradient to step by.")

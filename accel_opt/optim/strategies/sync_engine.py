@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 
-from accel_opt.graph.residency import to_device
+from accel_opt.graph.residency import Container, to_device
 from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
 from accel_opt.optim.rule import RuleState
@@ -16,16 +17,21 @@ from accel_opt.optim.strategies.engine import Parts
 from accel_opt.optim.strategies.replicas import ReplicaCheck
 from accel_opt.optim.strategies.starting import copy_from_rank_0
 from accel_opt.optim.strategies.stepping import StepEngine
+from accel_opt.optim.vector import Joined
 
 
 class SyncEngine(StepEngine):
     """``rounded_for`` has the ranks whose residuals this one keeps."""
 
+    takes_empty = True
+
     def __init__(self, parts: Parts, stages: Stages, check_every: int | None, rounded_for: Sequence[int]) -> None:
         super().__init__(parts, stages)
-        loss, rule = parts.objective.computation, parts.update.rule
-        state = [container for c in rule.computations for container in c.writes if container not in loss.writes]
-        copy_from_rank_0(parts.world, state, "the rule's variables")
+        rule = parts.update.rule
+        copy_from_rank_0(parts.world, [*map(Container.of, rule.variables), *rule.extras], "the rule's variables")
+        shapes = [np.shape(container.value) for container in parts.objective.statistics]
+        parts.world.require_same(shapes, name="the shapes of the running statistics")
+        self.compares_edits = stages.sharded and stages.ranks.size > 1 and check_every is not None
         self._replicas, self._rounded_for = ReplicaCheck(parts.world, parts.objective.layout, check_every), rounded_for
 
     def _fetch(
@@ -38,12 +44,16 @@ class SyncEngine(StepEngine):
     def check_replicas(self, vector: Callable[[], jax.Array | np.ndarray], steps: int) -> None:
         self._replicas.check_if_due(vector, steps)
 
-    def _to_hold(self, state: RuleState) -> RuleState:
+    def _own_chunk(self, vector: Joined) -> Joined:
         if not self.stages.sharded:
-            return super()._to_hold(state)
+            return vector
         ranks = self.stages.ranks
-        own = ranks.spans[self.parts.world.rank]
-        return super()._to_hold({slot: _padded(v[own], ranks.width) if v.ndim else v for slot, v in state.items()})
+        parts = vector.parts_in(ranks.spans[self.parts.world.rank])
+        return Joined([*parts, np.zeros(ranks.width - sum(map(len, parts)), self.dtype)], self.dtype)
+
+    @property
+    def _number(self) -> int:
+        return self.worker
 
     def _stack(self, array: jax.Array | np.ndarray) -> np.ndarray:
         return self.parts.world._stack(array, name="state_dict()")
@@ -58,6 +68,14 @@ class SyncEngine(StepEngine):
                 for span, row in zip(spans, rows, strict=True):
                     whole[span] = row[: span.stop - span.start]
         return theta, state
+
+    def _workers(self) -> dict[int, state_dict.StateDict]:
+        if not (own := self.worker_state.read()):
+            return {}
+        data = np.frombuffer(safetensors.numpy.save(own), np.uint8)  # Their shapes may differ between the ranks.
+        lengths = self.of_all(len(data), "state_dict()")
+        rows = zip(self._stack(_padded(data, max(lengths))), lengths, strict=True)
+        return {rank: safetensors.numpy.load(row[:length].tobytes()) for rank, (row, length) in enumerate(rows)}
 
     def pack(self) -> state_dict.StateDict:
         accumulated, weight, calls, residual, _ = jax.tree.map(np.asarray, self.unsent.value)

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Literal
 
 from accel_opt import _checks, _native
+from accel_opt.optim.stages import NOTE_LENGTH
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger
 from accel_opt.optim.strategies.starting import start_from_rank_0
 from accel_opt.optim.strategies.sync_engine import SyncEngine
-from accel_opt.optim.weighing import MARK_LENGTH
 from accel_opt.sync import World
 from accel_opt.sync.allreduce import HOST_TRANSPORTS
 from accel_opt.sync.collectives import Collectives, native
@@ -120,7 +120,7 @@ class Sync(Strategy):
         on_gpu, rounded, note_length = (
             world.device.platform != "cpu",
             bool(self.wire_dtype),
-            3 + MARK_LENGTH + len(layout.spans),
+            NOTE_LENGTH + len(layout.spans),
         )
         if on_mesh:
             route = f"xla: {'NCCL' if on_gpu else 'gloo'} collectives within the compiled step"

@@ -15,11 +15,11 @@ from accel_opt.graph.residency import Container, DeviceState, to_device, wide_ty
 from accel_opt.optim import state_dict
 from accel_opt.optim.async_options import AsyncOptions
 from accel_opt.optim.central_rule import CentralRule
-from accel_opt.optim.rule import RuleState, keep_if
+from accel_opt.optim.rule import keep_if
 from accel_opt.optim.rules import Adam
 from accel_opt.optim.stages import picked
 from accel_opt.optim.state import Fault
-from accel_opt.optim.strategies.engine import Engine, Held, Parts, Traced, require_data, trace_copy
+from accel_opt.optim.strategies.engine import Engine, Held, Parts, Traced, trace_copy
 from accel_opt.optim.strategies.starting import start_from_rank_0
 from accel_opt.optim.vector import DeviceVector
 from accel_opt.sync.stores import Counts, Push, Reply, StoreError
@@ -63,6 +63,10 @@ class Worker(Engine):
         self._compile()
         self._adopt(first)
         _workers.update(dict.fromkeys(containers, weakref.ref(self)))
+
+    @property
+    def _number(self) -> int:
+        return self.worker
 
     def _compile(self) -> None:
         """Make the programs of a step."""
@@ -138,10 +142,10 @@ class Worker(Engine):
         state = self._central.state_in(reply) or super().read()[1]
         return state_dict.pack(parts.objective.layout, parts.update.rule, progress, reply.rows[0], state)
 
-    def write(self, theta: np.ndarray, state: RuleState) -> None:
+    def write(self, loaded: state_dict.Unpacked) -> None:
         if self.rule_state.value:
-            self.rule_state.put(jax.tree.map(to_device, state))
-        rows, clock = self._central.rows_of(theta, state)
+            self._write_rule_state(loaded)
+        rows, clock = self._central.rows_of(loaded.params, loaded.vectors | loaded.scalars)
         self._adopt(_communicate(self._membership.restore, rows, self.parts.progress.steps, clock))
         self.parts.vector.pull()
 
@@ -153,6 +157,7 @@ class Worker(Engine):
                 self.flush()
                 self._final = _communicate(self._membership.finish)
                 self._adopt(self._final)
+                self._pool_statistics()
         finally:
             orderly = self._final is not None
             try:
@@ -160,6 +165,16 @@ class Worker(Engine):
                     self._salvage()
             finally:
                 self._membership.close(orderly=orderly)
+
+    def _pool_statistics(self) -> None:
+        """The ranks end with one model: its running statistics are their mean, each counting by its pushes."""
+        world, statistics = self.parts.world, self.parts.objective.statistics
+        if not statistics or world.size == 1 or self._options.connect:
+            return
+        pushes = np.array(world.gather(self.staleness.pushes, name="the running statistics"))
+        for container in statistics if pushes.any() else ():
+            values = world._stack(container.value, name="the running statistics")[pushes > 0]
+            container.value = np.asarray(np.average(values, axis=0, weights=pushes[pushes > 0]), values.dtype)
 
     def _salvage(self) -> None:
         """Keep a copy of the central state, while an exception is on its way. No failure here may hide that one."""
@@ -205,13 +220,13 @@ class GradientWorker(Worker):
         state = self.state_in(scope, (held[0], {}, self.unsent.value))
         state, grad, outputs = self.stages.gradient(state, picked(arrays, pick), one, None)
         g, norms = update.decayed(state.params, grad.vector), update.norms(grad.vector, state.params)
+        state = state._replace(fault=norms.fault_after(state.fault))
         state = self.stages.with_side_effects(state, grad, norms.values[0])
         return self.to_keep(state)[0], [], [update.clipped(g, norms), *outputs, _with_fault(norms.values, state.fault)]
 
     def step(
         self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None, *, by_rows: bool = False
     ) -> list[np.ndarray]:
-        require_data(weight)
         self._pass_on_edits()
         progress, statistics = self.parts.progress, self.parts.update.statistics
         g, *outputs, report = self._gradient.fetch(pick, *arrays, read=np.asarray)
@@ -267,7 +282,6 @@ class _LocalWorker(Worker):
     def step(
         self, arrays: Sequence[Any], weight: float, pick: np.ndarray | None = None, *, by_rows: bool = False
     ) -> list[np.ndarray]:
-        require_data(weight)
         self._pass_on_edits()
         results = self._step.fetch(self.parts.progress.rates(1, self.dtype), pick, *arrays)
         self._stepped()

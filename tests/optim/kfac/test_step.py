@@ -111,18 +111,16 @@ def test_bad_statistics_stay_out_of_the_factors_and_in_the_end_stop_the_run(fres
     optimizer.optimize([images, y, noise])
 
 
-def test_factors_too_large_to_decompose_leave_the_last_decomposition(fresh, caplog):
+def test_factors_too_large_to_decompose_raise_and_change_nothing(fresh):
     net, optimizer = fresh
     trajectory(net, optimizer, batches(4))
     before = optimizer.state_dict()
     for name in ("factor/4:dense/A", "factor/4:dense/G"):
         before[named(before, name)] *= 1e30
     optimizer.load_state_dict(before)
-    optimizer.optimize(batches(1)[0])
-    after, spectrum = optimizer.state_dict(), named(before, "spectrum/4:dense")
-    assert "no finite decomposition" in caplog.text and optimizer.steps == 5
-    np.testing.assert_array_equal(after[spectrum], before[spectrum])
-    assert all(np.isfinite(value).all() for value in after.values())
+    with pytest.raises(ao.NonFiniteError, match="no finite decomposition"):
+        optimizer.optimize(batches(1)[0])
+    assert_same_state(optimizer.state_dict(), before)
 
 
 def test_an_empty_batch_is_refused_and_changes_nothing(fresh):
