@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import math
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,12 +21,14 @@ import safetensors.numpy
 from accel_opt._atomic import flush_to_disk
 from accel_opt.experiment import migrate
 from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.stored_array import StoredArray
 from accel_opt.rl.group import Group
 from accel_opt.rl.state import State
 from accel_opt.sync import timing
 
 FORMAT = migrate.FORMATS[-1]
 _MANIFEST = "manifest.json"
+_MOST_READ_AT_ONCE = 1 << 20
 # Any other OSError, such as a lack of permission, says nothing about the checkpoint.
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
@@ -115,8 +118,17 @@ class Checkpoint:
         return migrate.part(self.manifest, name, self._read)
 
     def _read(self, name: str) -> State:
-        with safetensors.safe_open(self.path / f"{name}.safetensors", "numpy") as file:
-            return json.loads(file.metadata()["json"]) | {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        """A replay may fill most of the memory, so its large arrays are read only as the store takes them in."""
+        path = self.path / f"{name}.safetensors"
+        with safetensors.safe_open(path, "numpy") as file:
+            state = json.loads(file.metadata()["json"])
+            for key in file.keys():  # noqa: SIM118
+                shape = tuple((tensor := file.get_slice(key)).get_shape())
+                if "replay/" in key and math.prod(shape) > _MOST_READ_AT_ONCE:
+                    state[key] = StoredArray(path, key, shape, tensor[(slice(1),) * len(shape)].dtype)
+                else:
+                    state[key] = file.get_tensor(key)
+        return state
 
 
 class Checkpoints:

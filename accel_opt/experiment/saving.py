@@ -45,7 +45,7 @@ def restore(driver: Driver, metrics: Metrics, checkpoint: Checkpoint | None) -> 
 def _envs(checkpoint: Checkpoint, wanted: range) -> Iterator[State]:
     index = wanted.start
     while index < wanted.stop:
-        first = max(n for n in range(index + 1) if checkpoint.has(f"env_{n}"))
+        first = next(n for n in range(index, -1, -1) if checkpoint.has(f"env_{n}"))
         part = checkpoint.read(f"env_{first}")
         count = part.pop(_STACKED, None)
         if index >= first + (count or 1):

@@ -143,3 +143,26 @@ def test_a_reset_that_is_passed_as_a_step_is_refused_and_leaves_nothing():
         replay.add([[3]], [0], [0], [False], [False], [[0]])
     replay.add([[3]], [0], [0], [False], [False], [[0]], valid=[False])
     assert len(replay) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "changes", "message"),
+    [
+        ("float32", {"actions": [0.7]}, "actions as int32, which cannot hold 0.7"),
+        ("float32", {"actions": [2**31]}, "cannot hold 2147483648"),
+        ("float32", {"terminated": [-1.5]}, "terminated as bool"),
+        ("float32", {"rewards": [1e39]}, "rewards as float32"),
+        ("uint8", {"observations": [[0.25]]}, "observations as uint8, which cannot hold 0.25"),
+        ("uint8", {"next_observations": [[-1]]}, "next_observations as uint8"),
+        ("float16", {"observations": [[1e6]]}, "observations as float16"),
+    ],
+)
+def test_a_value_that_the_replay_would_change_is_refused(dtype, changes, message):
+    replay = Replay(10, (1,), dtype=dtype)
+    step = {"observations": [[3.0]], "actions": [2.0], "rewards": [0.1], "next_observations": [[4]]}
+    step |= {"terminated": [1.0], "truncated": [0]}
+    with pytest.raises(ValueError, match=message):
+        replay.add(**step | changes)
+    replay.add(**step)
+    assert len(replay) == 1
+    assert [column.item() for column in replay.sample(1)[:5]] == [3, 2, np.float32(0.1), 0, 4]

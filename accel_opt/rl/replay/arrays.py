@@ -5,8 +5,9 @@ that can be drawn are then always the first so many, and one cursor serves all. 
 ring until its n-step window is complete, so sampling only has to read whole transitions.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import DTypeLike
 
-from accel_opt import _checks
+from accel_opt import _checks, _portions
 from accel_opt.rl import keys
 from accel_opt.rl.replay import array_tree
 from accel_opt.rl.replay.store import (
@@ -31,6 +32,7 @@ from accel_opt.rl.state import State
 
 # The columns of a transition's scalars. Only steps that wait have the last.
 _ACTION, _REWARD, _DISCOUNT, _ENDED = range(4)
+_RINGS, _WAITING = ("observations", "scalars", "masses"), ("waiting_observations", "waiting_scalars")
 
 
 class ArrayState(NamedTuple):
@@ -97,6 +99,10 @@ class ArrayStore:
 
     def add(self, state: ArrayState, transitions: Transitions) -> ArrayState:
         check_shapes(transitions, self._n_envs, self._shape)
+        given = transitions.observations, transitions.next_observations, transitions.actions
+        for column, dtype in zip(given, (self._dtype, self._dtype, np.dtype(np.int32)), strict=True):
+            if not np.can_cast(column.dtype, dtype, "same_kind"):
+                raise TypeError(f"The replay was made for {dtype}, which cannot hold {column.dtype} values.")
         steps = len(transitions.actions)
         observations, scalars = self._packed(transitions)
         if self._n_step > 1:
@@ -146,11 +152,7 @@ class ArrayStore:
         self, state: ArrayState, places: jax.Array, observations: jax.Array, scalars: jax.Array, masses: jax.Array
     ) -> ArrayState:
         slots = _at_least_two((places[:, None] * self._n_envs + np.arange(self._n_envs, dtype=np.int32)).ravel())
-
-        def write(ring: jax.Array, block: jax.Array) -> jax.Array:
-            rows = block.reshape(-1, *ring.shape[1:])
-            return ring.at[slots].set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
-
+        write = functools.partial(_written, slots)
         return state._replace(
             observations=write(state.observations, observations),
             scalars=write(state.scalars, scalars),
@@ -205,14 +207,11 @@ class ArrayStore:
 
     def env_states(self, state: ArrayState) -> Iterator[State]:
         filled = max(int(state.filled), 0)
-        rings = {"observations": state.observations, "scalars": state.scalars}
-        if state.tree:
-            rings["masses"] = state.tree[0]
         arrays = {
             name: np.asarray(ring)[: filled * self._n_envs].reshape(filled, self._n_envs, *ring.shape[1:])
-            for name, ring in rings.items()
+            for name, ring in _rings(state).items()
         }
-        arrays |= {name: np.asarray(getattr(state, name)) for name in ("waiting_observations", "waiting_scalars")}
+        arrays |= {name: np.asarray(getattr(state, name)) for name in _WAITING}
         shared = {
             name: np.full(self._n_envs, getattr(state, name)) for name in ("cursor", "filled", "largest_priority")
         }
@@ -220,40 +219,36 @@ class ArrayStore:
         return ({name: array[env, ...] for name, array in arrays.items()} for env in range(self._n_envs))
 
     def restored(self, envs: Iterable[State]) -> ArrayState:
-        states = list(envs)
-        if len({state["scalars"].shape for state in states}) > 1:
-            raise ValueError("The stored replay's environments have not all taken the same number of steps.")
-        arrays = {name: np.stack([state[name] for state in states]) for name in states[0]}
-        cursor, filled = self._position(arrays)
-
-        def stored(name: str, length: int, shape: tuple[int, ...]) -> np.ndarray:
-            wanted, found = (self._n_envs, length, *shape), arrays[name].shape if name in arrays else "none"
-            if found != wanted:
-                raise ValueError(f"The stored replay's {name} must have shape {wanted}, not {found}.")
-            return arrays[name].swapaxes(0, 1)
-
-        def ring(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-            whole = np.zeros((self._ring, self._n_envs, *shape), dtype)
-            whole[: max(filled, 0)] = stored(name, max(filled, 0), shape)
-            return jnp.array(whole.reshape(self._size, *shape))
-
-        pair, waiting = (2, *self._shape), self._n_step - 1
+        """The rings are filled in place, a portion of one environment at a time."""
+        state, others = self.init(), list[State]()
+        rings = _rings(state)
+        for env, stored in zip(range(self._n_envs), envs, strict=True):
+            others.append({name: np.asarray(value) for name, value in stored.items() if name not in _RINGS})
+            if any(others[-1][name] != others[0][name] for name in ("cursor", "filled")):
+                raise ValueError("The stored replay's environments have not all taken the same number of steps.")
+            cursor, filled = self._position(int(stored["cursor"]), int(stored["filled"]))
+            for name, ring in rings.items():
+                _require_shape(stored, name, (max(filled, 0), *ring.shape[1:]))
+            for name in _WAITING:
+                _require_shape(stored, name, (self._n_step - 1, *getattr(state, name).shape[2:]))
+            for span in _portions.of(stored["observations"]):
+                slots = np.arange(*span.indices(filled), dtype=np.int32) * self._n_envs + env
+                rings = jax.block_until_ready(_with_rows(rings, slots, {name: stored[name][span] for name in rings}))
+        waiting = {
+            name: jnp.array(np.stack([env[name] for env in others], axis=1), getattr(state, name).dtype)
+            for name in _WAITING
+        }
         return ArrayState(
-            observations=ring("observations", pair, self._dtype),
-            scalars=ring("scalars", (3,), np.float32),
-            waiting_observations=jnp.array(stored("waiting_observations", waiting, pair), self._dtype),
-            waiting_scalars=jnp.array(stored("waiting_scalars", waiting, (4,)), jnp.float32),
+            observations=rings["observations"],
+            scalars=rings["scalars"],
+            **waiting,
             cursor=jnp.array(cursor, jnp.int32),
             filled=jnp.array(filled, jnp.int32),
-            largest_priority=jnp.array(arrays["largest_priority"].max(), jnp.float32),
-            tree=() if self._alpha is None else array_tree.build(ring("masses", (), np.float32)),
+            largest_priority=jnp.array(max(env["largest_priority"] for env in others), jnp.float32),
+            tree=array_tree.build(rings["masses"]) if state.tree else (),
         )
 
-    def _position(self, arrays: Mapping[str, np.ndarray]) -> tuple[int, int]:
-        positions = set(zip(arrays["cursor"].tolist(), arrays["filled"].tolist(), strict=True))
-        if len(positions) != 1:
-            raise ValueError("The stored replay's environments have not all taken the same number of steps.")
-        cursor, filled = positions.pop()
+    def _position(self, cursor: int, filled: int) -> tuple[int, int]:
         if 1 - self._n_step <= filled < 0:  # The cursor is among the blanks at the end of a ring that may have grown.
             cursor = filled % self._ring
         if not (
@@ -261,6 +256,26 @@ class ArrayStore:
         ):
             raise ValueError(f"The stored replay does not fit a ring of {self._ring} steps for each environment.")
         return cursor, filled
+
+
+def _rings(state: ArrayState) -> dict[str, jax.Array]:
+    """The arrays that have a row for each slot. Under uniform sampling there are no masses."""
+    return dict(zip(_RINGS, (state.observations, state.scalars, *state.tree[:1]), strict=False))
+
+
+def _written(slots: jax.Array, ring: jax.Array, block: jax.Array) -> jax.Array:
+    rows = block.reshape(-1, *ring.shape[1:]).astype(ring.dtype)
+    return ring.at[slots].set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_rows(rings: dict[str, jax.Array], slots: jax.Array, rows: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return jax.tree.map(functools.partial(_written, _at_least_two(slots)), rings, rows)
+
+
+def _require_shape(stored: State, name: str, wanted: tuple[int, ...]) -> None:
+    if (found := stored[name].shape if name in stored else "none") != wanted:
+        raise ValueError(f"The stored replay's {name} must have shape {wanted} for each environment, not {found}.")
 
 
 def uniform_below(key: jax.Array, shape: tuple[int, ...], limit: jax.Array) -> jax.Array:

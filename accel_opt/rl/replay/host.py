@@ -10,12 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from accel_opt import _checks
+from accel_opt import _checks, _portions
 from accel_opt.rl.replay.store import Batch, ring_length
 from accel_opt.rl.replay.sum_tree import SumTree
 from accel_opt.rl.state import State
 
 _STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "valid")
+
+
+def _unchanged_as(dtype: np.dtype, column: np.ndarray, name: str) -> np.ndarray:
+    """The column in that dtype. Floats may be rounded to narrower ones, and any other change is refused."""
+    if column.dtype == dtype:
+        return column
+    if column.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {column.dtype}.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = column.astype(dtype)
+    changed = np.isinf(cast) > np.isinf(column) if dtype.kind == column.dtype.kind == "f" else cast != column
+    if np.count_nonzero(changed):
+        fix = "Make the replay with their dtype." if name.endswith("observations") else "Check the arguments' order."
+        if name == "actions":
+            fix = "It is for discrete actions."
+        raise ValueError(f"The replay keeps {name} as {dtype}, which cannot hold {column[changed][0]}. {fix}")
+    return cast
 
 
 class Replay:
@@ -48,6 +65,8 @@ class Replay:
         self._frames = np.zeros((size, *self._shape[stacked:]), dtype)
         self._actions, self._rewards = np.zeros(size, np.int32), np.zeros(size, np.float32)
         self._terminated, self._ended, self._ready = (np.zeros(size, bool) for _ in range(3))
+        stored = self._frames, self._actions, self._rewards, self._terminated, self._ended, self._frames
+        self._dtypes = [column.dtype for column in stored]
         self._bases = np.arange(n_envs) * self._ring
         #: For each environment: the frames written, and the steps of the current episode.
         self._written, self._age = np.zeros(n_envs, np.intp), np.zeros(n_envs, np.intp)
@@ -95,9 +114,11 @@ class Replay:
             self._refuse_a_reset(*columns)
         envs: Any = slice(None)
         if valid is not None:
-            envs = columns.pop().astype(bool)
+            envs = _unchanged_as(np.dtype(bool), columns.pop(), "valid")
             columns = [column[envs] for column in columns]
-        observations, actions, rewards, terminated, truncated, next_observations = columns
+        observations, actions, rewards, terminated, truncated, next_observations = map(
+            _unchanged_as, self._dtypes, columns, _STEP
+        )
         stacks, age = (len(actions), self._depth, *self._frames.shape[1:]), self._age[envs] + 1
         if 1 in age.tolist():
             starting = age == 1
@@ -203,9 +224,9 @@ class Replay:
         """Fill a ring that is still empty."""
         start = self._bases[env]
         for name, column in self._columns().items():
-            column[start : start + len(state[name])] = state[name]
+            _portions.copy(state[name], column[start:])
         self._written[env], self._age[env] = state["written"], state["age"]
-        self._count += int(state["ready"].sum())
+        self._count += int(self._ready[start : start + self._ring].sum())
 
     def _cut_short(self, env: int) -> None:
         """End the environment's current episode as a time limit would."""
