@@ -121,8 +121,8 @@ class RemoteStore(Store):
                     raise self._unreadable(error) from error
                 if response.status == Status.REFUSED and response.number in (0, self._number):
                     reason = frames[0].bytes.decode(errors="replace")
-                    ours = f" This worker has: {self._schema.layout}." if self._number == 1 else ""
-                    raise StoreError(f"The server at {self._address} refused a request. {reason}{ours}")
+                    reason = wire.explained(reason, self._schema)
+                    raise StoreError(f"The server at {self._address} refused a request. {reason}")
                 if response.number == self._number:
                     return response, frames[0].buffer
         return None

@@ -185,7 +185,7 @@ class Server:
         """The rows of a request that is fit to be carried out."""
         schema = self._schema
         if request.fingerprint != self._fingerprint:
-            raise MessageError(f"The worker has another layout or rule than the server, which has: {schema.layout}.")
+            raise MessageError(f"{wire.OTHER_LAYOUT}{schema.layout}.")
         if request.kind not in list(Kind):
             raise MessageError(f"There is no request of kind {request.kind}.")
         if len(frames) != 1:

@@ -16,6 +16,8 @@ _PREFIX = struct.Struct("<4sH")
 _REQUEST, _RESPONSE = struct.Struct("<HQQqqqd?"), struct.Struct("<HQqqqqqqq")
 #: How many messages may wait in a queue to or from one peer.
 QUEUE = 4
+#: How a refusal begins that goes on with the server's layout.
+OTHER_LAYOUT = "The worker has another layout, rule or config than the server, which has: "
 
 
 class Kind(enum.IntEnum):
@@ -101,6 +103,15 @@ def _fields(form: struct.Struct, header: bytes) -> tuple[Any, ...]:
 
 def fingerprint(schema: Schema) -> int:
     return int.from_bytes(hashlib.sha256(schema.layout.encode()).digest()[:8], "little")
+
+
+def explained(reason: str, schema: Schema) -> str:
+    """The reason for a refusal. If that is the server's layout, only the items in which it and the worker's differ."""
+    if not reason.startswith(OTHER_LAYOUT):
+        return reason
+    theirs, ours = reason.removeprefix(OTHER_LAYOUT).removesuffix(".").split("; "), schema.layout.split("; ")
+    there, here = ("; ".join(x for x in a if x not in b) or "none of that" for a, b in [(theirs, ours), (ours, theirs)])
+    return f"{OTHER_LAYOUT}{there}. This worker has: {here}."
 
 
 def largest_frame(schema: Schema) -> int:
