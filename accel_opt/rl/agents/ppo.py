@@ -33,7 +33,8 @@ class Ppo(PolicyGradient):
     ) -> tuple[PolicyState, Minibatches]:
         """Every rank needs the same number of them, so a batch that does not divide is padded and masked."""
         learner, sample = pooled(self.learner, state.learner, batch.advantages.ravel(), self.shares)
-        batch = batch._replace(advantages=(batch.advantages - sample.mean) / sample.deviation)
+        if sample.rows > 1:  # A lone advantage would become 0.
+            batch = batch._replace(advantages=(batch.advantages - sample.mean) / sample.deviation)
         count = math.ceil(self.settings.env.count * self.round_length / self.options.minibatch_size)
         rows = len(batch.valid)
         size = math.ceil(rows / count)
