@@ -1,14 +1,24 @@
 """Finds what a config names as `module:name`: a user's own environment, wrapper or update rule."""
 
+import contextlib
 import importlib
 import importlib.util
+import os
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from accel_opt import _checks
+
+_NOT_THE_USERS = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), f"{Path(__file__).parent}{os.sep}", "<")
+#: The packages that a config has named. They count as the user's also where they are installed.
+_packages: set[str] = set()
+#: By module: the folder that importing it changed to.
+_folders: dict[str, Path] = {}
 
 
 def check_form(text: str) -> str:
@@ -33,14 +43,44 @@ def require_module(module: str) -> None:
 
 
 def import_module(module: str) -> ModuleType:
-    """An error within the module's own code keeps its traceback."""
+    """The working folder stays as it is. An error within the module's own code is named with its line."""
     require_module(module)
+    if (package := module.partition(".")[0]) != "gymnasium":
+        _packages.add(package)
     try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        raise ValueError(f"there is no module {module!r}.{hiding(module)}") from None
+        with contextlib.chdir(here := Path.cwd()):
+            imported = importlib.import_module(module)
+            if Path.cwd() != here:
+                _folders[module] = Path.cwd()
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise ValueError(f"there is no module {module!r}.{hiding(module)}") from None
+        raise ValueError(f"importing {module} raised {described(error)}") from error
+    return imported
+
+
+def folder_of(text: str) -> Path:
+    """The working folder that the module of ``module:name`` expects, once it is imported."""
+    return _folders.get(text.partition(":")[0]) or Path.cwd()
+
+
+def place_of(error: BaseException | None) -> str:
+    """The last line of the user's code on the way to the error or to its cause, in brackets after a space; if any."""
+    if error is None:
+        return ""
+    places = [
+        f" ({frame.f_code.co_filename}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _packages
+        or not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+    ]
+    return place_of(error.__cause__) or "".join(places[-1:])
+
+
+def described(error: BaseException) -> str:
+    """Its message. If it comes from the user's code, whose traceback will not be shown, also its type and place."""
+    place = place_of(error)
+    return str(error) if place in str(error) else f"{type(error).__name__}: {error}{place}"
 
 
 def hiding(module: str) -> str:

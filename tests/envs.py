@@ -1,7 +1,9 @@
 """Tiny environments whose right answers are known."""
 
 import os
+import random
 import sys
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -99,6 +101,39 @@ class Wild(Recall):
         return observation + np.random.default_rng().random(2, np.float32) / 9, *rest
 
 
+class Dice(gym.Env):
+    """Observes a draw from every generator that it has not seeded, for three steps."""
+
+    observation_space, action_space = Box(0, 1, (5,)), Discrete(2)
+
+    def __init__(self):
+        self._offset = random.random() * np.random.rand()
+
+    def reset(self, *, seed=None, options=None):
+        self._time = -1
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self._time += 1
+        draws = [np.random.rand(), random.random(), self.np_random.random(), self.observation_space.sample()[0]]
+        return np.float32([*draws, self._offset * draws[0]]), 0.0, self._time == 3, False, {}
+
+
+class Plodding(gym.Env):
+    """Counts without end, and takes 10 ms a step."""
+
+    observation_space, action_space = Box(0, np.inf, (1,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self._count = 0
+        return np.zeros(1), {}
+
+    def step(self, action):
+        time.sleep(0.01)
+        self._count += 1
+        return np.array([self._count]), 0.0, False, False, {}
+
+
 class Spiky(gym.Env):
     """Pays 1 a step without end. At step ``when`` it gives ``value``, unless the variable MENDED is set."""
 
@@ -115,6 +150,8 @@ class Spiky(gym.Env):
     def step(self, action):
         self._time += 1
         now = self._time == self._when and not self._mended
+        if self._spoils == "shape":
+            return np.ones(2 + (now and action)), 1, False, False, {}
         seen, reward = (1, self._value) if self._spoils == "reward" else (self._value, 1)
         return np.array([action, seen if now else 1]), reward if now else 1, now and self._spoils == "final", False, {}
 

@@ -54,6 +54,7 @@ def test_an_environment_is_a_registered_id_or_a_class():
     ("written", "settled"),
     [
         ("CARTPOLE-V1", "CartPole-v1"),
+        ("cartpole", "CartPole"),
         ("ale/spaceinvaders-v5", "ALE/SpaceInvaders-v5"),
         ("minatar/Nothing-v0", "MinAtar/Nothing-v0"),
         ("mine:cartpole-v1", "mine:cartpole-v1"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,13 +10,20 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from accel_opt import _user_code
 from accel_opt.optim.strategies import Async, Sync
 from accel_opt.rl.env_ids import caseless
-from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Section, Whole
+from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Integer, Many, Section, Whole
 
 # Where a run computes and what it records. A resumed run may change these.
 CIRCUMSTANCES: tuple[str, ...] = ("checkpoint.", "log.", "eval.", "device", "asynchronous.store")
-CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every", "agent.clip_returns")
+CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every", "agent.clip_returns", "env.resume_seconds")
+#: The keys of ``env`` whose ``auto`` means, in a run that has begun, what it began with.
+AS_BEGUN = ("channels", "rescale_actions", "scale_parts", "strict")
+# What a server and each of its workers may choose for themselves, beside the circumstances.
+_A_WORKERS_OWN: tuple[str, ...] = ("seed", "strategy", "sync.", "asynchronous.")
+_A_WORKERS_OWN += tuple(f"env.{key}" for key in ("count", "workers", "overlap", "on_device", *AS_BEGUN))
 
 
 class ConfigError(ValueError):
@@ -37,7 +45,7 @@ def setting_up() -> Iterator[None]:
     except ConfigError:
         raise
     except (ValueError, RuntimeError, MemoryError, OSError) as error:
-        raise ConfigError(str(error)) from error
+        raise ConfigError(_user_code.described(error)) from error
 
 
 class CheckpointSettings(Section):
@@ -55,7 +63,7 @@ class LogSettings(Section):
 
 
 class EvalSettings(Section):
-    episodes: Whole = 20
+    episodes: Annotated[int, pydantic.Field(ge=0, le=1 << 20), Integer] = 20
     """Greedy episodes played at the end."""
     max_steps: Count | None = None
     """Score only so many steps of each episode. null: whole episodes."""
@@ -68,7 +76,7 @@ class SyncSettings(Section):
     """Whether each rank updates only its own chunk. null: where that is faster."""
     wire_dtype: Annotated[Literal["bfloat16"] | None, AnyCase] = None
     """`bfloat16` rounds the gradients that ranks send, with error feedback."""
-    accumulate: Count = 1
+    accumulate: Many = 1
     """Gradients that are averaged into one update."""
     check_every: Count | None = 1000
     """Updates between checks that the replicas agree. null: never."""
@@ -81,9 +89,9 @@ class AsyncSettings(Section):
     """auto is shared memory on one node, and a server across nodes."""
     max_staleness: Whole | None = None
     """Drop a push if more than this many others were applied since its worker's read."""
-    sync_period: Count | None = None
+    sync_period: Many | None = None
     """Adam steps that a worker takes before each push."""
-    elastic_period: Count | None = None
+    elastic_period: Many | None = None
     """Local steps between exchanges of elastic averaging."""
     elastic_alpha: Fraction = 0.1
     """The share of the difference that such an exchange moves."""
@@ -139,13 +147,31 @@ class Config(AgentSettings):
         return Sync(**self.sync.model_dump()) if wanted else None
 
     def async_strategy(self, connect: str | None = None, keys: Path | None = None) -> Async:
-        """Its label holds what is global to the run, so that a server and its workers cannot differ in that."""
-        label = (
-            f"total_steps={self.total_steps} env.id={self.env.id} agent.name={self.agent.name} "
-            f"optimizer.learning_rate={self.optimizer.learning_rate} optimizer.schedule={self.optimizer.schedule} "
-            f"network={self.network.model_dump(mode='json')}"
-        )
-        return Async(**self.asynchronous.model_dump(), connect=connect, keys=keys, label=label)
+        return Async(**self.asynchronous.model_dump(), connect=connect, keys=keys)
+
+    def label(self, spaces: Spaces) -> str:
+        """All that a server and its workers must have alike. Of ``AS_BEGUN``, it has what they come to."""
+        values = by_dotted_key(self.model_dump(mode="json")) | {"env.id": caseless(self.env.id)}
+        values = {key: value for key, value in values.items() if not key.startswith(CIRCUMSTANCES + _A_WORKERS_OWN)}
+        values["env.rescale_actions"] = spaces.rescales_actions
+        values["env.scale_parts"] = sorted({scale for _, scale in spaces.observation_scales})
+        values["env.channels"] = None if self.network.conv == "none" else spaces.channels
+        return "; ".join(f"{key}={_short(value)}" for key, value in sorted(values.items()))
+
+    def continuing(self, stored: Self) -> Self:
+        """With what the ``stored`` run began with in place of ``auto``, and with its quotes around words."""
+        env = {key: getattr(stored.env, key) for key in AS_BEGUN if getattr(self.env, key) == "auto"}
+        env |= {
+            key: old for key in ("kwargs", "wrappers") if (old := getattr(stored.env, key)) == getattr(self.env, key)
+        }
+        optimizer = stored.optimizer if stored.optimizer == self.optimizer else self.optimizer
+        return self.model_copy(update={"env": self.env.model_copy(update=env), "optimizer": optimizer})
+
+    def spellings(self) -> Iterator[Self]:
+        """The configs that can continue a run of this one: itself, with any of ``AS_BEGUN`` at ``auto``."""
+        for values in itertools.product(*({"auto", getattr(self.env, key)} for key in AS_BEGUN)):
+            env = self.env.model_copy(update=dict(zip(AS_BEGUN, values, strict=True)))
+            yield self.model_copy(update={"env": env})
 
     def non_defaults(self) -> dict[str, Any]:
         """The values that are not defaults, by dotted key. Keys that a later release adds do not change it."""
@@ -168,6 +194,13 @@ class Config(AgentSettings):
         keys += ["total_steps"] * (self.total_steps < earlier.total_steps)
         old, new = (by_dotted_key(config.model_dump(mode="json")) for config in (earlier, self))
         return {key: (old.get(key), new.get(key)) for key in keys}
+
+
+def _short(value: object) -> str:
+    text = json.dumps(value, sort_keys=True)
+    return (
+        text if len(text) <= 200 else f"{text[:160]}... with the hash {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    )
 
 
 def by_dotted_key(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:

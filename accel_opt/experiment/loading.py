@@ -14,6 +14,7 @@ from accel_opt import _checks
 from accel_opt.experiment import migrate, yaml_reader
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.optim.rules import make_rule
+from accel_opt.rl.env_ids import is_atari
 from accel_opt.rl.settings import STICKINESS, Section
 
 MOST_FILES = 16
@@ -59,7 +60,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         except ValueError as error:
             raise ConfigError(f"{label}: {error}") from None
     config = validate(data, str(source), origins)
-    if len(yaml_reader.dump(config.model_dump(mode="json")).encode()) > yaml_reader.MOST_BYTES:
+    if len(yaml_reader.dump(config.model_dump()).encode()) > yaml_reader.MOST_BYTES:
         raise ConfigError(
             f"{source}, written out, is larger than the limit of {yaml_reader.MOST_BYTES // 1024} KiB, so its run "
             "could not read it back. Give the environment a file's name in place of the data."
@@ -83,7 +84,7 @@ def leave_atari(data: dict[str, Any], env_id: object) -> None:
     env = data.get("env")
     if not (isinstance(env_id, str) and isinstance(env, dict) and isinstance(env.get("kwargs"), dict)):
         return
-    if str(env.get("id")).lower().startswith("ale/") and not env_id.lower().startswith("ale/"):
+    if is_atari(str(env.get("id"))) and not is_atari(env_id):
         data["env"] = env | {"kwargs": {key: value for key, value in env["kwargs"].items() if key != STICKINESS}}
 
 

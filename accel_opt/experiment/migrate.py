@@ -4,6 +4,9 @@ A config of format 1 differs from 2 in these ways:
 
 * An Atari game had no sticky actions unless ``env.kwargs`` said so.
 * Keys that the run's strategy does not read were ignored, where they are now refused.
+* An image's channels were on the shorter of its outer axes. Continuous actions were only clipped, and cast.
+* A Dict or a Tuple was scaled as one array. Observations were cast unchecked, and any wrapper was taken.
+* In ``kwargs`` and a rule's arguments, ``None`` and ``no`` were text.
 
 A checkpoint of format 1 differs from 2 in these ways:
 
@@ -15,6 +18,7 @@ A checkpoint of format 1 differs from 2 in these ways:
 * DQN's environments have no recurrent memory, where format 2 has an empty one, and no watch on their returns.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +33,7 @@ from accel_opt.rl.state import State
 #: The formats of checkpoints that can be opened. The last is the one that is written.
 FORMATS = (1, 2)
 _ALWAYS_WRITTEN = {"seed", "strategy", "device", "network", "sync", "asynchronous", "checkpoint", "log", "eval"}
+_FIRST_ENV = {"channels": "shorter", "rescale_actions": False, "scale_parts": False, "strict": False}
 
 
 def config(stored: dict[str, Any], *, served: bool | None = None) -> dict[str, Any]:
@@ -42,8 +47,11 @@ def config(stored: dict[str, Any], *, served: bool | None = None) -> dict[str, A
         parsed = Config.model_validate(data)
     except pydantic.ValidationError:  # The caller reports it.
         return data
+    data = json.loads(json.dumps(data))  # Every word becomes plain text.
     if parsed.env.is_atari:
         data["env"] = data["env"] | {"kwargs": {STICKINESS: 0.0} | data["env"].get("kwargs", {})}
+    else:
+        data["env"] = _FIRST_ENV | data["env"]
     idle = [parsed.idle_keys(served=guess).keys() for guess in ((False, True) if served is None else (served,))]
     for section, name in (key.split(".") for key in idle[0] & idle[-1]):
         data[section] = {key: value for key, value in data[section].items() if key != name}

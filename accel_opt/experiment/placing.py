@@ -9,17 +9,17 @@ from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.optim.strategies import Async
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.agents import AGENTS
-from accel_opt.rl.agents.agent import Placement
+from accel_opt.rl.agents.agent import Agent, Placement
 from accel_opt.rl.drivers.device import DeviceDriver
 from accel_opt.rl.drivers.driver import Driver
 from accel_opt.rl.drivers.host import HostDriver
 from accel_opt.rl.envs import device, make_groups
+from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
+from accel_opt.rl.memory import require_room_for_round
 from accel_opt.rl.replay.choosing import suits_the_host
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.seeds import Stream, derive_seed
-
-_NORMALIZERS = {"NormalizeObservation": "normalize_observations", "NormalizeReward": "normalize_rewards"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,23 +38,20 @@ def obstacle(config: Config, *, asynchronous: bool) -> str | None:
     return found
 
 
-def _refuse_normalizing_wrappers(config: Config) -> None:
-    """Their statistics are in no checkpoint, so a resumed run and every evaluation would see other numbers."""
-    for wrapper in config.env.wrappers:
-        module, _, name = wrapper.name.rpartition(":")
-        if name in _NORMALIZERS and (not module or module.startswith("gymnasium.")):
-            raise ConfigError(
-                f"The wrapper {name} (env.wrappers) keeps statistics that cannot be saved, and scores would be "
-                f"played without them. Set env.{_NORMALIZERS[name]}=true in its place."
-            )
+def _make_agent(config: Config, spaces: Spaces, group: Group) -> Agent:
+    require_room_for_round(config, spaces, len(group.share(config.env.count)))
+    return AGENTS[config.agent.name](config, spaces, group)
+
+
+def for_agent(strategy: Async, config: Config, agent: Agent) -> Async:
+    """With all that a server and its workers must have alike."""
+    return dataclasses.replace(strategy, label=config.label(agent.spaces))._with_ledger(ledger_of(agent))
 
 
 def place(
     config: Config, strategy: Strategy, group: Group, checkpoint: Checkpoint | None, cleanup: contextlib.ExitStack
 ) -> Placed:
     """Collective. A run that goes on from a checkpoint stays where it was."""
-    if not checkpoint:
-        _refuse_normalizing_wrappers(config)
     start, earlier = (checkpoint.steps, Placement(**checkpoint.manifest["placement"])) if checkpoint else (0, None)
     asynchronous, why = group.world is None, None
     if config.env.on_device is not False:
@@ -63,10 +60,9 @@ def place(
             raise ConfigError(f"The run began on the device, and cannot go on there: {why}.")
         if earlier and not earlier.on_device:
             why = why or "the run began there"
-    make_agent = AGENTS[config.agent.name]
     if config.env.on_device is not False and not why:
         env, placement = device.load(config.env), Placement(on_device=True, replay_on_host=False)
-        agent = make_agent(config, env.spaces, group)
+        agent = _make_agent(config, env.spaces, group)
         agent.start(strategy, placement)
         return Placed(DeviceDriver(agent, start, env), placement, None)
     # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
@@ -74,8 +70,8 @@ def place(
     seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *path) for n in group.share(config.env.count)]
     sampler = cleanup.enter_context(contextlib.closing(Sampler(make_groups(config.env, seeds))))
     placement = earlier or Placement(on_device=False, replay_on_host=asynchronous or suits_the_host(sampler.spaces))
-    agent = make_agent(config, sampler.spaces, group)
+    agent = _make_agent(config, sampler.spaces, group)
     if isinstance(strategy, Async):
-        strategy = strategy._with_ledger(ledger_of(agent))
+        strategy = for_agent(strategy, config, agent)
     agent.start(strategy, placement)
     return Placed(HostDriver(agent, start, sampler), placement, why)

@@ -93,20 +93,26 @@ class RunFolder:
         raise error_type(obstacle)
 
     @classmethod
+    def as_begun(cls, out: Path | None, name: str, config: Config) -> Config:
+        """``config``, continuing the run that ``claim`` will find for it; if there is one."""
+        path = out or next(iter(cls._stored(name, config)), None)
+        with contextlib.suppress(ConfigError, OSError):  # ``claim`` reports it.
+            return config.continuing(cls(path).config()) if path else config
+        return config
+
+    @classmethod
     def _candidates(cls, name: str, config: Config, fresh: bool) -> Iterator[Path]:
         stem = f"runs/{name}-{config.fingerprint()[:8]}"
-        stored = {} if fresh else cls._stored(name, config)
-        # This very run comes before a shorter one that could be extended.
-        yield from (path for path, steps in stored.items() if steps == config.total_steps)
-        yield from stored
+        yield from () if fresh else cls._stored(name, config)
         paths = (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
         yield from (path for path in paths if not (fresh and path.exists()))
 
     @classmethod
-    def _stored(cls, name: str, config: Config) -> dict[Path, int]:
-        """The runs under runs/ that have this config, with their total_steps. A folder that was renamed is none.
+    def _stored(cls, name: str, config: Config) -> list[Path]:
+        """The runs under runs/ that have this config. A folder that was renamed is none.
 
-        They are known by their configs, since a folder keeps its name when its config is migrated.
+        They are known by their configs, since a folder keeps its name when its config is migrated. This very run comes
+        before a shorter one that could be extended.
         """
         found, fingerprint = {}, config.fingerprint()
         for file in sorted(Path().glob(f"runs/{glob.escape(name)}-*/config.yaml")):
@@ -118,9 +124,11 @@ class RunFolder:
                 if fingerprint.startswith(named[1]):
                     raise
                 continue
-            if stored.fingerprint() == fingerprint:
+            # A run that is named after its config as it stands was given those values, and is no run of ``auto``.
+            own = stored.fingerprint()
+            if own == (fingerprint if own.startswith(named[1]) else config.continuing(stored).fingerprint()):
                 found[file.parent] = stored.total_steps
-        return found
+        return sorted(found, key=lambda path: found[path] != config.total_steps)
 
     def _obstacle(self, config: Config) -> str | None:
         if not self._lock:
@@ -190,7 +198,7 @@ class RunFolder:
         if config.log.tensorboard:
             self._board = TensorboardLog(self.path / "tensorboard", rows)
         write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
-        write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump(mode="json")).encode())
+        write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump()).encode())
         self.checkpoints.folder.mkdir(exist_ok=True)
         (self.path / "summary.json").unlink(missing_ok=True)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from accel_opt.experiment.checkpoints import Checkpoint
-from accel_opt.experiment.config import Config, ConfigError, setting_up
+from accel_opt.experiment.config import Config, ConfigError, EvalSettings, setting_up
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.summary import greedy_scores
 from accel_opt.rl.agents import Agent, idle_agent
@@ -31,8 +31,11 @@ def score_checkpoint(
     with setting_up():
         config, checkpoint = _open(path)
         lengths = {"episodes": episodes or config.eval.episodes or 1, "max_steps": max_steps or config.eval.max_steps}
-        evaluation = config.eval.model_copy(update=lengths)
+        evaluation = EvalSettings.model_validate(lengths)
         config = config.model_copy(update={"eval": evaluation, "seed": config.seed if seed is None else seed})
+        if checkpoint.has("rank_0"):  # A process opens no more environments than one of the run's ranks had.
+            count = max(1, config.env.count * world().size // checkpoint.manifest["ranks"])
+            config = config.model_copy(update={"env": config.env.model_copy(update={"count": count})})
         state, agent = checkpoint.read("team"), idle_agent(config)
         if config.env.normalize_observations and not inside("observations", state):
             raise ConfigError(f"{path} is an old server's, without observation statistics. Score a worker's folder.")

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from accel_opt.experiment.centre import Centre, ledger_of
+from accel_opt.experiment.centre import Centre
 from accel_opt.experiment.config import Config, ConfigError, setting_up
 from accel_opt.experiment.metrics import staleness_figures
+from accel_opt.experiment.placing import for_agent
 from accel_opt.experiment.recording import Recorder, Snapshot
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
@@ -25,7 +26,8 @@ class ServedRun:
     """Like a ``Run``, it goes on from the folder's latest checkpoint, and has no work if it is ``finished``."""
 
     def __init__(self, config: Config, name: str, out: Path | None, address: str, keys: Path | None) -> None:
-        self.config, self.steps, self._seconds = config, 0, 0.0
+        self.config = config = RunFolder.as_begun(out, f"{name}-server", config)
+        self.steps, self._seconds = 0, 0.0
         with setting_up(), contextlib.ExitStack() as self._cleanup:
             if world().size > 1:
                 raise ConfigError("A server is one process. Start it without mpirun.")
@@ -54,7 +56,7 @@ class ServedRun:
             names=[param.name for param in params],
             update_method=config.optimizer.update_method,
             update_method_args=config.optimizer.update_method_args,
-            strategy=config.async_strategy()._with_ledger(ledger_of(self._agent)),
+            strategy=for_agent(config.async_strategy(), config, self._agent),
             address=address,
             keys=keys,
             until_tally=config.total_steps,

@@ -2,6 +2,7 @@
 
 PyYAML follows YAML 1.1: it reads ``1e-4`` as text, ``12:00:00`` as 43200 and ``no`` as false, and lets a repeated
 key win. Here plain scalars are null, true, false, decimal numbers or text, and a repeated key is an error.
+A word such as ``no`` or ``None`` remembers that it had no quotes, for those who know what its key takes.
 """
 
 import re
@@ -9,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from accel_opt.rl.arguments import UNCLEAR_WORDS, Unquoted
 from accel_opt.rl.settings import NUMBER, read_number
 
 MOST_BYTES = 128 * 1024
@@ -17,6 +19,7 @@ DEEPEST = 32
 MOST_VALUES = 100_000
 
 _TAG = "tag:yaml.org,2002:"
+_WORD = "unquoted"
 
 
 def _refuse(problem: str, mark: Any) -> Exception:
@@ -72,6 +75,8 @@ class _Dumper(yaml.SafeDumper):
     """Quotes any text that this reader or PyYAML's own would take for something else."""
 
     def represent_data(self, data: Any) -> Any:
+        if isinstance(data, Unquoted):
+            return self.represent_scalar(self.resolve(yaml.ScalarNode, data, (True, False)), str(data))
         if isinstance(data, str) and not data.isprintable():  # Only double quotes keep every line break as it is.
             return self.represent_scalar(_TAG + "str", data, style='"')
         return super().represent_data(float(data) if isinstance(data, float) else data)
@@ -83,11 +88,13 @@ for _name, _pattern in {
     "int": "[-+]?[0-9]+(?:_[0-9]+)*",
     "float": NUMBER,
     "merge": "<<",
+    _WORD: f"(?i:{'|'.join(sorted(UNCLEAR_WORDS))})",
 }.items():
     for _kind in (_Loader, _Dumper):
         _kind.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)
 for _name in ("int", "float"):
     _Loader.add_constructor(_TAG + _name, lambda loader, node: read_number(node.value))  # 010 is ten, not eight.
+_Loader.add_constructor(_TAG + _WORD, lambda loader, node: Unquoted(node.value))
 
 
 def read(file: Any) -> Any:

@@ -1,9 +1,11 @@
 """Scores a greedy policy on fresh environments."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs.making import is_self_contained
 from accel_opt.rl.envs.screening import UnfitValueError
 from accel_opt.rl.faults import DataError, raise_together
 from accel_opt.rl.group import Group
@@ -25,15 +27,22 @@ def evaluate(
     group: Group,
     stopped: Callable[[], bool] = bool,
 ) -> list[float]:
-    """The group's scores. Each environment plays one game, so short games count no more than long ones."""
+    """The group's scores. Each environment plays one game, so short games count no more than long ones.
+
+    A simulator may allow only so many copies, so no more of a user's are open at once than in training.
+    """
     mine, failure = group.share(episodes), None
+    most = _SIDE_BY_SIDE if is_self_contained(env) else max(1, min(len(group.share(env.count)), _SIDE_BY_SIDE))
     scores: list[float] = []
+    make_policy = functools.cache(make_policy)
     try:
-        for start in range(0, len(mine), _SIDE_BY_SIDE):
-            numbers = mine[start : start + _SIDE_BY_SIDE]
+        for start in range(0, len(mine), most):
+            numbers = mine[start : start + most]
             seeds = [derive_seed(seed, Stream.EVALUATION_ENV, number) for number in numbers]
             with contextlib.closing(Sampler(make_groups(env, seeds, training=False))) as sampler:
                 scores += play(sampler, make_policy(len(seeds)), max_steps, env.id, numbers, stopped)
+            if stopped():
+                break
     except DataError as error:
         failure = error
     raise_together(group, failure, "the evaluation")

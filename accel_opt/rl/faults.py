@@ -8,15 +8,23 @@ class DataError(RuntimeError):
 
 
 class UnfitError(DataError, FloatingPointError):
-    """A reward or an observation is not a finite float32."""
+    """A reward or an observation is not a finite float32, or does not fit its space."""
+
+
+def not_finite(value: float, *, is_observation: bool) -> tuple[str, str]:
+    """What an environment gave, and why that is unfit."""
+    return f"{'an observation with' if is_observation else 'the reward'} {value:g}", "is not a finite float32"
+
+
+def unfit_message(who: str, what: str, why: str, step: int) -> str:
+    return (
+        f"{who} gave {what} at step {step:,}, which {why}. Nothing was learned from it. "
+        "Fix the environment, or add a wrapper that does."
+    )
 
 
 def unfit_error(who: str, *, is_observation: bool, value: float, step: int) -> UnfitError:
-    what = "an observation with" if is_observation else "the reward"
-    return UnfitError(
-        f"{who} gave {what} {value:g} at step {step:,}, which is not a finite float32. Nothing was learned from it. "
-        "Fix the environment, or add a wrapper that does."
-    )
+    return UnfitError(unfit_message(who, *not_finite(value, is_observation=is_observation), step))
 
 
 def raise_together(group: Group, error: DataError | None, name: str) -> None:

@@ -33,6 +33,27 @@ def input_variable(name: str, dtype: Any, ndim: int) -> Variable:
     return T.TensorType(np.dtype(dtype).name, shape=(None,) * ndim)(name)
 
 
+def _scale(spaces: Spaces) -> np.ndarray:
+    sizes, scales = zip(*spaces.observation_scales, strict=True)
+    if len(set(scales)) == 1:
+        return np.asarray(scales[0], np.float32)
+    return np.repeat(np.array(scales, np.float32), sizes).reshape(spaces.observation_shape)
+
+
+def _image_shape(spaces: Spaces, conv: str) -> tuple[int, ...]:
+    """Channels, rows and columns. A grey image has one channel, and stacked frames have those of all."""
+    shape = spaces.observation_shape
+    if not 2 <= len(shape) <= 4:
+        raise ValueError(f"network.conv is {conv!r}, but observations of shape {shape} are not images.")
+    if spaces.channels == "unclear":
+        raise ValueError(
+            f"Images of shape {shape[-3:]} could have their channels on the first axis or on the last. "
+            "Set env.channels to first or last."
+        )
+    rows, columns = shape[-3:-1] if spaces.channels == "last" and len(shape) > 2 else shape[-2:]
+    return math.prod(shape) // (rows * columns), rows, columns
+
+
 class Encoder(nn.Layer):
     """From observations as the environment gives them, bytes included, to rows of features."""
 
@@ -46,13 +67,9 @@ class Encoder(nn.Layer):
         gain: float | None,
     ) -> None:
         super().__init__(name)
-        self._scale, self._normalizer = np.float32(spaces.observation_scale), normalizer
-        shape, layers = spaces.observation_shape, _CONVOLUTIONS[settings.conv]
-        if layers and len(shape) != 3:
-            raise ValueError(f"network.conv is {settings.conv!r}, but observations of shape {shape} are not images.")
-        self._channels_last = bool(layers) and not spaces.stacked and shape[2] <= shape[0]
-        if self._channels_last:
-            shape = (shape[2], *shape[:2])
+        self._scale, self._normalizer = _scale(spaces), normalizer
+        layers, self._spaces = _CONVOLUTIONS[settings.conv], spaces
+        shape = self._image_shape = _image_shape(spaces, settings.conv) if layers else spaces.observation_shape
         self.convs = []
         for number, (filters, size, stride) in enumerate(layers):
             if min(shape[1:]) < size:
@@ -72,8 +89,10 @@ class Encoder(nn.Layer):
     def __call__(self, observations: Variable) -> Variable:
         x = observations.astype("float32")
         x = self._normalizer(x) if self._normalizer else x * self._scale
-        if self._channels_last:
-            x = x.dimshuffle(0, 3, 1, 2)
+        if self.convs and self._spaces.channels == "last" and x.ndim > 3:
+            x = x.dimshuffle(*range(x.ndim - 3), x.ndim - 1, x.ndim - 3, x.ndim - 2)
+        if self.convs and x.ndim != 4:
+            x = x.reshape((x.shape[0], *self._image_shape))
         for conv in self.convs:
             x = _relu(conv(x))
         if self.convs:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from accel_opt.rl.envs.interface import Envs, Outcomes, Plans
-from accel_opt.rl.envs.screening import screen, screen_step
+from accel_opt.rl.envs.interface import Envs, Outcome, Plans, Step
+from accel_opt.rl.envs.screening import UnfitValueError, screen, screen_step
 from accel_opt.rl.journal import Journal
 from accel_opt.rl.state import State, inside, nested
 from accel_opt.sync import timing
@@ -57,7 +57,11 @@ class Sampler:
         ends = list(itertools.accumulate(group.count for group in groups))
         self._groups = list(zip(groups, itertools.starmap(slice, itertools.pairwise([0, *ends])), strict=True))
         self.spaces, self.time_limited, self.count = groups[0].spaces, groups[0].time_limited, ends[-1]
-        self.observations = np.concatenate([group.reset() for group in groups])
+        try:
+            self.observations = np.concatenate([group.reset() for group in groups])
+        except BaseException:
+            self.close()
+            raise
         self._first = np.ones(self.count, bool)
         #: The score and length so far of each environment's game.
         self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, int)
@@ -65,11 +69,11 @@ class Sampler:
         self._journal = Journal(self.count)
 
     def collect(self, policy: Policy, steps: int, confirm: Callable[[], None] = lambda: None) -> Rollout:
-        """``confirm`` is called after the last step, and may raise. A NaN or an infinity raises UnfitValueError.
+        """``confirm`` is called after the last step, and may raise. A value that is unfit raises UnfitValueError.
 
         After an exception, ``env_state`` is still that from before the call, and no more steps may be taken.
         """
-        screen(self.observations, 0, 0, is_observation=True)
+        screen(self.observations, is_observation=True)
         shape, spaces = (steps, self.count), self.spaces
         observations = np.empty((steps + 1, *self.observations.shape), spaces.observation_dtype)
         first = np.empty((steps + 1, self.count), bool)
@@ -82,8 +86,7 @@ class Sampler:
             for t in range(steps + 1):
                 for group, rows in self._groups:
                     if t:
-                        step, at = group.receive(), (t - 1, rows)
-                        screen_step(step, rows.start, t)
+                        step, at = _received(group, rows.start, t), (t - 1, rows)
                         observations[t, rows], first[t, rows] = step.observations, step.terminated | step.truncated
                         rewards[at], terminated[at], truncated[at] = step.rewards, step.terminated, step.truncated
                         scores[at], over[at], reseeded[at] = step.scores, step.game_over, step.reseeded
@@ -125,7 +128,7 @@ class Sampler:
         return game | {"observation": np.array(self.observations[env])} | nested("journal", self._journal.entry(env))
 
     def restore(self, states: Sequence[State]) -> list[int]:
-        """Bring back every environment. Returns those that did not come back the same, and begin a new game."""
+        """Bring back every environment. Returns those that came back otherwise or too slowly, and begin a new game."""
         entries = [inside("journal", state) for state in states]
         outcomes = self._retrace({env: (entry["seeding"], entry["actions"]) for env, entry in enumerate(entries)})
         lost = []
@@ -145,13 +148,22 @@ class Sampler:
         self._journal.load(entries)
         return lost
 
-    def _retrace(self, plans: Plans) -> Outcomes:
-        outcomes: Outcomes = {}
+    def _retrace(self, plans: Plans) -> dict[int, Outcome]:
+        asked = []
         for group, rows in self._groups:
             if own := {env - rows.start: plan for env, plan in plans.items() if rows.start <= env < rows.stop}:
-                outcomes |= {rows.start + n: outcome for n, outcome in group.retrace(own).items()}
-        return outcomes
+                asked.append((rows.start, group.retrace(own)))
+        return {first + n: outcome for first, outcomes in asked for n, outcome in outcomes}
 
     def close(self) -> None:
         for group, _ in self._groups:
             group.close()
+
+
+def _received(group: Envs, first_env: int, time: int) -> Step:
+    try:
+        screen_step(step := group.receive())
+    except UnfitValueError as found:
+        found.env, found.time = first_env + found.env, time
+        raise
+    return step

@@ -1,5 +1,7 @@
 """The sections of a config that describe an agent. Counts are global, over all ranks."""
 
+import copy
+import json
 import re
 import typing
 from collections.abc import Callable
@@ -9,7 +11,8 @@ import pydantic
 from pydantic import Field
 
 from accel_opt import _user_code, schedules
-from accel_opt.rl.env_ids import as_registered
+from accel_opt.rl.arguments import tagged, untagged
+from accel_opt.rl.env_ids import as_registered, is_atari
 
 MOST_STEPS = 1 << 43
 STICKINESS = "repeat_action_probability"
@@ -46,16 +49,31 @@ def _switch_or_number(value: Any) -> Any:
     return value if isinstance(value, bool) else _number(value)
 
 
-_Number, _Integer = pydantic.BeforeValidator(_number), pydantic.BeforeValidator(_integer)
-Count = Annotated[int, Field(ge=1, le=MOST_STEPS), _Integer]
-Whole = Annotated[int, Field(ge=0), _Integer]
+_Number, Integer = pydantic.BeforeValidator(_number), pydantic.BeforeValidator(_integer)
+Count = Annotated[int, Field(ge=1, le=MOST_STEPS), Integer]
+Whole = Annotated[int, Field(ge=0), Integer]
+# Limits on what sizes memory or time. Far beyond any use, they catch a slip before it takes the machine.
+Few = Annotated[int, Field(ge=1, le=1 << 12), Integer]
+Width = Annotated[int, Field(ge=1, le=1 << 16), Integer]
+Many = Annotated[int, Field(ge=1, le=1 << 20), Integer]
 Real = Annotated[float, _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 Weight = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
 AnyCase = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _MayNameCode = pydantic.AfterValidator(_user_code.check_form)
+Automatic = Annotated[Literal["auto"] | bool, AnyCase]
 Decay = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
+
+
+def _as_written(value: object, check: pydantic.ValidatorFunctionWrapHandler) -> object:
+    """pydantic would make plain text of an unquoted word."""
+    check(value)
+    return copy.deepcopy(value)
+
+
+#: For a user's own code, which gets them through ``arguments_for``.
+Arguments = Annotated[dict[str, pydantic.JsonValue], pydantic.WrapValidator(_as_written)]
 
 
 def decay(name: str, steps: int) -> schedules.Schedule:
@@ -79,21 +97,21 @@ class Section(pydantic.BaseModel):
 class WrapperSettings(Section):
     name: Annotated[str, _MayNameCode]
     """`module:Class`, or the name of a class in `gymnasium.wrappers`."""
-    kwargs: dict[str, pydantic.JsonValue] = {}
+    kwargs: Arguments = {}
 
 
 class EnvSettings(Section):
     id: Annotated[str, _MayNameCode, pydantic.AfterValidator(as_registered)]
     """A Gymnasium id, `ALE/<Game>-v5` for preprocessed Atari, or your own as `module:Class` or `module:EnvId`."""
-    count: Count = 4
+    count: Annotated[int, Field(ge=1, le=1 << 18), Integer] = 4
     """Environments stepped side by side."""
-    on_device: Annotated[Literal["auto"] | bool, AnyCase] = "auto"
+    on_device: Automatic = "auto"
     """Run them inside compiled rounds: `auto` where that can be done, `true` or else refuse, or `false`."""
-    kwargs: dict[str, pydantic.JsonValue] = Field({}, validate_default=True)
+    kwargs: Arguments = Field({}, validate_default=True)
     """Passed to `gymnasium.make`, or for Atari to ale-py's `AtariVectorEnv`, with `repeat_action_probability` 0.25."""
     wrappers: list[WrapperSettings] = []
     """Applied in order, each as `{name, kwargs}`."""
-    workers: Whole = 0
+    workers: Annotated[int, Field(ge=0, le=256), Integer] = 0
     """Processes that step each rank's environments. 0: the rank does."""
     overlap: bool = False
     """Step half of the environments during the other half's inference. For Atari, or with 2 or more workers."""
@@ -101,16 +119,33 @@ class EnvSettings(Section):
     """Standardize by running statistics, and clip at 10."""
     normalize_rewards: bool = False
     """Divide by the running deviation of the discounted return, and clip at 10. Not for DQN."""
+    channels: Annotated[Literal["auto", "first", "last", "shorter"], AnyCase] = "auto"
+    """The axis of an image's channels. auto goes by its shape, or refuses; shorter is the shorter outer axis."""
+    rescale_actions: Automatic = "auto"
+    """Map actions from −1 to 1 onto a Box's bounds, and round them for one of integers. auto is true in a new run."""
+    scale_parts: Automatic = "auto"
+    """Scale each part of a Dict or a Tuple as it would be alone. auto is true in a new run."""
+    strict: Automatic = "auto"
+    """Refuse observations that do not fit their space, and normalizing wrappers. auto is true in a new run."""
+    resume_seconds: Positive | None = 30.0
+    """The time that a process may spend playing episodes again as a run resumes. Longer ones begin anew. null: any."""
 
     @property
     def is_atari(self) -> bool:
-        return self.id.startswith("ALE/")
+        return is_atari(self.id)
+
+    def to_json(self) -> str:
+        return json.dumps(tagged(self.model_dump()))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls.model_validate(json.loads(text, object_hook=untagged))
 
     @pydantic.field_validator("kwargs")
     @classmethod
     def _sticky_as_registered(cls, kwargs: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
         """Every v5 game has sticky actions, and ale-py's vector environment does not. A run's config names its game."""
-        if not info.data.get("id", "").startswith("ALE/"):
+        if not is_atari(info.data.get("id", "")):
             return kwargs
         chance = kwargs.get(STICKINESS, 0.25)
         return kwargs | {STICKINESS: float(chance) if type(chance) is int and chance in (0, 1) else chance}
@@ -127,7 +162,7 @@ class EnvSettings(Section):
 class NetworkSettings(Section):
     conv: Annotated[Literal["none", "nature", "small", "minatar"], AnyCase] = "none"
     """Filters x size / stride: nature is 32x8/4, 64x4/2, 64x3/1; small 16x8/4, 32x4/2; minatar 16x3/1."""
-    hidden: list[Count] = [64, 64]
+    hidden: Annotated[list[Width], Field(max_length=1024)] = [64, 64]
     """The widths of the dense layers."""
     activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
     """After each dense layer. Convolutions use ReLU."""
@@ -135,11 +170,11 @@ class NetworkSettings(Section):
     """Whether actor and critic have one trunk between them."""
     recurrent: Annotated[Literal["none", "lstm", "gru"], AnyCase] = "none"
     """A recurrent layer after the dense ones. Not for DQN."""
-    recurrent_size: Count = 64
+    recurrent_size: Width = 64
     """Its width."""
-    residual_blocks: Annotated[int, Field(ge=0, le=1024), _Integer] = 0
+    residual_blocks: Annotated[int, Field(ge=0, le=1024), Integer] = 0
     """Residual blocks of two dense layers each, between the convolutions and `hidden`."""
-    residual_width: Count = 64
+    residual_width: Width = 64
     """Their width."""
     backprop: Annotated[Literal["plain", "recompute", "reversible"], AnyCase] = "plain"
     """Whether the backward pass keeps their activations, recomputes them, or rebuilds them from the output."""
@@ -157,7 +192,7 @@ class OptimizerSettings(Section):
     """How it falls to 0 over `total_steps`."""
     update_method: Annotated[str, _MayNameCode] = "adam"
     """A built-in update rule, or your own as `module:function`. Not for ACKTR, which has `agent.kfac`."""
-    update_method_args: dict[str, pydantic.JsonValue] = {}
+    update_method_args: Arguments = {}
     """Its arguments."""
     grad_norm_clip: Positive | None = None
     """The largest L2 norm of the gradient."""
@@ -215,7 +250,7 @@ class _FirstOrderSettings(_PolicyGradientSettings):
 
 class A2cSettings(_FirstOrderSettings):
     name: Literal["a2c"]
-    rollout_steps: Count = 5
+    rollout_steps: Many = 5
     """Steps of each environment per update."""
     gae_lambda: Fraction = 1.0
     """The λ of generalized advantage estimation."""
@@ -234,9 +269,9 @@ class KfacSettings(Section):
     """Adds wd·θ to the gradient, and wd to the damping."""
     rho: Annotated[float, Field(ge=0, lt=1), _Number] = 0.99
     """The decay of the factors' running average."""
-    kfac_update: Count = 1
+    kfac_update: Many = 1
     """Updates between eigendecompositions."""
-    cold_iter: Whole = 10
+    cold_iter: Annotated[int, Field(ge=0, le=1 << 20), Integer] = 10
     """Updates of momentum SGD at the start, whose batches are averaged into the factors."""
     cold_clip: Positive = 0.5
     """The largest L2 norm of the gradient in those."""
@@ -252,7 +287,7 @@ class AcktrSettings(_PolicyGradientSettings):
     name: Literal["acktr"]
     entropy_coef: Weight = 0.01
     """The weight of the entropy bonus."""
-    rollout_steps: Count = 20
+    rollout_steps: Many = 20
     """Steps of each environment per update."""
     gae_lambda: Fraction = 1.0
     """The λ of generalized advantage estimation."""
@@ -261,11 +296,11 @@ class AcktrSettings(_PolicyGradientSettings):
 
 class PpoSettings(_FirstOrderSettings):
     name: Literal["ppo"]
-    rollout_steps: Count = 128
+    rollout_steps: Many = 128
     """Steps of each environment per batch."""
     gae_lambda: Fraction = 0.95
     """The λ of generalized advantage estimation."""
-    epochs: Count = 4
+    epochs: Few = 4
     """Passes over each batch."""
     minibatch_size: Count = 64
     """Steps per update. With a recurrent network, a multiple of `rollout_steps`."""
@@ -279,15 +314,15 @@ class DqnSettings(Section):
     name: Literal["dqn"]
     gamma: Fraction = 0.99
     """The discount."""
-    batch_size: Count = 32
+    batch_size: Many = 32
     """Transitions per update."""
     replay_size: Count = 100_000
     """Frames kept."""
-    learning_starts: Whole = 1000
+    learning_starts: Annotated[int, Field(ge=0, le=MOST_STEPS), Integer] = 1000
     """Steps before the first update."""
-    train_every: Count = 4
+    train_every: Many = 4
     """Steps between bursts of updates."""
-    updates: Count = 1
+    updates: Width = 1
     """Updates per burst."""
     target_period: Count = 1000
     """Steps between copies to the target network."""
@@ -303,7 +338,7 @@ class DqnSettings(Section):
     """Let the online network choose the next action."""
     dueling: bool = False
     """Split the last hidden layer into value and advantage streams, and scale conv gradients by 1/√2."""
-    n_step: Count = 1
+    n_step: Few = 1
     """Rewards summed before bootstrapping."""
     prioritized: bool = False
     """Sample in proportion to priority to the power `priority_alpha`."""
@@ -313,7 +348,7 @@ class DqnSettings(Section):
     """The importance weights' exponent at the start. It rises to 1 over `total_steps`."""
     categorical: bool = False
     """Learn a distribution of returns."""
-    atoms: Annotated[int, Field(ge=2), _Integer] = 51
+    atoms: Annotated[int, Field(ge=2, le=1 << 12), Integer] = 51
     """Its number of points."""
     v_min: Real = -10.0
     """Its lowest point."""

@@ -1,10 +1,22 @@
+import contextlib
+import dataclasses
+
 import pytest
 
 from accel_opt.experiment import yaml_reader
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.experiment.loading import load_config, shipped
+from accel_opt.experiment.placing import place
+from accel_opt.optim.strategies import Single
+from accel_opt.rl import memory
+from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.group import Group
+from accel_opt.sync import world
+from accel_opt.sync.stores import wire
+from accel_opt.sync.stores.store import Schema
 
 pytestmark = pytest.mark.graphless
+SIZES = ["env.count", "env.workers", "agent.epochs", "agent.rollout_steps", "network.recurrent_size", "eval.episodes"]
 
 
 def doubling(levels, pattern):
@@ -52,6 +64,8 @@ def test_overrides_are_converted_by_the_schema():
         ("seed=[1", "override 'seed=\\[1': its value, line 1"),
         ("total_steps=100,000", "total_steps is '100,000': a comma could mark"),
         ("optimizer.learning_rate=0,001", "a comma could mark"),
+        *((f"{key}=1e9", f"{key} is .*less than or equal to") for key in SIZES),
+        ("network.hidden=[1e9]", "network.hidden.0 is"),
         ("total_steps=100.000", "the point in 100.000 could mark"),
     ],
 )
@@ -159,3 +173,30 @@ def test_an_atari_config_takes_another_environment(tmp_path):
     assert load_config(tmp_path / "mine.yaml").env.kwargs == {}
     assert load_config("dqn_pong", ["env.id=CartPole-v1"]).env.kwargs == {}
     assert load_config("dqn_pong", ["env.id=ALE/Boxing-v5"]).env.kwargs == {"repeat_action_probability": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("a2c_cartpole", ["agent.rollout_steps=1e6", "env.count=1e4"]),
+        ("ppo_cartpole", ["agent.epochs=4000", "agent.rollout_steps=1e5"]),
+        ("dqn_cartpole", ["agent.updates=6e4", "agent.batch_size=1e5"]),
+        ("dqn_cartpole", ["network.hidden=[6e4,6e4]"]),
+    ],
+)
+def test_sizes_that_are_too_large_only_together_are_refused_before_anything_is_built(name, overrides, monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 8e9)
+    with pytest.raises(MemoryError, match=f"which has 8.0 GB. Lower .*{overrides[0].partition('=')[0]}"):
+        place(load_config(name, overrides), Single(), Group(world()), None, contextlib.ExitStack())
+
+
+def test_a_worker_is_told_just_the_keys_in_which_it_differs_from_its_server():
+    def schema(*overrides, **spaces):
+        spaces = dataclasses.replace(Spaces((4,), "float32", ((4, 1.0),), False, 2), **spaces)
+        return Schema(length=1, dtype="float32", meaning=load_config("a3c_cartpole", overrides).label(spaces))
+
+    server = schema()
+    assert server == schema("seed=3", "env.count=2", "env.workers=1", "log.every_steps=1", "env.rescale_actions=false")
+    assert server != schema(rescales_actions=True) != schema("env.kwargs.a=1") != server
+    told = wire.explained(f"{wire.OTHER_LAYOUT}{server.layout}.", schema("agent.gamma=0.5"))
+    assert told.endswith("which has: agent.gamma=0.99. This worker has: agent.gamma=0.5.")

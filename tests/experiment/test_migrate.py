@@ -1,16 +1,21 @@
 """Configs of format 1 keep their meaning, their folders and their trial ids."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from accel_opt.cli import main
 from accel_opt.experiment import migrate, yaml_reader
-from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.config import AS_BEGUN, ConfigError
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.sweep.folder import SweepFolder
 from accel_opt.experiment.sweep.plan import load_plan
+from tests import ranks
 
 pytestmark = pytest.mark.graphless
 
@@ -22,7 +27,8 @@ PONG = "a5b6b4868c6b8524710779fe3460ca0d410c4723af94822f2f0da7180ff63dcd"
 def released(name, *overrides):
     """As that release wrote it."""
     data = load_config(name, overrides).model_dump(mode="json") | {"format": 1}
-    data["env"] = {key: value for key, value in data["env"].items() if key != "on_device"} | {"kwargs": {}}
+    later = ("on_device", "resume_seconds", *AS_BEGUN)
+    data["env"] = {key: value for key, value in data["env"].items() if key not in later} | {"kwargs": {}}
     return data
 
 
@@ -34,7 +40,7 @@ def store(path, data, name="config.yaml"):
 
 
 def claimed(name, *overrides, out=None):
-    folder = RunFolder.claim(out, name, load_config(name, overrides))
+    folder = RunFolder.claim(out, name, RunFolder.as_begun(out, name, load_config(name, overrides)))
     folder.release()
     return folder.path
 
@@ -81,6 +87,41 @@ def test_a_stored_atari_trial_keeps_its_id_and_a_sticky_one_does_not_take_it():
     for text, kept in [("base: a2c_pong", True), (f"base: a2c_pong\nset: {{{STICKY}: 0.25}}", False)]:
         Path("sweep.yaml").write_text(text)
         assert (folder.with_stored_ids(load_plan("sweep.yaml")).trials[0].id == stored) == kept
+
+
+def test_a_stored_trial_keeps_its_id_when_only_the_meaning_of_auto_has_changed():
+    folder, stored = SweepFolder(Path("sweep")), "0123456789ab"
+    store(folder.trial(stored).path, released("ppo_pendulum"), "trial.yaml")
+    trials = {stored: {"seed": 0, "ranks": 1, "values": {}}}
+    Path("sweep/sweep.json").write_text(json.dumps({"format": 1, "name": "sweep", "trials": trials}))
+    for text, kept in [("base: ppo_pendulum", True), ("base: ppo_pendulum\nset: {env.rescale_actions: true}", False)]:
+        Path("sweep.yaml").write_text(text)
+        assert (folder.with_stored_ids(load_plan("sweep.yaml")).trials[0].id == stored) == kept
+
+
+def test_auto_does_not_take_over_a_run_that_was_given_the_old_meaning():
+    old = "env.rescale_actions=false"
+    path = store(claimed("ppo_pendulum", old), load_config("ppo_pendulum", [old]).model_dump())
+    assert claimed("ppo_pendulum", old) == path != claimed("ppo_pendulum")
+
+
+@pytest.mark.parametrize("name", ["board", "parts"])
+def test_a_stored_policy_sees_and_acts_as_it_did_and_goes_on_by_the_same_command(name, tmp_path, monkeypatch):
+    """Release 0.1.0 wrote the runs, by `accel-opt train NAME.yaml`. Never write them anew."""
+
+    def command(*arguments):
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    shutil.copytree(ranks.ROOT / "tests/fixtures/release_1_spaces", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # The commands add the working folder.
+    [path] = Path("runs").glob(f"{name}-*")
+    recorded, before = RunFolder(path).summary()["eval_returns"], RunFolder(path).config()
+    assert json.loads(command("eval", str(path), "--json"))["eval_returns"] == pytest.approx(recorded, abs=1e-3)
+    assert f"into {path}, from step 32" in command("train", f"{name}.yaml", "total_steps=36")
+    assert RunFolder(path).config().env.to_json() == before.env.to_json()
+    assert "holds this run, finished" in command("train", f"{name}.yaml", "total_steps=36", "--out", str(path))
 
 
 @pytest.mark.parametrize("suffix", [".old", "_backup", "-old", " copy", "-20260101", "2"])

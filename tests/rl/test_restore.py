@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import time
 
 import numpy as np
 import pytest
 
 from accel_opt.rl.drivers.host import HostDriver
 from accel_opt.rl.envs import atari, make_groups
+from accel_opt.rl.journal import Journal
 from accel_opt.rl.replay import PrioritizedReplay
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import EnvSettings
@@ -56,6 +58,32 @@ def test_an_environment_that_ignores_its_seed_begins_anew():
     assert second.restore([first.env_state(env) for env in range(2)]) == [0, 1]
     [rollout], episodes = play(second, 0, 1, 4)
     assert rollout["first"][0].all() and [episode.length for episode in episodes] == [4, 4]
+
+
+def plodded(steps):
+    game = {"score": 0.0, "length": steps, "first": False, "observation": np.float32([steps])}
+    return game | {"journal/seeding": 0, "journal/actions": np.zeros(steps, np.int32), "journal/score": 0.0}
+
+
+@pytest.mark.graphless
+def test_a_workers_episode_may_take_longer_than_the_timeout_and_one_of_hours_begins_anew(monkeypatch):
+    monkeypatch.setenv("ACCEL_OPT_TIMEOUT", "1")
+    settings = EnvSettings(id="tests.envs:Plodding", workers=1, resume_seconds=15)
+    with contextlib.closing(Sampler(make_groups(settings, [1, 2]))) as sampler:
+        began = time.monotonic()
+        assert sampler.restore([plodded(1_000_000), plodded(150)]) == [0]
+        assert time.monotonic() - began < 10
+        assert sampler.collect(lambda *_: 0, 1).observations[1, :, 0].tolist() == [1, 151]
+
+
+@pytest.mark.graphless
+def test_a_journal_keeps_every_action_since_the_seed_as_it_grows(rng):
+    journal, actions = Journal(2), rng.normal(size=(7000, 2, 3)).astype(np.float32)
+    for start in range(0, 7000, 7):
+        journal.add(actions[start : start + 7], np.zeros(2))
+        if start in (1400, 4900):
+            journal.reseeded(int(start > 1400), 2, 0.0)
+    np.testing.assert_equal([journal.entry(env)["actions"] for env in range(2)], [actions[1405:, 0], actions[4905:, 1]])
 
 
 @pytest.mark.graphless

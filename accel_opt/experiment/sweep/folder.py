@@ -114,14 +114,18 @@ class SweepFolder:
     def with_stored_ids(self, plan: Plan) -> Plan:
         """The plan, with the ids that its trials have here. A trial keeps its id when its config is migrated."""
         self.check()
-        entries, ids = (self.manifest() or {}).get("trials", {}), {}
+        entries, ids = (self.manifest() or {}).get("trials", {}), dict[str, str]()
         planned = {trial.id for trial in plan.trials}
         for stored in sorted(filter(_is_id, entries.keys() - planned)):
             with contextlib.suppress(ValueError, OSError, KeyError, TypeError):  # It is then no trial of this plan.
                 data = migrate.config(yaml_reader.read(self.trial(stored).config_file), served=False)
-                ids[identify(loading.validate(data, stored), entries[stored]["ranks"], entries[stored]["values"])] = (
-                    stored
+                config, ranks, values = (
+                    loading.validate(data, stored),
+                    entries[stored]["ranks"],
+                    entries[stored]["values"],
                 )
+                if identify(config, ranks, values) != stored:  # It has been migrated.
+                    ids |= {identify(alike, ranks, values): stored for alike in config.spellings()}
         trials = [
             dataclasses.replace(trial, id=ids[trial.id]) if trial.id in ids and trial.id not in entries else trial
             for trial in plan.trials
@@ -154,7 +158,7 @@ class SweepFolder:
     def _write(self, plan: Plan) -> None:
         for trial in plan.trials:
             file = self.trial(trial.id).config_file
-            text = yaml_reader.dump(trial.config.model_dump(mode="json")).encode()
+            text = yaml_reader.dump(trial.config.model_dump()).encode()
             if not file.exists() or file.read_bytes() != text:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(file, text)

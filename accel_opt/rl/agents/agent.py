@@ -17,9 +17,11 @@ from accel_opt.optim.optimizer import Optimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.vector import Layout
+from accel_opt.rl.arguments import arguments_for
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
+from accel_opt.rl.memory import require_room_for_network
 from accel_opt.rl.normalization import Moments, ObservationNormalizer, pooled
 from accel_opt.rl.sampler import Policy
 from accel_opt.rl.seeds import Stream, derive_seed
@@ -105,6 +107,7 @@ class Agent(abc.ABC, Generic[S]):
     logged: tuple[str, ...] = ()
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
+        require_room_for_network(settings, spaces)
         self.settings, self.spaces, self.group = settings, spaces, group
         self.n_envs, self.shares = len(group.share(settings.env.count)), group.shares(settings.env.count)
         self.normalizer = (
@@ -153,8 +156,10 @@ class Agent(abc.ABC, Generic[S]):
         return RandomStream(derive_seed(self.settings.seed, stream, self.group.number))
 
     def optimizer_options(self, strategy: Strategy) -> dict[str, Any]:
-        options = self.settings.optimizer.model_dump(exclude={"schedule"})
-        rule = self.settings.optimizer.rule()
+        options, rule = self.settings.optimizer.model_dump(exclude={"schedule"}), self.settings.optimizer.rule()
+        if callable(rule):
+            written = options["update_method_args"]
+            options["update_method_args"] = arguments_for(written, "optimizer.update_method_args", rule)
         return options | {"update_method": rule, "strategy": strategy, "shared_variables": "device"}
 
     @property
@@ -210,8 +215,10 @@ class Agent(abc.ABC, Generic[S]):
     def common_state(self, state: S) -> State:
         """What the whole group has in common. Every member makes this call."""
         self.commit(state)
-        moments = state.observations.to_state() if state.observations else {}
-        return nested("optimizer", self.optimizer.state_dict()) | nested("observations", moments)
+        common = nested("optimizer", self.optimizer.state_dict())
+        for name, moments in self.moments(state).items():
+            common |= nested(name, moments.to_state())
+        return common
 
     @abc.abstractmethod
     def env_states(self, state: S) -> Iterator[State]:
@@ -221,10 +228,8 @@ class Agent(abc.ABC, Generic[S]):
         """The state that was saved. Without ``envs``, the environments' part of it is new."""
         if saved := inside("optimizer", common):  # A standalone worker has its server's.
             self.optimizer.load_state_dict(saved)
-        state = self.init()
-        if self.normalizer and (moments := inside("observations", common)):
-            return self._normalizing(state, Moments.from_state(moments))
-        return state
+        moments = {name: Moments.from_state(own) for name in self.moment_shapes if (own := inside(name, common))}
+        return self.with_moments(self.init(), moments) if moments else self.init()
 
     @abc.abstractmethod
     def cut_short(self, state: S, env: int) -> S:

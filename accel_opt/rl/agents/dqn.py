@@ -106,6 +106,7 @@ class Dqn(Agent[DqnState]):
         self._reseed = donating(lambda state, words: learner.reseed(state, keys.typed(words)))
         self._watched = compiled(functools.partial(support.watched, self.options))
         self._reweighed = donating(self._trace_reweighed)
+        self._no_figures = Figures(np.zeros(len(self.figure_names), np.float32), np.float32(0))  # type: ignore[arg-type]
 
     @property
     def traceable(self) -> bool:
@@ -158,8 +159,7 @@ class Dqn(Agent[DqnState]):
         if self.normalizer:
             state = self._observed(state, rollout.observations)
         state = state._replace(learner=repeat(plan["copies"], lambda _, x: self._copy_to_target(x), state.learner))
-        nothing = Figures(np.zeros(len(self.figure_names), np.float32), np.float32(0))  # type: ignore[arg-type]
-        return repeat(plan["bursts"], functools.partial(self._burst, plan, key), (state, nothing))
+        return repeat(plan["bursts"], functools.partial(self._burst, plan, key), (state, self._no_figures))
 
     def _burst(
         self, plan: Plan, key: jax.Array, index: jax.Array, carry: tuple[DqnState, Figures]

@@ -23,7 +23,7 @@ from accel_opt.rl.normalization import CLIP, Moments, pooled
 from accel_opt.rl.sampler import Policy
 from accel_opt.rl.seeds import Stream
 from accel_opt.rl.settings import A2cSettings, AcktrSettings, AgentSettings, DqnSettings, PpoSettings
-from accel_opt.rl.state import State, inside, nested
+from accel_opt.rl.state import State
 
 
 class PolicyState(NamedTuple):
@@ -246,17 +246,12 @@ class PolicyGradient(Agent[PolicyState]):
     def moment_shapes(self) -> dict[str, tuple[int, ...]]:
         return super().moment_shapes | ({"rewards": ()} if self.settings.env.normalize_rewards else {})
 
-    def common_state(self, state: PolicyState) -> State:
-        return super().common_state(state) | nested("rewards", state.rewards.to_state() if state.rewards else {})
-
     def env_states(self, state: PolicyState) -> Iterator[State]:
         sums = np.zeros(self.n_envs, np.float32) if state.discounted is None else np.array(state.discounted)
         return ({"discounted_rewards": sums[env, ...]} for env in range(self.n_envs))
 
     def restored(self, common: State, envs: Iterator[State] | None) -> PolicyState:
         state, sums = super().restored(common, envs), [env["discounted_rewards"] for env in envs or ()]
-        if state.rewards and (moments := inside("rewards", common)):
-            state = state._replace(rewards=Moments.from_state(moments))
         return state._replace(discounted=jnp.array(np.array(sums, np.float32))) if state.rewards and sums else state
 
     def cut_short(self, state: PolicyState, env: int) -> PolicyState:

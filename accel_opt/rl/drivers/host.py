@@ -104,6 +104,9 @@ class HostDriver(Driver):
         columns = steps.observations[:-1], steps.first[:-1], steps.actions, notes, steps.rewards
         return Rollout(*columns, steps.terminated, steps.truncated, steps.reached(), memory)  # type: ignore[arg-type]
 
+    def close(self) -> None:
+        self.sampler.close()
+
     def _games(self) -> Iterator[State]:
         for env, memory in enumerate(self._memory):
             yield nested("game", self.sampler.env_state(env)) | {"agent/memory": memory}

@@ -6,13 +6,15 @@ For learning, rewards are clipped to their sign and a lost life ends an episode.
 those of whole, unclipped games.
 """
 
-import re
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from accel_opt.rl.arguments import arguments_for
+from accel_opt.rl.env_ids import ATARI, spelled
 from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step, nth_seed
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.sync.placement import allowed_cores
@@ -20,6 +22,7 @@ from accel_opt.sync.placement import allowed_cores
 _OURS = ("autoreset_mode", "batch_size", "continuous", "grayscale", "life_loss_info")
 # With a size of 0, ale-py hangs.
 _SIZES = ("frameskip", "img_height", "img_width", "stack_num")
+_LARGEST_SIZE = 1024
 # Seeding loads the ROM again, which costs as much as 200 steps. So a game gets a new seed only after this many.
 _STEPS_PER_SEED = 4000
 
@@ -27,9 +30,8 @@ _STEPS_PER_SEED = 4000
 def _rom(env_id: str) -> str:
     from ale_py import roms
 
-    named = re.fullmatch(r"ALE/(\w+)-v5", env_id)
-    games = {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids()}
-    if not named or not (rom := games.get(named[1].lower())):
+    games = {f"{ATARI}{rom.title().replace('_', '')}-v5": rom for rom in roms.get_all_rom_ids()}
+    if not (rom := games.get(spelled(env_id, games))):
         raise ValueError(f"Unknown Atari environment {env_id!r} (env.id). They are named like ALE/Pong-v5.")
     # ale-py ships a few ROMs that it does not register. Loading one ends the process.
     if not any(spec.namespace == "ALE" and spec.kwargs.get("game") == rom for spec in gym.registry.values()):
@@ -44,12 +46,15 @@ class AtariEnvs:
         except ImportError as error:
             raise ValueError(f"The environment {settings.id!r} needs ale-py: install the extra `atari`.") from error
         rom = _rom(settings.id)
-        options: dict[str, Any] = {"num_threads": min(len(seeds), len(allowed_cores()))} | settings.kwargs
+        options: dict[str, Any] = {"num_threads": min(len(seeds), len(allowed_cores()))}
+        options |= arguments_for(settings.kwargs, "env.kwargs", AtariVectorEnv)
         if fixed := sorted(options.keys() & _OURS):
             raise ValueError(f"env.kwargs cannot set {fixed} for Atari.")
         for name in _SIZES:
-            if type(size := options.get(name, 1)) is not int or size < 1:
-                raise ValueError(f"env.kwargs.{name} must be an integer of at least 1 for Atari, not {size!r}.")
+            if type(size := options.get(name, 1)) is not int or not 1 <= size <= _LARGEST_SIZE:
+                raise ValueError(
+                    f"env.kwargs.{name} must be an integer from 1 to {_LARGEST_SIZE} for Atari, not {size!r}."
+                )
         self._clip = options.pop("reward_clipping", True)
         self._episodic_life = options.pop("episodic_life", True) and training
         self._seeds, self.count = seeds, len(seeds)
@@ -60,7 +65,8 @@ class AtariEnvs:
         except (gym.error.Error, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"Cannot make the environment {settings.id!r} (env.kwargs): {error}") from error
         shape: Any = self._env.single_observation_space.shape
-        self.spaces = Spaces(shape, "uint8", 1 / 255, True, len(self._env.ale.get_action_set()), stacked=True)
+        scales = ((math.prod(shape), 1 / 255),)
+        self.spaces = Spaces(shape, "uint8", scales, True, len(self._env.ale.get_action_set()), stacked=True)
 
     def reset(self) -> np.ndarray:
         observations, info = self._env.reset(seed=np.array(self._seeds))
@@ -104,7 +110,7 @@ class AtariEnvs:
             if t < longest:
                 observations, rewards, _, _, info = self._env.step(table[t])
                 self._lives, self._ages, scores = info["lives"], self._ages + 1, scores + rewards
-        return {n: (observations[n], float(scores[n])) for n in plans}
+        return [(n, (observations[n], float(scores[n]))) for n in plans]
 
     def close(self) -> None:
         self._env.close()

@@ -51,8 +51,8 @@ def users_maker(env_id: str) -> Callable[..., DeviceEnv] | None:
         return None
     try:
         maker = getattr(_user_code.import_module(module), name, None)
-    except (ImportError, ValueError):
-        return None  # Making the environment reports these.
+    except ValueError:
+        return None  # Making the environment reports it.
     return maker if _makes_device_env(maker) else None
 
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+
+Channels = Literal["first", "last", "unclear"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,13 +15,17 @@ class Spaces:
     observation_shape: tuple[int, ...]
     #: "uint8" for bytes and booleans, which cross to the device as they are; else "float32".
     observation_dtype: str
-    #: What the network multiplies observations by.
-    observation_scale: float
+    #: For each part of an observation: its size, and what the network multiplies it by.
+    observation_scales: tuple[tuple[int, float], ...]
     discrete: bool
     #: The number of actions, or of an action's dimensions.
     action_size: int
     #: Whether an observation is the previous one shifted by a frame, along its first axis.
     stacked: bool = False
+    #: Where an image has its channels, among the last three axes.
+    channels: Channels = "first"
+    #: Whether a continuous action is more than clipped on its way to the environment.
+    rescales_actions: bool = False
 
 
 class Step(NamedTuple):
@@ -40,8 +46,10 @@ class Step(NamedTuple):
 
 #: By environment: the number of a seeding, and the actions to take after it.
 Plans = Mapping[int, tuple[int, np.ndarray]]
-#: By environment: the observation that a plan led to, and the score on the way. NaN if it could not be followed.
-Outcomes = dict[int, tuple[np.ndarray, float]]
+#: The observation that a plan led to, and the score on the way. NaN if it could not be followed.
+Outcome = tuple[np.ndarray, float]
+#: Each with its environment. Workers follow their plans meanwhile, so ask all groups before reading any.
+Outcomes = Iterable[tuple[int, Outcome]]
 
 
 def nth_seed(seed: int, seeding: int) -> int:

@@ -5,60 +5,89 @@ episode has a seed of its own, so that it can be played again.
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import gymnasium as gym
 import numpy as np
 
+from accel_opt import _user_code
 from accel_opt.rl.envs.adapting import adapt
-from accel_opt.rl.envs.interface import Outcomes, Plans, Step, nth_seed
-from accel_opt.rl.envs.making import has_time_limit, make_env
+from accel_opt.rl.envs.contract import as_reward
+from accel_opt.rl.envs.interface import Outcome, Outcomes, Plans, Step, nth_seed
+from accel_opt.rl.envs.isolation import Isolated, keeping_globals
+from accel_opt.rl.envs.making import has_time_limit, is_self_contained, make_env
+from accel_opt.rl.envs.screening import UnfitValueError
 from accel_opt.rl.envs.watchdog import Watchdog
 from accel_opt.rl.settings import EnvSettings
-from accel_opt.sync.waiting import start_up_seconds, timeout_seconds
+from accel_opt.sync.waiting import Stopwatch, start_up_seconds, timeout_seconds
+
+# After this share of the time allowed, the pace so far tells whether the rest can be played in it.
+_SAMPLE = 1 / 30
 
 
 class LocalEnvs:
-    """If ``watched``, an environment that hangs ends this process."""
+    """An environment that hangs ends this process; unless another keeps watch, which ``beat`` then reassures."""
 
-    def __init__(self, settings: EnvSettings, seeds: Sequence[int], *, watched: bool = True) -> None:
-        patience = start_up_seconds() if watched else math.inf
+    def __init__(self, settings: EnvSettings, seeds: Sequence[int], beat: Callable[[], None] | None = None) -> None:
         self._seeds, self.count, self._seedings = seeds, len(seeds), [0] * len(seeds)
-        self._watchdog = Watchdog(settings.id, patience)
+        self._resume_seconds = settings.resume_seconds or math.inf
+        make, isolated = functools.partial(make_env, settings), not is_self_contained(settings)
+        self._keeping_globals = keeping_globals if isolated else contextlib.nullcontext
+        self._watchdog = Watchdog(settings.id, math.inf if beat else start_up_seconds())
+        self._beat = beat or self._watchdog.feed
         self._envs: list[gym.Env] = []
         try:
-            for _ in seeds:
-                with self._watchdog:
-                    self._envs.append(make_env(settings))
-            self.spaces, self._translate = adapt(self._envs[0])
+            for seed in seeds:
+                with self._watchdog, self._keeping_globals():
+                    self._envs.append(Isolated(make, seed, _user_code.folder_of(settings.id)) if isolated else make())
+            self.spaces, self._translate = adapt(self._envs[0], settings)
             self.time_limited = has_time_limit(self._envs[0])
         except BaseException:
             self.close()
             raise
-        if watched:
+        if not beat:
             self._watchdog.timeout = timeout_seconds()
 
+    def _no_observations(self) -> np.ndarray:
+        return np.empty((self.count, *self.spaces.observation_shape), self.spaces.observation_dtype)
+
     def reset(self) -> np.ndarray:
-        with self._watchdog:
-            return np.array([self._begin(n, 0) for n in range(self.count)], self.spaces.observation_dtype)
+        observations = self._no_observations()
+        with self._watchdog, self._keeping_globals():
+            for n in range(self.count):
+                observations[n] = self._begin(n, 0)
+        return observations
 
     def _begin(self, n: int, seeding: int) -> np.ndarray:
         self._seedings[n] = seeding
-        self._watchdog.feed()
-        return self._envs[n].reset(seed=nth_seed(self._seeds[n], seeding))[0]
+        self._beat()
+        try:
+            return self._envs[n].reset(seed=nth_seed(self._seeds[n], seeding))[0]
+        except UnfitValueError as found:
+            found.env = n
+            raise
+
+    def _step(self, n: int, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        self._beat()
+        try:
+            observation, reward, dead, cut, _ = self._envs[n].step(self._translate(action))
+            reward = reward if isinstance(reward, float | int) else as_reward(reward)
+        except UnfitValueError as found:
+            found.env = n
+            raise
+        return observation, reward, bool(dead), bool(cut)
 
     def send(self, actions: np.ndarray) -> None:
         self._actions = actions
 
     def receive(self) -> Step:
-        observations = np.empty((self.count, *self.spaces.observation_shape), self.spaces.observation_dtype)
+        observations, finals = self._no_observations(), {}
         rewards, terminated, truncated = np.empty(self.count), np.empty(self.count, bool), np.empty(self.count, bool)
-        finals = {}
-        with self._watchdog:
-            for n, (env, action) in enumerate(zip(self._envs, self._actions, strict=True)):
-                self._watchdog.feed()
-                observations[n], rewards[n], dead, cut, _ = env.step(self._translate(action))
+        with self._watchdog, self._keeping_globals():
+            for n, action in enumerate(self._actions):
+                observations[n], rewards[n], dead, cut = self._step(n, action)
                 terminated[n], truncated[n] = dead, cut
                 if dead or cut:
                     finals[n] = observations[n].copy()
@@ -67,18 +96,22 @@ class LocalEnvs:
         return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended)
 
     def retrace(self, plans: Plans) -> Outcomes:
-        with self._watchdog:
-            return {n: self._follow(n, *plan) for n, plan in plans.items()}
+        """The shortest first, so that as many as possible come back in the time allowed."""
+        stopwatch, order = Stopwatch(), sorted(plans, key=lambda n: len(plans[n][1]))
+        with self._watchdog, self._keeping_globals():
+            return [(n, self._follow(n, *plans[n], stopwatch)) for n in order]
 
-    def _follow(self, n: int, seeding: int, actions: np.ndarray) -> tuple[np.ndarray, float]:
-        observation, rewards, ended = self._begin(n, seeding), np.zeros(len(actions)), False
-        for t, action in enumerate(actions):
-            self._watchdog.feed()
-            observation, rewards[t], dead, cut, _ = self._envs[n].step(self._translate(action))
-            if ended := dead or cut:
+    def _follow(self, n: int, seeding: int, actions: np.ndarray, stopwatch: Stopwatch) -> Outcome:
+        observation, score = self._begin(n, seeding), 0.0
+        began = stopwatch.read()
+        for done, action in enumerate(actions, 1):
+            observation, reward, dead, cut = self._step(n, action)
+            score, spent = score + reward, stopwatch.read() - began
+            expected = spent * len(actions) / done if spent > _SAMPLE * self._resume_seconds else spent
+            if dead or cut or began + expected > self._resume_seconds:
+                score = math.nan
                 break
-        observation = np.array(observation, self.spaces.observation_dtype)
-        return observation, math.nan if ended else float(rewards.sum())
+        return np.array(observation, self.spaces.observation_dtype), score
 
     @property
     def pictures_per_second(self) -> float:
@@ -87,7 +120,8 @@ class LocalEnvs:
     def picture(self) -> np.ndarray:
         """The first environment as RGB bytes, if it was made with that ``render_mode``."""
         try:
-            picture = np.asarray(self._envs[0].render())
+            with self._keeping_globals():
+                picture = np.asarray(self._envs[0].render())
         except (NotImplementedError, gym.error.Error) as error:
             raise ValueError(f"The environment cannot draw itself: {error!r}") from error
         if picture.ndim != 3:
@@ -95,6 +129,6 @@ class LocalEnvs:
         return (picture * 255).astype(np.uint8) if picture.dtype.kind == "f" else picture.astype(np.uint8)
 
     def close(self) -> None:
-        with contextlib.closing(self._watchdog), self._watchdog:
-            for env in self._envs:
-                env.close()
+        with contextlib.closing(self._watchdog), self._watchdog, self._keeping_globals():
+            while self._envs:
+                self._envs.pop().close()

@@ -1,11 +1,11 @@
 """Gymnasium environments in worker processes, for those that are slow to step.
 
 A worker is a fresh interpreter, since forking is unsafe once JAX or MPI has started, and it sees neither the
-launcher nor a GPU. It gets its settings as JSON, and trades safetensors over a socket pair.
+launcher nor a GPU. It gets its settings as JSON, and trades safetensors over a socket pair. While it is busy
+it sends empty messages, so that only a single call into an environment can time out.
 """
 
 import contextlib
-import dataclasses
 import json
 import math
 import os
@@ -14,14 +14,19 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pydantic
 from safetensors.numpy import load, save
 
+from accel_opt import _user_code
 from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step
 from accel_opt.rl.envs.local import LocalEnvs
+from accel_opt.rl.envs.screening import UnfitValueError
+from accel_opt.rl.faults import DataError
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.sync.ending import signal_when_orphaned
 from accel_opt.sync.launcher import outside_the_job
@@ -29,6 +34,11 @@ from accel_opt.sync.waiting import LONGEST_GAP, Stopwatch, start_up_seconds, tim
 
 _ARRAYS = ("observations", "rewards", "terminated", "truncated")
 _SECONDS_TO_CLOSE = 2
+_GREETING = pydantic.TypeAdapter(tuple[Spaces, bool])
+
+
+class _ClosedError(ConnectionError):
+    """The peer is gone. An environment's own connection to its simulator raises another."""
 
 
 class _Link:
@@ -43,8 +53,10 @@ class _Link:
         while rest:
             try:
                 if not (count := move(rest)):
-                    raise ConnectionResetError
+                    raise _ClosedError
                 rest = rest[count:]
+            except ConnectionError:
+                raise _ClosedError from None
             except TimeoutError:
                 if stopwatch.read() > self.timeout:
                     raise
@@ -59,7 +71,9 @@ class _Link:
 
 
 class _Worker:
-    def __init__(self, settings: EnvSettings) -> None:
+    def __init__(self, settings: EnvSettings, envs: np.ndarray) -> None:
+        #: The places of its environments in their group.
+        self.envs = envs
         ours, theirs = socket.socketpair()
         self._id, self.link = settings.id, _Link(ours, start_up_seconds())
         hidden = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -79,16 +93,23 @@ class _Worker:
         except (ConnectionError, TimeoutError) as error:
             raise self._lost(error) from None
 
-    def read(self) -> bytes:
+    def reply(self) -> dict[str, np.ndarray]:
         try:
-            return self.link.receive()
+            while not (data := self.link.receive()):
+                pass
         except (ConnectionError, TimeoutError) as error:
             raise self._lost(error) from None
-
-    def reply(self) -> dict[str, np.ndarray]:
-        if "error" in (reply := load(self.read())):
-            raise RuntimeError(f"A worker for {self._id} raised {reply['error'].tobytes().decode()}")
-        return reply
+        if "error" not in (reply := load(data)):
+            return reply
+        match json.loads(reply["error"].tobytes()):
+            case ["unfit", what, why, env]:
+                raise UnfitValueError(what, why, int(self.envs[env]))
+            case ["data", message]:
+                raise DataError(message)
+            case ["making", message]:
+                raise ValueError(message)
+            case other:
+                raise RuntimeError(f"A worker for {self._id} raised {other[1]}")
 
     def _lost(self, error: OSError) -> Exception:
         status = self.close()
@@ -113,36 +134,33 @@ class _Worker:
 class RemoteEnvs:
     def __init__(self, settings: EnvSettings, seeds: Sequence[int], workers: int) -> None:
         self.count = len(seeds)
-        self._parts = np.array_split(np.arange(self.count), min(workers, self.count))
         self._workers: list[_Worker] = []
         try:
-            self._workers.extend(_Worker(settings) for _ in self._parts)
-            for worker, part in zip(self._workers, self._parts, strict=True):
-                worker.write(json.dumps([settings.model_dump(), [seeds[n] for n in part]]).encode())
-            replies = [json.loads(worker.read()) for worker in self._workers]
-            if error := next((reply for reply in replies if isinstance(reply, str)), None):
-                raise ValueError(error)
+            for part in np.array_split(np.arange(self.count), min(workers, self.count)):
+                self._workers.append(_Worker(settings, part))
+            for worker in self._workers:
+                worker.write(json.dumps([settings.to_json(), [seeds[n] for n in worker.envs]]).encode())
+            greetings = [worker.reply()["greeting"].tobytes() for worker in self._workers]
         except BaseException:
             self.close()
             raise
         for worker in self._workers:
             worker.link.timeout = timeout_seconds()
-        spaces, self.time_limited = replies[0]
-        self.spaces = Spaces(**spaces | {"observation_shape": tuple(spaces["observation_shape"])})
+        self.spaces, self.time_limited = _GREETING.validate_json(greetings[0])
 
     def reset(self) -> np.ndarray:
         return np.concatenate([worker.reply()["observations"] for worker in self._workers])
 
     def send(self, actions: np.ndarray) -> None:
-        for worker, part in zip(self._workers, self._parts, strict=True):
-            worker.write(save({"actions": actions[part]}))
+        for worker in self._workers:
+            worker.write(save({"actions": actions[worker.envs]}))
 
     def receive(self) -> Step:
         replies = [worker.reply() for worker in self._workers]
         observations, rewards, terminated, truncated = (np.concatenate([r[key] for r in replies]) for key in _ARRAYS)
         finals = {
-            int(part[int(key)]): value
-            for part, reply in zip(self._parts, replies, strict=True)
+            int(worker.envs[int(key)]): value
+            for worker, reply in zip(self._workers, replies, strict=True)
             for key, value in reply.items()
             if key.isdigit()
         }
@@ -150,16 +168,18 @@ class RemoteEnvs:
         return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended)
 
     def retrace(self, plans: Plans) -> Outcomes:
-        outcomes = {}
-        for worker, part in zip(self._workers, self._parts, strict=True):
-            for place, n in enumerate(part.tolist()):
-                if n in plans:
-                    seeding, actions = plans[n]
-                    request = {"retrace": np.array([place, seeding]), "actions": np.ascontiguousarray(actions)}
-                    worker.write(save(request))
-                    reply = worker.reply()
-                    outcomes[n] = reply["observation"], float(reply["score"])
-        return outcomes
+        for worker in self._workers:
+            own = {place: plans[n] for place, n in enumerate(worker.envs.tolist()) if n in plans}
+            seedings = np.array([(place, seeding) for place, (seeding, _) in own.items()], int)
+            actions = {str(place): np.ascontiguousarray(plan[1]) for place, plan in own.items()}
+            worker.write(save({"seedings": seedings} | actions))
+        return self._outcomes()
+
+    def _outcomes(self) -> Outcomes:
+        for worker in self._workers:
+            reply = worker.reply()
+            for place, score in zip(reply["places"].tolist(), reply["scores"].tolist(), strict=True):
+                yield int(worker.envs[place]), (reply[str(place)], score)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -174,43 +194,60 @@ def serve(descriptor: int, parent: int | None) -> None:
         signal.signal(number, signal.SIG_IGN)  # Sent to the whole group, they ask the rank to stop in order.
     os.set_inheritable(descriptor, False)  # A simulator's own process would keep the socket open after this one died.
     link = _Link(socket.socket(fileno=descriptor), math.inf)
-    with contextlib.suppress(ConnectionError):
+    with contextlib.suppress(_ClosedError):
         settings, seeds = json.loads(link.receive())
+        envs = None
         try:
-            envs = LocalEnvs(EnvSettings(**settings), seeds, watched=False)  # The rank keeps watch.
-        except Exception as error:
-            if not isinstance(error, ValueError):
-                traceback.print_exc()
-            link.send(json.dumps(str(error) if isinstance(error, ValueError) else _described(error)).encode())
-            return
-        with contextlib.closing(envs):
-            link.send(json.dumps([dataclasses.asdict(envs.spaces), envs.time_limited]).encode())
+            envs = LocalEnvs(EnvSettings.from_json(settings), seeds, _beating(link))
+            link.send(save({"greeting": np.frombuffer(_GREETING.dump_json((envs.spaces, envs.time_limited)), "B")}))
             _work(link, envs)
+        except _ClosedError:
+            pass
+        except Exception as error:
+            link.send(save({"error": np.frombuffer(json.dumps(_report(error, made=bool(envs))).encode(), "B")}))
+        finally:
+            if envs:
+                envs.close()
 
 
-def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+def _beating(link: _Link) -> Callable[[], None]:
+    """A function to call between calls into environments."""
+    gap, last = timeout_seconds() / 8, time.monotonic()
+
+    def beat() -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last > gap:
+            last = now
+            link.send(b"")
+
+    return beat
+
+
+def _report(error: Exception, *, made: bool) -> list[str | int]:
+    """What ``_Worker.reply`` raises again."""
+    if isinstance(error, UnfitValueError):
+        return ["unfit", error.what, error.why, error.env]
+    if isinstance(error, DataError):
+        return ["data", str(error)]
+    if isinstance(error, ValueError) and not made:
+        return ["making", str(error)]
+    with contextlib.suppress(OSError):
+        traceback.print_exc()
+    return ["other", f"{type(error).__name__}: {error}{_user_code.place_of(error)}"]
 
 
 def _work(link: _Link, envs: LocalEnvs) -> None:
-    request = None
+    reply = {"observations": envs.reset()}
     while True:
-        try:
-            reply = {"observations": envs.reset()} if request is None else _answer(envs, request)
-        except Exception as error:
-            with contextlib.suppress(OSError):
-                traceback.print_exc()
-            link.send(save({"error": np.frombuffer(_described(error).encode(errors="replace"), np.uint8)}))
-            sys.exit(1)
         link.send(save(reply))
-        request = load(link.receive())
+        reply = _answer(envs, load(link.receive()))
 
 
 def _answer(envs: LocalEnvs, request: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    if "retrace" in request:
-        n, seeding = request["retrace"].tolist()
-        observation, score = envs.retrace({n: (seeding, request["actions"])})[n]
-        return {"observation": observation.copy(), "score": np.array(score)}
+    if "seedings" in request:
+        found = dict(envs.retrace({n: (seeding, request[str(n)]) for n, seeding in request["seedings"].tolist()}))
+        reply = {"places": np.array(list(found), int), "scores": np.array([score for _, score in found.values()])}
+        return reply | {str(n): np.array(observation, order="C") for n, (observation, _) in found.items()}
     envs.send(request["actions"])
     step = envs.receive()
     return {key: getattr(step, key) for key in _ARRAYS} | {str(n): final for n, final in step.finals.items()}

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from accel_opt.sync.ending import say_last
 from accel_opt.sync.waiting import LONGEST_GAP, Stopwatch
@@ -28,7 +29,7 @@ class Watchdog:
 
     def __init__(self, env_id: str, timeout: float) -> None:
         self._id, self.timeout = env_id, timeout
-        self._calls, self._caller = 0, 0
+        self._calls, self._caller, self._folder = 0, 0, Path.cwd()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_watch, name="accel-opt environment watchdog", daemon=True).start()
 
@@ -62,6 +63,7 @@ class Watchdog:
         try:
             stack = "".join(traceback.format_stack(sys._current_frames()[caller]))
             say_last(f"an environment hangs here:\n{stack}TimeoutError: {error}")
+            os.chdir(self._folder)  # The environment may be in one of its own.
             for listener in _listeners:
                 listener(error)
         finally:

@@ -158,7 +158,7 @@ def test_observations_come_as_gymnasium_flattens_them(mine, space):
     settings = mine(observation_space=space, **starting((), sample), **stepping(lambda s, a: (s, sample, 0, False)))
     env, hosted = load(settings), make_env(settings)
     expected = sample if isinstance(space, Box) else gym.spaces.flatten(space, sample)
-    assert env.spaces == adapt(hosted)[0] and hosted.unwrapped.reset()[0] in space
+    assert env.spaces == adapt(hosted, settings)[0] and hosted.unwrapped.reset()[0] in space
     for observation in jax.jit(lambda: (env.reset(KEY)[1], env.step(KEY, (), 0)[1]))():
         assert observation.dtype == env.spaces.observation_dtype
         np.testing.assert_array_equal(observation, expected.astype(observation.dtype))
@@ -169,7 +169,9 @@ def test_observations_come_as_gymnasium_flattens_them(mine, space):
     ("space", "action", "expected"),
     [
         (Discrete(3, start=-1), 0, [-1, -1]),
-        (Box(np.float32([[-1], [0]]), np.float32([[1], [2]])), [-3.0, 0.5], [-1, 0.5]),
+        (Box(np.float32([[-1], [0]]), np.float32([[1], [2]])), [-3.0, 0.5], [-1, 1.5]),
+        (Box(np.float32([5, -np.inf]), np.float32([np.inf, np.inf])), [0.5, 7.0], [6.5, 7]),
+        (Box(0, 3, (2,), np.int64), [0.1, 0.6], [2, 3]),
         (MultiDiscrete([2, 3], start=[1, -1]), 5, [2, 1]),
         (MultiBinary(2), 2, [1, 0]),
     ],
@@ -182,7 +184,7 @@ def test_actions_are_translated_as_on_the_host(mine, space, action, expected):
     settings = mine(action_space=space, observation_space=Box(-9, 9, (2,)), **starting((), [0, 0]), **stepping(echo))
     hosted = make_env(settings)
     hosted.reset()
-    assert hosted.step(adapt(hosted)[1](np.array(action)))[0].tolist() == expected
+    assert hosted.step(adapt(hosted, settings)[1](np.array(action)))[0].tolist() == expected
     assert jax.jit(load(settings).step)(KEY, (), np.array(action))[1].tolist() == expected
 
 

@@ -1,8 +1,6 @@
 """A DeviceEnv held to its contract, and adapted to an agent's arrays."""
 
 import contextlib
-import sysconfig
-import traceback
 from collections.abc import Iterator
 
 import gymnasium as gym
@@ -12,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
+from accel_opt import _user_code
 from accel_opt.rl.envs.adapting import describe
 from accel_opt.rl.envs.device import spaces
 from accel_opt.rl.envs.device.spaces import MisfitError
 from accel_opt.rl.envs.device.states import StateForm
 from accel_opt.rl.envs.device_env import DeviceEnv, PyTree
+from accel_opt.rl.settings import EnvSettings
 
 # JAX 0.7 has it among its experiments.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
@@ -38,9 +38,9 @@ class CheckedEnv:
     Trace them with JAX in 32 bits: JAX 0.7 cannot lower a 32-bit part of a 64-bit trace.
     """
 
-    def __init__(self, env: DeviceEnv, max_episode_steps: int | None) -> None:
+    def __init__(self, env: DeviceEnv, max_episode_steps: int | None, settings: EnvSettings) -> None:
         """Traces ``env``, and raises MisfitError for what would go wrong in training."""
-        self._env, self.max_episode_steps = env, max_episode_steps
+        self._env, self.max_episode_steps, self._settings = env, max_episode_steps, settings
         self.observation_space, self.action_space = _space(env, "observation_space"), _space(env, "action_space")
         flat = observed = self.observation_space
         if not isinstance(observed, Box):
@@ -48,7 +48,7 @@ class CheckedEnv:
                 flat = gym.spaces.flatten_space(observed)
         if not isinstance(flat, Box):
             raise MisfitError(f"observations in {observed} have no fixed size")
-        self.spaces = describe(flat, self.action_space)
+        self.spaces = describe(flat, observed, self.action_space, settings)
         with in_32_bits(), _purely(env):
             self._form = self._find_form()
             jax.eval_shape(lambda: jax.vmap(self._first_step)(jax.random.split(_any_key())))
@@ -107,7 +107,7 @@ class CheckedEnv:
 
     def _translate(self, action: jax.Array) -> jax.Array:
         action = jnp.asarray(action, jnp.int32 if self.spaces.discrete else jnp.float32)
-        return spaces.translate(self.action_space, action)
+        return spaces.translate(self.action_space, action, self._settings)
 
     def _flatten(self, observation: PyTree, source: str) -> jax.Array:
         flat = spaces.flatten(self.observation_space, observation, f"{source}'s observation")
@@ -162,16 +162,13 @@ def _tracing(method: str) -> Iterator[None]:
     except MisfitError:
         raise
     except Exception as error:
-        libraries = (sysconfig.get_path("stdlib"), *jax.__path__, *np.__path__, __file__)
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
-        line = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
         if isinstance(error, jax.errors.TracerBoolConversionError):
             cause = "Python's `if`, `while`, `and`, `or` or `not` is used on an array. Use jnp.where, &, | and ~"
         elif isinstance(error, jax.errors.TracerArrayConversionError):
             cause = "a traced array is given to numpy, or indexes a numpy array. Use jax.numpy"
         else:
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
-        raise MisfitError(f"JAX cannot trace its {method}{line}: {cause}") from error
+        raise MisfitError(f"JAX cannot trace its {method}{_user_code.place_of(error)}: {cause}") from error
 
 
 @contextlib.contextmanager

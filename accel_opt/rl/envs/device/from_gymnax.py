@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from accel_opt import _checks
+from accel_opt.rl.env_ids import spelled
 from accel_opt.rl.envs.device_env import DeviceEnv, PyTree
 
 _NEVER = 2**31 - 1
@@ -33,10 +34,8 @@ class GymnaxEnv(DeviceEnv):
 
     def __init__(self, name: str, /, **kwargs: object) -> None:
         gymnax = _import()
-        spelled = {known.lower(): known for known in gymnax.registered_envs}
-        if name.lower() not in spelled:
-            raise ValueError(_checks.unknown("gymnax environment", name, spelled.values()))
-        name = spelled[name.lower()]
+        if (name := spelled(name, gymnax.registered_envs)) not in gymnax.registered_envs:
+            raise ValueError(_checks.unknown("gymnax environment", name, gymnax.registered_envs))
         self._env, params = _make(gymnax, name, kwargs)
         self.max_episode_steps = int(params.max_steps_in_episode)
         self.action_space = _converted(self._env.action_space(params))

@@ -1,7 +1,6 @@
 """A device environment as a Gymnasium one, for the host driver, wrappers, workers and evaluation."""
 
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from accel_opt.rl.settings import EnvSettings
 
 
 def make(settings: EnvSettings) -> gym.Env:
-    compiled = _compile(settings.id, json.dumps(settings.kwargs), users_maker(settings.id))
+    compiled = _compile(settings.to_json(), users_maker(settings.id))
     env, limit = _HostedEnv(compiled), compiled.env.max_episode_steps
     return env if limit is None else gym.wrappers.TimeLimit(env, limit)
 
@@ -60,9 +59,9 @@ def _split(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @functools.lru_cache(maxsize=8)
-def _compile(env_id: str, kwargs: str, maker: Callable[..., DeviceEnv] | None) -> _Compiled:
+def _compile(settings: str, maker: Callable[..., DeviceEnv] | None) -> _Compiled:
     """Copies of an environment share one compilation. ``maker`` tells a class from its redefinition."""
-    return _Compiled(load(EnvSettings(id=env_id, kwargs=json.loads(kwargs))))
+    return _Compiled(load(EnvSettings.from_json(settings)))
 
 
 class _HostedEnv(gym.Env):

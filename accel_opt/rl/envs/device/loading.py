@@ -6,14 +6,17 @@ import numbers
 from collections.abc import Callable
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, find_highest_version
+from gymnasium.envs.registration import EnvSpec
 
-from accel_opt.rl.env_ids import GYMNAX
+from accel_opt import _user_code
+from accel_opt.rl.arguments import arguments_for
+from accel_opt.rl.env_ids import GYMNAX, registered
 from accel_opt.rl.envs.device.checked import CheckedEnv, in_32_bits
 from accel_opt.rl.envs.device.classic_control import TWINS
 from accel_opt.rl.envs.device.from_gymnax import GymnaxEnv
 from accel_opt.rl.envs.device.spaces import MisfitError
 from accel_opt.rl.envs.device_env import DeviceEnv, users_maker
+from accel_opt.rl.envs.isolation import Globals, keeping_globals
 from accel_opt.rl.settings import EnvSettings
 
 _LIMIT = "max_episode_steps"
@@ -41,7 +44,7 @@ def load(settings: EnvSettings) -> CheckedEnv:
     users = users_maker(settings.id)
     env, limit = _make(settings, users)
     try:
-        checked = CheckedEnv(env, _time_limit(getattr(env, _LIMIT, None) if limit is None else limit))
+        checked = CheckedEnv(env, _time_limit(getattr(env, _LIMIT, None) if limit is None else limit), settings)
         if users:
             checked.check_first_observations()
     except ValueError as error:
@@ -51,33 +54,36 @@ def load(settings: EnvSettings) -> CheckedEnv:
 
 def _twin_spec(env_id: str) -> EnvSpec | None:
     """Gymnasium's entry, if we have a twin of it and nobody has registered another class or wrappers in its place."""
-    if (version := find_highest_version(None, env_id)) is not None:
-        env_id = f"{env_id}-v{version}"
-    if env_id not in TWINS or not (spec := gym.registry.get(env_id)) or spec.additional_wrappers:
+    if not (spec := registered(env_id)) or spec.id not in TWINS or spec.additional_wrappers:
         return None
     entry = spec.entry_point
     if inspect.isclass(entry):
         entry = f"{entry.__module__}:{entry.__qualname__}"
-    return spec if entry == f"gymnasium.envs.classic_control.{TWINS[env_id][0]}" else None
+    return spec if entry == f"gymnasium.envs.classic_control.{TWINS[spec.id][0]}" else None
 
 
 def _make(settings: EnvSettings, maker: Callable[..., DeviceEnv] | None) -> tuple[DeviceEnv, object]:
     """The environment, and the time limit that overrides its own."""
-    kwargs, limit = dict(settings.kwargs), settings.kwargs.get(_LIMIT)
+    spec = None
     if settings.id.startswith(GYMNAX):
         maker = functools.partial(GymnaxEnv, settings.id.removeprefix(GYMNAX))
     elif not maker:
         if not (spec := _twin_spec(settings.id)):
             raise ValueError(f"{settings.id} has no device version.")
-        maker, kwargs = TWINS[spec.id][1], spec.kwargs | kwargs
-        limit = spec.max_episode_steps if limit is None else limit
-    for name in {_LIMIT, "render_mode"} - inspect.signature(maker).parameters.keys():
-        kwargs.pop(name, None)  # These are gymnasium.make's own, unless the constructor asks for them.
+        maker = TWINS[spec.id][1]
     try:
-        with in_32_bits():
+        kwargs = arguments_for(settings.kwargs, "env.kwargs", maker, gym.make)
+        limit = kwargs.get(_LIMIT)
+        if spec:
+            kwargs, limit = spec.kwargs | kwargs, spec.max_episode_steps if limit is None else limit
+        for name in {_LIMIT, "render_mode"} - inspect.signature(maker).parameters.keys():
+            kwargs.pop(name, None)  # These are gymnasium.make's own, unless the constructor asks for them.
+        # What the constructor draws must be the same on every rank, and again when the run is scored or resumed.
+        with in_32_bits(), keeping_globals(), Globals(0, _user_code.folder_of(settings.id)):
             env = maker(**kwargs)
-    except (ImportError, TypeError, KeyError, ValueError, AssertionError) as error:
-        raise ValueError(f"Cannot make the environment {settings.id!r} (env.id, env.kwargs): {error}") from error
+    except Exception as error:
+        cause = _user_code.described(error)
+        raise ValueError(f"Cannot make the environment {settings.id!r} (env.id, env.kwargs): {cause}") from error
     return env, limit
 
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from accel_opt.rl.envs.adapting import combinations
+from accel_opt.rl.envs.adapting import Rescaling, combinations
 from accel_opt.rl.envs.device_env import PyTree
+from accel_opt.rl.settings import EnvSettings
 
 
 class MisfitError(ValueError):
@@ -86,11 +87,12 @@ def bounds(space: gym.Space) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(0), np.asarray(1)
 
 
-def translate(space: gym.Space, action: jax.Array) -> jax.Array:
+def translate(space: gym.Space, action: jax.Array, settings: EnvSettings) -> jax.Array:
     """An agent's action, an index or a flat vector, as the environment's own."""
     dtype = jax.dtypes.canonicalize_dtype(space.dtype)
     if isinstance(space, Discrete):
         return (action + int(space.start)).astype(dtype)
     if isinstance(space, Box):
-        return jnp.clip(action.reshape(space.shape), space.low, space.high).astype(dtype)
+        rescale = Rescaling.of(space, settings) or jnp.asarray
+        return jnp.clip(rescale(action.reshape(space.shape)), space.low, space.high).astype(dtype)
     return jnp.asarray(combinations(space), dtype)[action]
