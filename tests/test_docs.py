@@ -49,6 +49,7 @@ def test_no_block_escapes_these_tests_by_its_language():
         if blocks(page, "python")
     ],
 )
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:aesara")
 def test_the_code_runs(page):
     exec("\n".join(blocks(page, "python")), {})
 

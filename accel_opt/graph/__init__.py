@@ -3,8 +3,9 @@
 from accel_opt.graph import rules as _rules  # noqa: F401  (fills the table of lowerings)
 from accel_opt.graph.conv import conv2d, pool2d
 from accel_opt.graph.function import compile_function
-from accel_opt.graph.library import RandomStream, T, lib, log_softmax, softmax
+from accel_opt.graph.library import T, lib, log_softmax, softmax
 from accel_opt.graph.lowering import LoweringError, register_lowering
+from accel_opt.graph.stream import RandomStream
 
 __all__ = [
     "LoweringError",

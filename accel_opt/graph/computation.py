@@ -26,7 +26,7 @@ from accel_opt.graph.residency import Container, wide_types
 from accel_opt.graph.rules.indexing import index_limits
 from accel_opt.graph.rules.random import unrelated_key
 from accel_opt.graph.updates import Pairs, as_mapping, resolve
-from accel_opt.graph.walk import held_graph, nodes_in_order, roots, substitute
+from accel_opt.graph.walk import held_graph, inner_graph, nodes_in_order, roots, substitute
 
 #: The values of shared variables, by the number of their container.
 Scope: TypeAlias = dict[int, Any]
@@ -35,15 +35,15 @@ Scope: TypeAlias = dict[int, Any]
 def check_inputs(inputs: Iterable[Variable]) -> list[Variable]:
     if is_variable(inputs):
         raise TypeError("inputs must be a list of variables, even if there is only one.")
-    checked: list[Variable] = []
+    checked: dict[Variable, None] = {}
     for position, variable in enumerate(inputs):
         require_variable(variable, f"input {position}")
         if is_shared(variable):
             raise TypeError(f"{label(variable, position)} is a shared variable. Leave it out, or use givens.")
-        if any(variable is earlier for earlier in checked):
+        if variable in checked:
             raise ValueError(f"{label(variable, position)} is listed twice.")
-        checked.append(variable)
-    return checked
+        checked[variable] = None
+    return list(checked)
 
 
 def _holds(outputs: Sequence[Variable], ops: Sequence[str]) -> bool:
@@ -51,6 +51,24 @@ def _holds(outputs: Sequence[Variable], ops: Sequence[str]) -> bool:
         op_name(node.outputs[0]) in ops or ((held := held_graph(node.op)) and _holds(held[1], ops))
         for node in nodes_in_order(outputs)
     )
+
+
+def _require_effects_in_place(outputs: Sequence[Variable], depth: int) -> None:
+    """The library's scan decides by itself what lies within its loop, and a channel's op would run too often or not."""
+    for node in nodes_in_order(outputs):
+        made_at = getattr(node.op, "scan_depth", depth)
+        if made_at > depth:
+            raise LoweringError(
+                "A channel's op in a scan's step does not depend on the step, so the library has moved it out of the "
+                "loop. Send after the scan, or receive before it an array with a row for each step."
+            )
+        if made_at < depth:
+            raise LoweringError(
+                "A scan's step uses the result of a channel's op, and the library has moved the op into the loop. "
+                "Pass its result among the scan's non_sequences."
+            )
+        if op_name(node.outputs[0]) == "Scan":
+            _require_effects_in_place(inner_graph(node.op)[1], depth + 1)
 
 
 class Computation:
@@ -90,8 +108,11 @@ class Computation:
         if missing := [str(variable) for variable in free if not is_shared(variable)]:
             raise ValueError(f"The graph needs {', '.join(missing)}: add it to the inputs or the givens.")
 
+        _require_effects_in_place(results, 0)
+
         scans = [node for node in nodes_in_order(results) if advance_scans and op_name(node.outputs[0]) == "Scan"]
-        stuck = [v for v in free if is_stream(v) and v not in changes and any(v in scan.inputs for scan in scans)]
+        in_scans = {argument for scan in scans for argument in scan.inputs}
+        stuck = [v for v in free if is_stream(v) and v not in changes and v in in_scans]
 
         # Clones of a shared variable have one container between them, and so one value.
         supplied = {Container.of(variable): variable for variable in bound if is_shared(variable)}
@@ -115,14 +136,18 @@ class Computation:
         self.streams = {Container.of(variable) for variable in [*shared, *changes] if is_stream(variable)}
         static = self._check_static_inputs()
         self.static = {container for position, container in enumerate(self.reads, len(arguments)) if position in static}
-        dtypes = [v.dtype if self._lowered.needs_whole(n) else precision(v.dtype) for n, v in enumerate(inputs)]
+        whole = self._lowered.needed_whole()
+        dtypes = [v.dtype if n in whole else precision(v.dtype) for n, v in enumerate(inputs)]
         self.feed = Feed(inputs, dtypes, static)
 
     def cancelled(self, parameters: Collection[Container]) -> tuple[list[int], list[Container]]:
         """The float64 inputs and shared variables whose digits are all needed before they meet the parameters."""
         sources, outputs = self._graph
         others = [sources[position] for container, position in self._places.items() if container in parameters]
-        found = [n for n, v in enumerate(sources) if widths.is_float64(v) and widths.cancels(outputs, v, others)]
+        wide = {n: v for n, v in enumerate(sources) if widths.is_float64(v)}
+        if not widths.cancels(outputs, wide.values(), others):  # One pass, where there is mostly nothing to find.
+            return [], []
+        found = [n for n, v in wide.items() if widths.cancels(outputs, [v], others)]
         return [n for n in found if n < self._n_inputs], [c for c, n in self._places.items() if n in found]
 
     @property
@@ -145,7 +170,7 @@ class Computation:
                 raise LoweringError(
                     f"{op_name(user.outputs[0])} cannot be lowered here: the shape of its result depends on the "
                     f"values in {root}, and XLA needs it to follow from shapes, constants and integer scalars. "
-                    "For a mask, use T.switch."
+                    "Reduce what a mask selects, or use T.switch."
                 )
         return set(self._lowered.static_inputs)
 

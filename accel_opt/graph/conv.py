@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from accel_opt.graph.library import Apply, Node, Op, T, Variable, module
+from accel_opt.graph.library import Apply, Node, Op, T, Variable
 
 Pair = tuple[int, int]
 
@@ -60,6 +60,8 @@ def _windows(images: np.ndarray, size: Sequence[int], stride: Pair) -> Iterator[
 class _ImageOp(Op):
     #: The input whose type the result has, or None for a new stack of images.
     like: int | None = None
+    #: The inputs in each of which it is linear.
+    linear: tuple[int, ...] = ()
 
     def make_node(self, *inputs: Any) -> Node:
         variables = [T.as_tensor_variable(value) for value in inputs]
@@ -72,8 +74,15 @@ class _ImageOp(Op):
     def pullback(self, inputs: Sequence[Variable], outputs: Any, upstream: Sequence[Variable]) -> Any:
         return self.backward(*inputs, upstream[0].astype(inputs[0].dtype))
 
+    def tangent(self, inputs: Sequence[Variable], along: Sequence[Variable | None]) -> list[Variable | None]:
+        terms = [self(*inputs[:n], along[n], *inputs[n + 1 :]) for n in self.linear if along[n] is not None]
+        return [sum(terms[1:], terms[0]) if terms else None]
+
     if not hasattr(Op, "pullback"):
         L_op = pullback
+
+        def R_op(self, inputs: Sequence[Variable], along: Sequence[Variable | None]) -> list[Variable | None]:
+            return self.tangent(inputs, along)
 
 
 class _Convolution(_ImageOp):
@@ -92,6 +101,8 @@ class _Convolution(_ImageOp):
 
 
 class Conv2d(_Convolution):
+    linear = (0, 1)
+
     def compute(self, images: np.ndarray, filters: np.ndarray) -> Any:
         windows = _windows(self.padded(images), filters.shape[2:], self.stride)
         return sum(np.einsum("bcyx,oc->boyx", view, filters[:, :, i, j]) for i, j, view in windows)
@@ -103,7 +114,7 @@ class Conv2d(_Convolution):
 class Conv2dImageGrad(_Convolution):
     """Takes (images, filters, top), the images for their shape alone."""
 
-    like = 0
+    like, linear = 0, (1, 2)
 
     def compute(self, images: np.ndarray, filters: np.ndarray, top: np.ndarray) -> Any:
         result = self.padded(np.zeros_like(images))
@@ -123,7 +134,7 @@ class Conv2dImageGrad(_Convolution):
 class Conv2dFilterGrad(_Convolution):
     """Takes (images, filters, top), the filters for their shape alone."""
 
-    like = 1
+    like, linear = 1, (0, 2)
 
     def compute(self, images: np.ndarray, filters: np.ndarray, top: np.ndarray) -> Any:
         result = np.empty_like(filters)
@@ -145,6 +156,9 @@ class _Pooling(_ImageOp):
     def __init__(self, size: Pair, stride: Pair, mode: str) -> None:
         self.size, self.stride, self.mode = size, stride, mode
 
+    def twin(self, cls: type) -> Any:
+        return cls(self.size, self.stride, self.mode)
+
     def views(self, images: np.ndarray) -> list[np.ndarray]:
         return [view for _, _, view in _windows(images, self.size, self.stride)]
 
@@ -154,13 +168,16 @@ class Pool2d(_Pooling):
         return getattr(np, self.mode)(self.views(images), axis=0)
 
     def backward(self, images: Variable, top: Variable) -> list[Variable]:
-        return [Pool2dGrad(self.size, self.stride, self.mode)(images, top)]
+        return [self.twin(Pool2dGrad)(images, top)]
+
+    def tangent(self, inputs: Sequence[Variable], along: Sequence[Variable | None]) -> list[Variable | None]:
+        return [None if along[0] is None else self.twin(Pool2dTangent)(inputs[0], along[0])]
 
 
 class Pool2dGrad(_Pooling):
     """Takes (images, top). Of equal maxima in a window, the first gets the gradient."""
 
-    like = 0
+    like, linear = 0, (1,)
 
     def compute(self, images: np.ndarray, top: np.ndarray) -> Any:
         result = np.zeros_like(images)
@@ -170,4 +187,18 @@ class Pool2dGrad(_Pooling):
         return result
 
     def backward(self, images: Variable, top: Variable, up: Variable) -> list[Variable]:
-        return [T.zeros_like(images), module("gradient").grad_not_implemented(self, 1, top)]
+        return [T.zeros_like(images), self.twin(Pool2dTangent)(images, up)]
+
+
+class Pool2dTangent(_Pooling):
+    """Takes (images, values), and pools the values as the images are: by the mean, or at the first maximum."""
+
+    linear = (1,)
+
+    def compute(self, images: np.ndarray, values: np.ndarray) -> Any:
+        if self.mode == "mean":
+            return np.mean(self.views(values), axis=0)
+        return np.take_along_axis(np.stack(self.views(values)), np.argmax(self.views(images), axis=0)[None], 0)[0]
+
+    def backward(self, images: Variable, values: Variable, top: Variable) -> list[Variable]:
+        return [T.zeros_like(images), self.twin(Pool2dGrad)(images, top)]

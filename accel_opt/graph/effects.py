@@ -8,7 +8,7 @@ drops one.
 import dataclasses
 import functools
 import itertools
-import math
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from accel_opt.graph import rewrite
+from accel_opt.graph import callbacks, rewrite
 from accel_opt.graph.checks import Checked
-from accel_opt.graph.library import IS_AESARA, Apply, Node, Op, T, Variable, op_name
+from accel_opt.graph.library import IS_AESARA, Apply, Node, Op, T, Variable, module, op_name
 from accel_opt.graph.lowering import (
     LoweringError,
     Precision,
@@ -36,9 +36,7 @@ from accel_opt.graph.walk import held_graph, nodes_in_order
 Way = frozenset[tuple[Variable, bool]]
 
 _serial_numbers = itertools.count()
-# JAX copies a callback's operand of 100 KiB or more on its thread pool. On a rank with one core the callback may
-# itself hold the pool's only thread, and would wait for that copy for ever.
-_PIECE = 100_000
+_SCAN = module("scan.basic").scan.__code__
 
 
 class _Effect(Op):
@@ -46,6 +44,8 @@ class _Effect(Op):
 
     def __init__(self, function: Callable[..., Any], dtype: np.dtype, shape: tuple[int, ...]) -> None:
         self.function, self.dtype, self.shape, self.number = function, dtype, shape, next(_serial_numbers)
+        #: How many scans' steps it was made in. The graph keeps no trace of that.
+        self.scan_depth = sum(frame.f_code is _SCAN for frame, _ in traceback.walk_stack(None))
 
     def do_constant_folding(self, fgraph: Any, node: Node) -> bool:
         return False
@@ -65,8 +65,11 @@ class Emit(_Effect):
         self.check(x.dtype, x.type.shape)
         return Apply(self, [x], [x.type()])
 
-    def grad(self, inputs: Sequence[Variable], output_gradients: Sequence[Variable]) -> list[Variable]:
-        return list(output_gradients)
+    def pullback(self, inputs: Sequence[Variable], outputs: Any, upstream: Sequence[Variable]) -> list[Variable]:
+        return list(upstream)
+
+    if not hasattr(Op, "pullback"):
+        L_op = pullback
 
 
 class Fetch(_Effect):
@@ -123,30 +126,18 @@ def _if(node: Node, precision: Precision) -> Rule:
     return Rule(run, static, folds=False, whole=whole, branches=(range(1, len(node.inputs)), ()), has_effect=True)
 
 
-# Arrays cross as bytes: a callback may run on a thread where JAX would narrow 64-bit values.
-
-
 def _emit(op: Emit, x: Any) -> Any:
     op.check(op.dtype, x.shape)
-    flat = jnp.asarray(x, op.dtype).ravel()
-    if op.dtype.kind == "c":
-        flat = jnp.stack([flat.real, flat.imag], axis=1)
-    raw = flat.astype(np.uint8) if op.dtype.kind == "b" else jax.lax.bitcast_convert_type(flat, np.uint8)
 
-    def call(*pieces: Any) -> None:
-        op.function(np.concatenate(pieces).view(op.dtype).reshape(op.shape))
+    def call(*pieces: jax.Array) -> None:
+        op.function(callbacks.from_pieces(pieces, op.dtype).reshape(op.shape))
 
-    io_callback(call, None, *jnp.split(raw.ravel(), list(range(_PIECE, raw.size, _PIECE))), ordered=True)
+    io_callback(call, None, *callbacks.to_pieces(jnp.asarray(x, op.dtype)), ordered=True)
     return x
 
 
 def _fetch(op: Fetch) -> Any:
-    outline = jax.ShapeDtypeStruct((math.prod(op.shape) * op.dtype.itemsize,), np.uint8)
-    raw = io_callback(lambda: op.function().reshape(-1).view(np.uint8), outline, ordered=True)
-    if op.dtype.kind != "c":
-        return raw.view(op.dtype).reshape(op.shape)
-    parts = raw.view(np.finfo(op.dtype).dtype)
-    return jax.lax.complex(parts[::2], parts[1::2]).reshape(op.shape)
+    return callbacks.fetched(functools.partial(io_callback, ordered=True), op.function, op.dtype, op.shape)
 
 
 @register_lowering(_After)

@@ -71,28 +71,33 @@ class Fence(_Holder):
 
     _made: ClassVar[MutableMapping[Hashable, "Fence"]] = weakref.WeakValueDictionary()
 
-    @classmethod
-    def around(cls, graph: Subgraph) -> "Fence":
-        """The blocks of a deep net differ in their inputs alone. With one op for all, they are lowered once."""
-        return cls._made.setdefault(graph.structure(), cls(graph))
+    def __init__(self, graph: Subgraph, *, exact: bool) -> None:
+        super().__init__(graph)
+        #: Whether it rebuilds values from later ones, for which its products need all their digits.
+        self.exact = exact
 
-    def with_outputs(self, outputs: Sequence[Variable]) -> "Fence":
-        return self.around(Subgraph(self.graph.inputs, outputs))
+    @classmethod
+    def around(cls, graph: Subgraph, *, exact: bool = False) -> "Fence":
+        """The blocks of a deep net differ in their inputs alone. With one op for all, they are lowered once."""
+        return cls._made.setdefault((graph.structure(), exact), cls(graph, exact=exact))
+
+    def with_outputs(self, outputs: Sequence[Variable], further_inputs: Sequence[Variable] = ()) -> "Fence":
+        return self.around(Subgraph([*self.graph.inputs, *further_inputs], outputs), exact=self.exact)
 
     def backward(self, inputs: Sequence[Variable], outputs: Sequence[Variable], upstream: Gradients) -> Gradients:
-        return _behind_fence(lambda: self.graph.pull_back(inputs, upstream))
+        return _behind_fence(lambda: self.graph.pull_back(inputs, upstream), exact=self.exact)
 
 
-def fenced(graph: Subgraph, values: Sequence[Variable]) -> list[Variable]:
+def fenced(graph: Subgraph, values: Sequence[Variable], *, exact: bool = False) -> list[Variable]:
     """``graph(*values)``, computed by a ``Fence``. An input that is merely handed on goes round it."""
     results = dict(zip(graph.inputs, values, strict=True))
     if computed := [output for output in dict.fromkeys(graph.outputs) if output not in results]:
-        node = Fence.around(Subgraph(graph.inputs, computed)).make_node(*values)
+        node = Fence.around(Subgraph(graph.inputs, computed), exact=exact).make_node(*values)
         results.update(zip(computed, node.outputs, strict=True))
     return [results[output] for output in graph.outputs]
 
 
-def _behind_fence(build: Callable[[], Gradients]) -> Gradients:
+def _behind_fence(build: Callable[[], Gradients], *, exact: bool) -> Gradients:
     """What ``build`` returns, with all the nodes that it makes put into one ``Fence``."""
     results: Gradients = []
 
@@ -101,7 +106,7 @@ def _behind_fence(build: Callable[[], Gradients]) -> Gradients:
         return [result for result in results if result is not None and not is_null(result)]
 
     made = trace(tensors, [])
-    replaced = dict(zip(made.outputs, fenced(made.graph, made.captured), strict=True))
+    replaced = dict(zip(made.outputs, fenced(made.graph, made.captured, exact=exact), strict=True))
     return [replaced.get(result, result) for result in results]
 
 
@@ -142,7 +147,7 @@ class Chain(_Holder):
                 continue
             undo = functools.partial(inverse, *state, *(inputs[position] for position in inverse_places))
             captured, before = [inputs[position] for position in places], [totals[position] for position in touched]
-            results = _behind_fence(functools.partial(_step_back, forward, undo, captured, before))
+            results = _behind_fence(functools.partial(_step_back, forward, undo, captured, before), exact=True)
             state = results[:size]
             for position, total in zip(touched, results[size:], strict=True):
                 totals[position] = total

@@ -17,7 +17,9 @@ import numpy as np
 from accel_opt.graph import widths
 from accel_opt.graph.checks import Checked, Trail
 from accel_opt.graph.library import Constant, Node, T, Variable, is_stream, jax_dispatch, op_name
+from accel_opt.graph.masks import with_fixed_shapes
 from accel_opt.graph.rewrite import simplify
+from accel_opt.graph.seals import with_short_chains
 from accel_opt.graph.walk import SHAPE_OPS, nodes_in_order
 
 ASSERTIONS = ("CheckAndRaise", "Assert")
@@ -119,6 +121,11 @@ def rule_for(node: Node, precision: Precision) -> Rule:
     """The rule for the op's most specific class: ours if we have one, else the library's."""
     if precision.bfloat16_products and type(getattr(node.op, "core_op", node.op)).__name__ in _PRODUCTS:
         return _in_bfloat16(node)
+    if any(type(variable.type).__name__ == "SparseTensorType" for variable in [*node.inputs, *node.outputs]):
+        raise LoweringError(
+            f"The op {op_name(node.outputs[0])} works on a SparseTensorType, which has no lowering to XLA. "
+            "Use a dense array, or index with the nonzero places."
+        )
     try:
         for cls in type(node.op).__mro__:
             from_library = cls.__module__.startswith(("aesara.", "pytensor."))
@@ -202,18 +209,20 @@ class Lowered:
         def parameters(inputs: Sequence[Variable]) -> list[Variable]:
             return [v for position, v in enumerate(inputs) if position not in precision.kept or is_stream(v)]
 
+        outputs = with_short_chains(with_fixed_shapes(outputs))
         if precision.demote and precision.kept:
             outputs = widths.sealed(outputs, inputs, parameters(inputs))
-        self.inputs, self.outputs = simplify(inputs, outputs, derived)
+        self.inputs, traced = simplify(inputs, outputs, derived)
+        self.outputs = traced[: len(outputs)]
         self._whole = Precision(bfloat16_products=precision.bfloat16_products)
-        self._nodes = nodes_in_order(self.outputs)
+        self._nodes = nodes_in_order(traced)
         dependent = widths.following(self._nodes, parameters(self.inputs)) if precision.demote else set()
         self._precisions = dict.fromkeys(self._nodes, self._whole)
         for node in self._nodes:
-            if node.outputs[0] in dependent:
+            if not dependent.isdisjoint(node.outputs):
                 kept = frozenset(position for position, v in enumerate(node.inputs) if v not in dependent)
                 self._precisions[node] = dataclasses.replace(precision, kept=kept)
-        self._output_precisions = [precision if output in dependent else self._whole for output in self.outputs]
+        self._precision, self._dependent = precision, dependent
         leading = nodes_in_order(output for position, output in enumerate(self.outputs) if position not in derived)
         self._derived_nodes = set(self._nodes) - set(leading)
         self._counted = [v for n, v in enumerate(self.outputs) if n not in derived or v.owner in self._derived_nodes]
@@ -242,15 +251,16 @@ class Lowered:
             and writer.inputs[0] is self.inputs[source]
         }
 
-    def needs_whole(self, position: int) -> bool:
-        """Whether anything is computed from this input in the graph's own dtypes."""
-        root = self.inputs[position]
-        return any(
-            argument is root and (not self._precisions[node].demote or n in self._rules[node].whole)
-            for node in self._rules
+    def needed_whole(self) -> set[int]:
+        """The positions of the inputs from which anything is computed in the graph's own dtypes."""
+        needed = {
+            argument
+            for node, rule in self._rules.items()
             if op_name(node.outputs[0]) not in SHAPE_OPS
             for n, argument in enumerate(node.inputs)
-        ) or any(output is root for output in self.outputs)
+            if not self._precisions[node].demote or n in rule.whole
+        }.union(self.outputs)
+        return {position for position, root in enumerate(self.inputs) if root in needed}
 
     def _find_static_inputs(self) -> dict[int, Node]:
         needed: dict[Variable, Node] = {}
@@ -293,7 +303,7 @@ class Lowered:
                 node = self.outputs[position].owner
                 given = self._arguments(node, self._rules[node], [value_of(v, values) for v in node.inputs])
                 outputs[position] = self._rules[node].write_if(fault == 0, *given)  # type: ignore[misc]
-        return Checked(list(map(cast, outputs, self.outputs, self._output_precisions)), fault)
+        return Checked(list(map(self._cast, outputs, self.outputs)), fault)
 
     def _inherited(
         self, node: Node, given: list[Any], marks: dict[Node, frozenset[int]], trail: Trail
@@ -321,7 +331,10 @@ class Lowered:
             if isinstance(value, np.ndarray) and position not in rule.static:
                 require_fit(value, "A constant in the graph")
         results, fault = as_checked(rule.function(*self._arguments(node, rule, given)))
-        return Checked([cast(value, v, precision) for value, v in zip(results, node.outputs, strict=False)], fault)
+        return Checked(list(map(self._cast, results, node.outputs)), fault)
+
+    def _cast(self, value: Any, variable: Variable) -> Any:
+        return cast(value, variable, self._precision if variable in self._dependent else self._whole)
 
     def _arguments(self, node: Node, rule: Rule, given: list[Any]) -> list[Any]:
         return [

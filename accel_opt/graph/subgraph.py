@@ -1,16 +1,19 @@
 """A piece of a graph, cut out so that it can be applied to other values and differentiated by itself."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from accel_opt.graph.library import Constant, Node, T, Variable, is_stream, lib, module, op_name
-from accel_opt.graph.rewrite import stabilize_log_softmax
+from accel_opt.graph.rewrite import graph_work, stabilize_log_softmax
 from accel_opt.graph.walk import nodes_in_order, substitute
 
 NullType = module("graph.null_type").NullType
+#: The variables that traced functions have made. A graph holds a copy of each, and not the variable itself.
+made_in_blocks: "weakref.WeakSet[Variable]" = weakref.WeakSet()
 
 
 def is_float(variable: Variable) -> bool:
@@ -89,7 +92,7 @@ def _renew(node: Node) -> Sequence[Variable] | None:
 def _gradients(known: dict[Variable, Variable], inputs: list[Variable]) -> dict[Variable, Variable | None]:
     options = {"disconnected_inputs": "ignore", "return_disconnected": "none", "null_gradients": "return"}
     try:
-        with lib.config.change_flags(cxx=""):
+        with graph_work(list(known)):
             return dict(zip(inputs, lib.grad(None, inputs, known_grads=dict(known), **options), strict=True))
     except NotImplementedError as error:
         # An op without a gradient is a fault only if the caller wants one of the inputs behind it.
@@ -126,6 +129,7 @@ def trace(function: Callable[..., Sequence[Variable]], arguments: Sequence[Varia
             return variable.owner is None or age_rank(variable) < start
 
     nodes = nodes_in_order(outputs, boundary := Boundary())
+    made_in_blocks.update(output for node in nodes for output in node.outputs)
     used = dict.fromkeys([*(variable for node in nodes for variable in node.inputs), *outputs])
     captured = [v for v in used if v in boundary and not isinstance(v, Constant) and v not in views]
     fresh = {view: view.type(name=f"argument {number}") for number, view in enumerate(views)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from accel_opt.graph.library import T, Variable, is_shared, is_stream, is_variable, require_variable
 from accel_opt.graph.residency import Container
-from accel_opt.graph.subgraph import age_rank
+from accel_opt.graph.subgraph import age_rank, made_in_blocks
 from accel_opt.graph.walk import roots, substitute
 
 Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | None
@@ -20,6 +20,11 @@ def as_mapping(pairs: Pairs, role: str) -> dict[Variable, Variable]:
         require_variable(key, f"Each key of {role}")
         if key in mapping:
             raise ValueError(f"{role} has two entries for {key}.")
+        if key in made_in_blocks:
+            raise ValueError(
+                f"{role} cannot replace {key}, which was made inside a recomputed or reversible block. Make it "
+                "before the block."
+            )
         if not is_stream(key):
             value = value if is_variable(value) else T.as_tensor_variable(np.asarray(value, key.dtype))
             # `w - 0.1 * g` is float64 under the default flags, and is meant for a float32 `w` all the same.

@@ -6,6 +6,8 @@ from typing import Any
 from accel_opt.graph.library import Constant, Node, Op, Variable
 
 SHAPE_OPS = ("Shape", "Shape_i")
+READS = ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
+WRITES = ("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
 
 
 def nodes_in_order(outputs: Iterable[Variable], stop: Container[Variable] = ()) -> list[Node]:
@@ -59,6 +61,25 @@ def passed_in(node: Node) -> dict[int, int]:
         return {position: position for position in range(min(outer, inner))}
     info = node.op.info
     return {1 + n: n for n in range(info.n_seqs)} | {outer - n: inner - n for n in range(1, info.n_non_seqs + 1)}
+
+
+def index_of(op: Op, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The numpy-style index that a read or a write builds from its operands."""
+    template = getattr(op, "idx_list", None)
+    if template is None:
+        return tuple(operands)
+    rest = iter(operands)
+
+    def fill(entry: Any) -> Any:
+        if isinstance(entry, slice):
+            return slice(fill(entry.start), fill(entry.stop), fill(entry.step))
+        return None if entry is None else next(rest)
+
+    return tuple(map(fill, template))
+
+
+def is_mask(variable: Variable) -> bool:
+    return getattr(variable.type, "dtype", None) == "bool"
 
 
 def substitute(

@@ -1,36 +1,56 @@
 """Finds the part of a graph that depends on no parameter. It keeps its dtypes where the rest runs in float32."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from accel_opt.graph.library import Apply, Node, Op, T, Variable, op_name
+from accel_opt.graph.library import Node, T, Variable, op_name
 from accel_opt.graph.rewrite import source_of
-from accel_opt.graph.walk import SHAPE_OPS, held_graph, nodes_in_order, passed_in, substitute
+from accel_opt.graph.seals import with_seals
+from accel_opt.graph.walk import SHAPE_OPS, held_graph, nodes_in_order
 
 # Rounding an operand of these can change all digits of the result.
 _CANCELLING = ("Add", "Sub", "Mod", "IntDiv", "Sin", "Cos", "Tan")
-
-
-class Sealed(Op):
-    """The identity, which no rewrite sees through. One would turn ``y - (end - start)`` into ``y + start - end``."""
-
-    __props__ = ()
-
-    def make_node(self, x: Variable) -> Node:
-        return Apply(self, [x], [x.type()])
-
-    def perform(self, node: Node, inputs: Sequence[np.ndarray], outputs: list[list[np.ndarray]]) -> None:
-        outputs[0][0] = inputs[0]
 
 
 def following(nodes: Iterable[Node], sources: Iterable[Variable]) -> set[Variable]:
     """The sources, and what the nodes compute from their values."""
     reached = set(sources)
     for node in nodes:
-        if op_name(node.outputs[0]) not in SHAPE_OPS and not reached.isdisjoint(node.inputs):
+        if op_name(node.outputs[0]) in SHAPE_OPS or reached.isdisjoint(node.inputs):
+            continue
+        if len(node.outputs) > 1 and (held := held_graph(node.op)):
+            positions = [position for position, argument in enumerate(node.inputs) if argument in reached]
+            reached.update(node.outputs[position] for position in reach(node, held, positions).outputs)
+        else:
             reached.update(node.outputs)
     return reached
+
+
+class Reach(NamedTuple):
+    """By position, what some inputs of a node reach through the graph that it holds."""
+
+    #: Those inputs, and the first values of a scan's states that come to depend on them.
+    inputs: set[int]
+    inner_inputs: set[int]
+    outputs: set[int]
+
+
+def reach(node: Node, held: tuple[list[Variable], list[Variable]], positions: Iterable[int]) -> Reach:
+    inputs, outputs = held
+    if op_name(node.outputs[0]) == "Scan":
+        routes = node.op.get_oinp_iinp_iout_oout_mappings()
+        entries, exits = routes["inner_inp_from_outer_inp"], routes["inner_out_from_outer_out"]
+        starts = {output: start for output, start in routes["outer_inp_from_outer_out"].items() if entries.get(start)}
+    else:
+        entries, exits, starts = {n: [n] for n in range(len(inputs))}, {n: [n] for n in range(len(outputs))}, {}
+    nodes, reached = nodes_in_order(outputs), set(positions)
+    while True:
+        inner = {n for position in reached for n in entries.get(position, ())}
+        values = following(nodes, [inputs[n] for n in inner])
+        results = {n for n in exits if starts.get(n) in reached or any(outputs[m] in values for m in exits[n])}
+        if not (states := {starts[n] for n in results if n in starts} - reached):
+            return Reach(reached, inner, results)
+        reached |= states
 
 
 def is_float64(variable: Variable) -> bool:
@@ -38,7 +58,10 @@ def is_float64(variable: Variable) -> bool:
 
 
 def sealed(outputs: Sequence[Variable], data: Iterable[Variable], parameters: Iterable[Variable]) -> list[Variable]:
-    """The graph with a seal on each result of 64-bit arithmetic on ``data``, where it meets the parameters."""
+    """The graph with a seal on each result of 64-bit arithmetic on ``data``, where it meets the parameters.
+
+    A rewrite would turn ``y - (end - start)`` into ``y + start - end``.
+    """
     nodes = nodes_in_order(outputs)
     dependent = following(nodes, parameters)
     free = following(nodes, data) - dependent
@@ -51,30 +74,24 @@ def sealed(outputs: Sequence[Variable], data: Iterable[Variable], parameters: It
             return operand in wide
         return isinstance(node.op, T.elemwise.Elemwise) and is_float64(node.outputs[0])
 
-    meeting = [node for node in nodes if node.outputs[0] in dependent]
+    meeting = [node for node in nodes if not dependent.isdisjoint(node.outputs)]
     frontier = {operand for node in meeting for operand in node.inputs if needs_seal(operand, node)}
-    originals = iter(nodes)  # They are rebuilt in this order.
-
-    def seal(node: Node) -> list[Variable]:
-        pairs = zip(next(originals).outputs, node.outputs, strict=True)
-        return [Sealed()(new) if old in frontier else new for old, new in pairs]
-
-    return substitute(outputs, {}, seal) if frontier else list(outputs)
+    return with_seals(outputs, frontier)
 
 
-def cancels(outputs: Sequence[Variable], source: Variable, parameters: Collection[Variable]) -> bool:
-    """Whether the graph needs all digits of ``source``, as in a difference, before that meets a parameter."""
+def cancels(outputs: Sequence[Variable], sources: Collection[Variable], parameters: Collection[Variable]) -> bool:
+    """Whether the graph needs all digits of a source, as in a difference, before that meets a parameter."""
     nodes = nodes_in_order(outputs)
     dependent = following(nodes, parameters)
-    free = set(filter(is_float64, following(nodes, [source]) - dependent))
+    free = set(filter(is_float64, following(nodes, sources) - dependent))
     for node in nodes:
         if free.isdisjoint(node.inputs):
             continue
         if op_name(node.outputs[0]) in _CANCELLING and node.outputs[0] in free:
             return True
         if held := held_graph(node.op):
-            outer = {held[0][inner]: node.inputs[position] for position, inner in passed_in(node).items()}
-            inner_parameters = [v for v in held[0] if v not in outer or outer[v] in dependent]
-            if any(cancels(held[1], v, inner_parameters) for v in outer if outer[v] in free):
+            positions = [[n for n, v in enumerate(node.inputs) if v in group] for group in (dependent, free)]
+            bound, wide = (reach(node, held, group).inner_inputs for group in positions)
+            if cancels(held[1], [held[0][n] for n in wide - bound], [held[0][n] for n in bound]):
                 return True
     return False

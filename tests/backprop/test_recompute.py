@@ -172,3 +172,20 @@ def test_refusals():
         recompute_grad(lambda x: x + Fetch(list, np.dtype("float32"), (2,))())(x)
     with pytest.raises(ValueError, match="draws inside a scan"):
         recompute_grad(lambda x: lib.scan(lambda item: item + stream.normal(), x)[0])(x)
+
+
+def test_an_optimizer_stabilizes_and_checks_within_a_block():
+    w, actions = lib.shared(np.float32([1000, -1000])), T.lvector("actions")
+    p = softmax(w[None], axis=-1)
+    optimizer = ao.A2cOptimizer(1.0, update_method="sgd")
+    optimizer.initialize([actions], recompute_grad(lambda: -T.log(p[0, actions]).sum())(), None, [w])
+    assert optimizer.optimize([[1]])[0] == 2000 and w.get_value().tolist() == [999, -999]
+    with pytest.raises(IndexError):
+        optimizer.optimize([[2]])
+
+
+def test_givens_for_a_variable_of_a_block_are_refused():
+    x, made = T.fvector(), []
+    y = recompute_grad(lambda x: made.append(x + 1) or 2 * made[0])(x)
+    with pytest.raises(ValueError, match="made inside"):
+        ao.compile_function([x], y, givens={made[0]: x})

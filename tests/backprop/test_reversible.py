@@ -88,3 +88,15 @@ def test_no_blocks_and_refusals():
         reversible_stack([(T.sin, T.cos)], x, T.imatrix())
     with pytest.raises(ValueError, match="g of block 0 has 0 axes"):
         reversible_stack([(T.sin, T.sum)], x, x)
+
+
+def test_inputs_are_rebuilt_in_full_precision(rng):
+    w, x = weights(rng, 3, 3), T.fmatrix()
+    y1, y2 = reversible_stack([(lambda h: T.tanh(T.dot(h, w)),) * 2], x, x)
+    optimizer = ao.A2cOptimizer(0.1, compute_dtype="bfloat16")
+    optimizer.initialize([x], (y1 * y2).sum(), None, [w])
+    pure = optimizer.learner()
+    with jax.default_matmul_precision(None):
+        lines = jax.jit(pure.step).lower(pure.init(), [normal(rng, 1, 3)]).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and all("HIGHEST" in line and "bf16" not in line for line in products)

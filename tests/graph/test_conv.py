@@ -1,11 +1,13 @@
 import importlib
 
+import jax
 import numpy as np
 import pytest
 import scipy.signal
 
 import accel_opt as ao
-from accel_opt.graph import T, conv2d, lib, pool2d
+from accel_opt.graph import T, conv2d, cpu, lib, pool2d
+from accel_opt.graph.library import module
 from accel_opt.graph.rules import correlation
 from tests.reference import assert_same, library_function
 
@@ -33,6 +35,41 @@ def test_conv2d(stride, padding, small, rng, monkeypatch):
     image = np.pad(x[1], [(0, 0), *((p, p) for p in padding)])
     expected = scipy.signal.correlate(image, w[5], "valid")[0, :: stride[0], :: stride[1]]
     np.testing.assert_allclose(y[1, 5], expected)
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 10), reason="it gets this right by itself")
+@pytest.mark.parametrize("small", [0, 10**9], ids=["by kernel", "by patches"])
+def test_older_jax_is_kept_from_miscompiling_under_its_default_flags(small, rng, monkeypatch):
+    """scripts/test sets XLA_FLAGS that would hide the fault. Options for one compilation override those."""
+    defaults = {"xla_cpu_use_fusion_emitters": True, "xla_backend_optimization_level": 3}
+    ours = cpu.compiler_options
+    assert ours(convolves=True)["xla_cpu_use_fusion_emitters"] is False  # Not every processor shows the fault.
+    monkeypatch.setattr(cpu, "compiler_options", lambda **facts: defaults | (ours(**facts) or {}))
+    monkeypatch.setattr(correlation, "_SMALL_PATCH_MATRIX", small)
+    check(lambda x, w: conv2d(x, w, stride=(2, 3), padding=(1, 2)), rng, second_order=True)
+
+
+def test_hessian_vector_products_through_pooling_and_convolution(rng):
+    x, v, w = T.dtensor4(), T.dtensor4(), rng.normal(size=(2, 1, 2, 2))
+    features = T.tanh(conv2d(x, w))
+    slope = lib.grad(T.sin(pool2d(features, 2)).sum() + (pool2d(features, 3, stride=1, mode="mean") ** 3).sum(), x)
+    products = [lib.grad((slope * v).sum(), x)]
+    if lib.__name__ == "aesara":  # PyTensor makes this one of gradients too.
+        products.append(module("gradient").Rop(slope, x, v))
+    (at, along), slope_at = rng.normal(size=(2, 1, 1, 7, 6)), library_function([x], slope)
+    difference = (slope_at(at + 1e-6 * along) - slope_at(at - 1e-6 * along)) / 2e-6
+    in_python = library_function([x, v], products[0])(at, along)
+    for product in [*ao.compile_function([x, v], products)(at, along), in_python]:
+        np.testing.assert_allclose(product, difference, atol=1e-7)
+
+
+@only_aesara
+def test_aesaras_max_pooling_gives_the_gradient_to_each_equal_maximum(rng):
+    x, pool = T.dmatrix(), module("tensor.signal.pool").pool_2d
+    pooled = [pool(x, (2, 2), ignore_border=True), pool(x, (3, 2), stride=(2, 1), ignore_border=False)]
+    slope = lib.grad(sum(T.sin(each).sum() for each in pooled), x)
+    outputs, image = [slope, lib.grad((slope**2).sum(), x)], rng.integers(1, 3, (6, 5)).astype(float)
+    assert_same(ao.compile_function([x], outputs)(image), library_function([x], outputs)(image))
 
 
 @pytest.mark.parametrize("mode", ["max", "mean"])

@@ -116,6 +116,17 @@ def test_stabilizing_rewrites_run():
         np.testing.assert_allclose(result, expected, atol=1e-6)
 
 
+def test_operands_that_do_not_fit_are_errors_also_in_a_gradient():
+    x, y = T.dvector("x"), T.dvector("y")
+    slope = ao.compile_function([x, y], lib.grad((x * y).sum(), y))
+    with pytest.raises(ValueError, match="'x'"):
+        slope(np.ones(4), np.ones(3))
+    if lib.__name__ == "pytensor":
+        for function in (slope, ao.compile_function([x, y], T.broadcast_to(y, (2, x.shape[0])))):
+            with pytest.raises(ValueError, match="not declared broadcastable"):
+                function(np.ones(4), np.ones(1))
+
+
 def test_an_integer_scalar_may_decide_a_shape():
     data, start = lib.shared(np.arange(5.0)), lib.shared(np.int64(0))
     x, index = T.dvector(), T.lscalar()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import accel_opt as ao
-from accel_opt.graph import T, lib
+from accel_opt.graph import LoweringError, T, lib
+from accel_opt.graph.library import module
 
 pytestmark = pytest.mark.device
 
@@ -74,3 +75,43 @@ def test_a_shared_variable_updated_by_the_steps():
     _, updates = lib.scan(lambda item: {total: total * 2 + item}, x)
     ao.compile_function([x], updates=updates)([1, 2, 3])
     assert total.get_value() == 11
+
+
+def test_a_buffer_that_the_library_has_cut_holds_the_last_steps():
+    start = T.dvector()
+    (numbers, squares), _ = lib.scan(
+        lambda a, b: [a + b, b * b], None, [{"initial": start, "taps": [-2, -1]}, None], n_steps=8
+    )
+    rewrite = module("graph.rewriting.utils").rewrite_graph
+    with lib.config.change_flags(cxx=""):
+        cut = rewrite([numbers[-3:], squares[-2:]], include=["canonicalize", "scan_save_mem"], clone=False)
+    assert [each.tolist() for each in ao.compile_function([start], cut)([1, 1])] == [[21, 34, 55], [21**2, 34**2]]
+
+
+def test_a_state_that_depends_on_no_parameter_keeps_its_digits():
+    w, start, ticks = lib.shared(np.float32(1)), T.dscalar("start"), T.dvector("ticks")
+
+    def step(tick, clock, total, start, w):
+        return clock + tick, total + w * (clock + tick - start)
+
+    (clocks, totals), _ = lib.scan(step, ticks, [start, T.zeros((), "float64")], [start, w])
+    optimizer = ao.A2cOptimizer(1.0, update_method="sgd")
+    optimizer.initialize([start, ticks], totals[-1] + w * (clocks[-1] - start), None, [w])
+    assert optimizer.optimize([1.7e9, [0.25, 0.5]])[0] == 1.75 and w.get_value() == -0.75
+
+
+def test_a_channels_op_runs_once_for_each_step_or_is_refused():
+    channel, x, w = ao.Channel("float64", (), 0, 0, "in a scan"), T.dvector(), T.dscalar()
+    sent, _ = lib.scan(lambda item, w: T.sin(channel.graph_send(item * w)), x, non_sequences=w)
+    ao.compile_function([x, w], [sent, lib.grad(sent.sum(), w)])([1, 2], 3)
+    channel.send(0.0)
+    assert [channel.receive() for _ in range(3)] == [3, 6, 0]
+    for step in (lambda item: item + channel.graph_send(w), lambda item: item + channel.graph_receive()):
+        try:
+            each_step = ao.compile_function([x, w], lib.scan(step, x)[0])
+        except LoweringError as error:
+            assert "moved it out of the loop" in str(error)
+            continue
+        for value in (5.0, 5.0):
+            channel.send(value)
+        assert each_step([1, 2], 5).tolist() == [6, 7]

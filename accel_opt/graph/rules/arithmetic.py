@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph import cpu
-from accel_opt.graph.library import IS_AESARA, Node, module
+from accel_opt.graph.library import Node, module
 from accel_opt.graph.lowering import Lowered, Precision, Rule, library_rule, lowers
+from accel_opt.graph.rules import special
+from accel_opt.graph.rules.shapes import require_declared
 from accel_opt.graph.walk import inner_graph
 
 _LARGE_SUM = 1 << 15
@@ -20,18 +22,24 @@ def _chain(binary: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: functools.reduce(binary, operands)
 
 
+def _floor_divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """By 0, as in numpy, a float gives an infinity and an integer gives 0."""
+    return jnp.where(b == 0, a / b if a.dtype.kind == "f" else 0, jnp.floor_divide(a, b))
+
+
 _SCALAR_OPS: dict[str, Callable[..., Any]] = {
     "Add": _chain(jnp.add),
     "Mul": _chain(jnp.multiply),
+    "IntDiv": _floor_divide,
+    "FloorDivide": _floor_divide,
     "Sigmoid": jax.nn.sigmoid,
     "Softplus": jax.nn.softplus,
     "Reciprocal": lambda x: 1 / x,
     "RoundHalfAwayFromZero": jax.lax.round,
-    "Gamma": jax.scipy.special.gamma,
-    "GammaLn": jax.scipy.special.gammaln,
-    "TriGamma": functools.partial(jax.scipy.special.polygamma, 1),
-    "XlogX": lambda x: jax.scipy.special.xlogy(x, x),
-    "XlogY0": jax.scipy.special.xlogy,
+    "Real": jnp.real,
+    "Complex": lambda real, imaginary: real + 1j * imaginary,
+    "ScalarSoftsign": jax.nn.soft_sign,
+    **special.FUNCTIONS,
 }
 
 
@@ -60,15 +68,11 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 @lowers("Elemwise")
 def _elemwise(node: Node, precision: Precision) -> Rule:
     function = _scalar_function(node.op.scalar_op, node, precision)
-    if IS_AESARA:  # It broadcasts any axis of length 1; PyTensor only those declared so.
-        return Rule(function)
 
     def checked(*operands: Any) -> Any:
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         for operand, variable in zip(operands, node.inputs, strict=True):
-            for axis, declared in enumerate(variable.type.broadcastable):
-                if operand.shape[axis] != shape[axis] and not declared:
-                    raise ValueError(f"axis {axis} has length 1 but is not declared broadcastable")
+            require_declared(variable, operand.shape, shape)
         return function(*operands)
 
     return Rule(checked)
@@ -88,16 +92,22 @@ def _scalar_function(op: Any, node: Node, precision: Precision) -> Callable[...,
         return lambda model, x: jnp.broadcast_to(x.astype(result), np.broadcast_shapes(model.shape, x.shape))
     if name == "Switch":
         return lambda condition, a, b: jnp.where(condition, a.astype(result), b.astype(result))
-    if name == "Composite":
+    if name == "InRange":
+        above, below = (jnp.greater if op.openlow else jnp.greater_equal), (jnp.less if op.openhi else jnp.less_equal)
+        return lambda x, low, high: above(x, low) & below(x, high)
+    if hasattr(op, "is_while"):
+        return special.scalar_loop(op, precision)
+    if isinstance(op, module("scalar.basic").Composite):
         body = Lowered(*inner_graph(op), precision)
-        return lambda *operands: body(*operands).results
-    if name in _SCALAR_OPS:
-        function = _SCALAR_OPS[name]
-    elif isinstance(op, module("scalar.basic").ScalarOp):
-        try:
-            function = library_rule(op, node)
-        except (AttributeError, TypeError) as error:  # How Aesara fails on an op without a numpy twin.
-            raise NotImplementedError(name) from error
+        return lambda *operands: body(*map(jnp.asarray, operands)).results
+    try:
+        function = _SCALAR_OPS.get(name) or library_rule(op, node)
+    except (NotImplementedError, AttributeError, TypeError):  # The last two are Aesara's way to say so.
+        function = None
+    if function is None or name in special.PARTIAL_IN_JAX:
+        if len(node.outputs) > 1:
+            raise NotImplementedError(name)
+        return special.on_host(op, node, result)
     # The libraries promote as numpy does, JAX does not: it takes int64 * float32 for float32.
     common = precision(np.result_type(result, *(variable.type.dtype for variable in node.inputs)))
     return lambda *operands: function(*(operand.astype(common) for operand in operands))
@@ -130,6 +140,30 @@ def _lower_argmax(node: Node, _: Precision) -> Rule:
 def _max_and_argmax(node: Node, _: Precision) -> Rule:
     axes = tuple(node.op.axis)
     return Rule(lambda x: [jnp.max(x, axis=axes), _argmax(x, axes)])
+
+
+@lowers("TopKOp")
+def _top_k(node: Node, _: Precision) -> Rule:
+    """A negative k asks for the least. Aesara leaves their order open."""
+    op = node.op
+
+    def pick(x: jax.Array, k: np.ndarray) -> list[jax.Array]:
+        if not 0 < abs(k) <= x.shape[op.axis]:
+            raise ValueError(f"k is {k}, for an axis of length {x.shape[op.axis]}")
+        order = jax.lax.slice_in_dim(jnp.argsort(x, op.axis, descending=bool(k > 0)), 0, abs(int(k)), axis=op.axis)
+        values = [jnp.take_along_axis(x, order, op.axis)] if op.return_values else []
+        return [*values, order] if op.return_indices else values
+
+    return Rule(pick, static=[1])
+
+
+@lowers("SearchsortedOp")
+def _search(node: Node, _: Precision) -> Rule:
+    def search(x: jax.Array, values: jax.Array, sorter: jax.Array | None = None) -> jax.Array:
+        common = np.result_type(x.dtype, values.dtype)
+        return jnp.searchsorted(x.astype(common), values.astype(common), node.op.side, sorter)
+
+    return Rule(search)
 
 
 @lowers("SortOp", "ArgSortOp")

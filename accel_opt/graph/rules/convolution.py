@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph.conv import Conv2d, Conv2dFilterGrad, Conv2dImageGrad, Pool2d, Pool2dGrad
+from accel_opt.graph.conv import Conv2d, Conv2dFilterGrad, Conv2dImageGrad, Pool2d, Pool2dGrad, Pool2dTangent
 from accel_opt.graph.library import Node
 from accel_opt.graph.lowering import LoweringError, Precision, Rule, lowers
 from accel_opt.graph.rules.correlation import correlate
@@ -43,6 +43,33 @@ def _pooling(node: Node, _: Precision) -> Rule:
     return Rule(forward if isinstance(node.op, Pool2d) else functools.partial(_pull_back, forward))
 
 
+def _windows(x: Any, size: Sequence[int], stride: Sequence[int]) -> Any:
+    """The whole windows over the last axes, with the elements of each along one more axis."""
+    axes = range(x.ndim - len(size), x.ndim)
+    for axis, length, step in zip(axes, size, stride, strict=True):
+        count = (x.shape[axis] - length) // step + 1
+        if step == length:
+            x = jax.lax.slice_in_dim(x, 0, count * step, axis=axis)
+            x = jnp.moveaxis(x.reshape(*x.shape[:axis], count, length, *x.shape[axis + 1 :]), axis + 1, -1)
+        else:
+            x = jnp.stack(
+                [jax.lax.slice_in_dim(x, n, n + (count - 1) * step + 1, step, axis) for n in range(length)], -1
+            )
+    return x.reshape(*x.shape[: axes.stop], math.prod(size))
+
+
+def _at_first_maximum(windows: Any, values: Any) -> Any:
+    return jnp.take_along_axis(values, jnp.argmax(windows, axis=-1, keepdims=True), -1)[..., 0]
+
+
+@lowers(Pool2dTangent)
+def _pooling_tangent(node: Node, _: Precision) -> Rule:
+    op = node.op
+    if op.mode == "mean":
+        return Rule(lambda _, values: _pool(values, op.size, op.stride, op.mode))
+    return Rule(lambda *given: _at_first_maximum(*(_windows(x, op.size, op.stride) for x in given)))
+
+
 def _aesara_padding(op: Any, filter_shape: Sequence[int]) -> list[tuple[int, int]]:
     spans = [(length - 1) * gap + 1 for length, gap in zip(filter_shape, op.filter_dilation, strict=True)]
     named = {"valid": [0, 0], "half": [span // 2 for span in spans], "full": [span - 1 for span in spans]}
@@ -73,18 +100,22 @@ def _aesara_conv(node: Node, _: Precision) -> Rule:
     return Rule(image_grad if type(op).__name__.endswith("Inputs") else filter_grad, static=[2])
 
 
-@lowers("Pool", "MaxPoolGrad", "AveragePoolGrad")
+def _aesara_edges(op: Any, shape: Sequence[int], size: Any, stride: Any, pad: Any) -> list[tuple[int, int]]:
+    """The padding of each axis. Without ``ignore_border`` a partial window counts if it holds what no other does."""
+    edges = [(int(p), int(p)) for p in pad]
+    if not op.ignore_border:
+        axes = list(zip(shape[-op.ndim :], size.tolist(), stride.tolist(), strict=True))
+        edges = [(0, max(0, min(n - 1, max(0, n - 1 - k + s)) // s * s + k - n)) for n, k, s in axes]
+    return [(0, 0)] * (len(shape) - op.ndim) + edges
+
+
+@lowers("Pool", "AveragePoolGrad")
 def _aesara_pooling(node: Node, _: Precision) -> Rule:
-    """Of equal maxima in a window only the first gets the gradient, where Aesara gives it to each."""
     op = node.op
 
     def forward(x: Any, *geometry: Any) -> Any:
-        lead = x.ndim - op.ndim
-        size, stride, pad = ([fill] * lead + v.tolist() for v, fill in zip(geometry, (1, 1, 0), strict=True))
-        edges = [(p, p) for p in pad]
-        if not op.ignore_border:  # A last, partial window counts if it holds anything that no other does.
-            starts = [min(n - 1, max(0, n - 1 - k + s)) // s * s for n, k, s in zip(x.shape, size, stride, strict=True)]
-            edges = [(0, max(0, start + k - n)) for start, k, n in zip(starts, size, x.shape, strict=True)]
+        size, stride = ([1] * (x.ndim - op.ndim) + v.tolist() for v in geometry[:2])
+        edges = _aesara_edges(op, x.shape, *geometry)
         if op.mode == "max":
             return jax.lax.reduce_window(x, -np.inf, jax.lax.max, size, stride, edges)
         total, count = (jax.lax.reduce_window(v, 0.0, jax.lax.add, size, stride, edges) for v in (x, jnp.ones_like(x)))
@@ -92,7 +123,30 @@ def _aesara_pooling(node: Node, _: Precision) -> Rule:
             return total
         return total / (math.prod(size) if op.mode == "average_inc_pad" and op.ignore_border else count)
 
-    def backward(x: Any, *rest: Any) -> Any:
-        return _pull_back(lambda x: forward(x, *rest[-3:]), x, rest[-4])
+    def backward(x: Any, top: Any, *geometry: Any) -> Any:
+        return _pull_back(lambda x: forward(x, *geometry), x, top)
 
     return Rule(forward if len(node.inputs) == 4 else backward, static=range(len(node.inputs))[-3:])
+
+
+@lowers("MaxPoolGrad", "DownsampleFactorMaxGradGrad", "MaxPoolRop")
+def _aesara_max_pool_derivative(node: Node, _: Precision) -> Rule:
+    """Aesara gives the gradient to each of the equal maxima in a window, but takes the tangent of the first."""
+    name = type(node.op).__name__
+
+    def derivative(x: Any, *rest: Any) -> Any:
+        values, size, stride, pad = rest[-4:]
+
+        def windows(array: Any, border: float) -> Any:
+            padded = jnp.pad(array, _aesara_edges(node.op, x.shape, size, stride, pad), constant_values=border)
+            return _windows(padded, size.tolist(), stride.tolist())
+
+        def at_maxima(values: Any) -> Any:
+            return jnp.where(pooled == pooled.max(axis=-1, keepdims=True), windows(values, 0), 0).sum(axis=-1)
+
+        pooled = windows(x, -np.inf)
+        if name == "MaxPoolRop":
+            return _at_first_maximum(pooled, windows(values, 0))
+        return _pull_back(at_maxima, x, values) if name == "MaxPoolGrad" else at_maxima(values)
+
+    return Rule(derivative, static=range(len(node.inputs))[-3:])

@@ -23,16 +23,29 @@ _rules: "weakref.WeakKeyDictionary[Fence, dict[Precision, Rule]]" = weakref.Weak
 
 @lowers(Chain)
 def _chain(node: Node, precision: Precision) -> Rule:
-    return held_rule(Lowered(node.op.graph.inputs, node.op.graph.outputs, precision), precision)
+    precision = dataclasses.replace(precision, bfloat16_products=False)
+    return _exactly(held_rule(Lowered(node.op.graph.inputs, node.op.graph.outputs, precision), precision))
 
 
 @lowers(Fence)
 def _fence(node: Node, precision: Precision) -> Rule:
     rules = _rules.setdefault(node.op, {})
+    if node.op.exact:
+        precision = dataclasses.replace(precision, bfloat16_products=False)
     if precision not in rules:
         body = Lowered(node.op.graph.inputs, node.op.graph.outputs, precision)
         rules[precision] = dataclasses.replace(held_rule(body, precision), function=_as_conditional(body))
-    return rules[precision]
+    return _exactly(rules[precision]) if node.op.exact else rules[precision]
+
+
+def _exactly(rule: Rule) -> Rule:
+    """A GPU would multiply float32 as TF32, and the error of each rebuilt input would go into all before it."""
+
+    def function(*given: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return rule.function(*given)
+
+    return dataclasses.replace(rule, function=function)
 
 
 @jax.tree_util.register_static

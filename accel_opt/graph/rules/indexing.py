@@ -13,25 +13,8 @@ from accel_opt.graph import checks
 from accel_opt.graph.checks import Checked
 from accel_opt.graph.library import Node, Variable, op_name
 from accel_opt.graph.lowering import Precision, Rule, is_known, lowers
-from accel_opt.graph.walk import roots
-
-READS = ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
-WRITES = ("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
-
-
-def _index(op: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
-    """The numpy-style index that ``op`` builds from its operands."""
-    template = getattr(op, "idx_list", None)
-    if template is None:
-        return tuple(operands)
-    rest = iter(operands)
-
-    def fill(entry: Any) -> Any:
-        if isinstance(entry, slice):
-            return slice(fill(entry.start), fill(entry.stop), fill(entry.step))
-        return None if entry is None else next(rest)
-
-    return tuple(map(fill, template))
+from accel_opt.graph.rules.shapes import require_declared
+from accel_opt.graph.walk import READS, WRITES, index_of, is_mask, roots
 
 
 def _plain(entry: Any) -> Any:
@@ -45,26 +28,22 @@ def _plain(entry: Any) -> Any:
     return entry.astype(np.int32) if entry.dtype.itemsize < 4 else entry
 
 
-def _is_mask(variable: Variable) -> bool:
-    return getattr(variable.type, "dtype", None) == "bool"
-
-
 def _static_operands(node: Node, first: int) -> Iterator[int]:
     """Slice bounds and masks decide the shape of the result."""
-    for entry in _index(node.op, range(first, len(node.inputs))):
+    for entry in index_of(node.op, range(first, len(node.inputs))):
         if isinstance(entry, slice):
             yield from (bound for bound in (entry.start, entry.stop, entry.step) if bound is not None)
-        elif _is_mask(node.inputs[entry]):
+        elif is_mask(node.inputs[entry]):
             yield entry
 
 
 def _indexed_axes(node: Node, first: int, given: Sequence[Any]) -> Iterator[tuple[int, int]]:
     """For each operand that holds integer indices: its position, and the axis that it indexes."""
     axis = 0
-    for entry in _index(node.op, range(first, len(given))):
+    for entry in index_of(node.op, range(first, len(given))):
         if isinstance(entry, slice) or isinstance(given[entry], slice):
             axis += 1
-        elif _is_mask(node.inputs[entry]):
+        elif is_mask(node.inputs[entry]):
             axis += given[entry].ndim
         elif given[entry] is not None:
             yield entry, axis
@@ -88,7 +67,7 @@ def _is_argmax_within(index: Variable, x: Variable, axis: int) -> bool:
     return index.owner.inputs[0] is x and tuple(index.owner.op.axis or ()) == (axis,)
 
 
-def _out_of_range(index: jax.Array, variable: Variable, lowest: int, length: int) -> jax.Array | None:
+def out_of_range(index: jax.Array, variable: Variable, lowest: int, length: int) -> jax.Array | None:
     """XLA would clamp such an index, or drop its write."""
     limits = np.iinfo(index.dtype)
     tests = [index < lowest] if limits.min < lowest else []
@@ -108,8 +87,8 @@ def _checked_index(node: Node, first: int, given: Sequence[Any]) -> tuple[tuple[
             if index.size and not -length <= int(index.min()) <= int(index.max()) < length:
                 raise IndexError(f"an index is out of range for an axis of length {length}")
         elif not _is_argmax_within(variable, node.inputs[0], axis):
-            faults.append(_out_of_range(index, variable, -length, length))
-    return tuple(map(_plain, _index(node.op, given[first:]))), checks.first(faults)
+            faults.append(out_of_range(index, variable, -length, length))
+    return tuple(map(_plain, index_of(node.op, given[first:]))), checks.first(faults)
 
 
 @lowers(*READS)
@@ -141,10 +120,12 @@ def _write(node: Node, _: Precision) -> Rule:
 
     def write(x: Any, y: Any, *operands: Any) -> Checked:
         index, fault = _checked_index(node, 2, [x, y, *operands])
+        if op_name(node.outputs[0]) == "AdvancedIncSubtensor1":
+            require_declared(node.inputs[1], y.shape, (len(operands[0]), *x.shape[1:]))
         return Checked([write_at(jnp.asarray(x), y.astype(x.dtype), index)], fault)
 
     def write_if(condition: jax.Array, x: Any, y: Any, *operands: Any) -> jax.Array:
-        x, index = jnp.asarray(x), tuple(map(_plain, _index(node.op, operands)))
+        x, index = jnp.asarray(x), tuple(map(_plain, index_of(node.op, operands)))
         return write_at(x, jnp.where(condition, y.astype(x.dtype), x[index] if overwrite else x.dtype.type(0)), index)
 
     def write_at(x: jax.Array, y: Any, index: tuple[Any, ...]) -> jax.Array:
@@ -160,7 +141,7 @@ def _write(node: Node, _: Precision) -> Rule:
         return jnp.where(mask, y if overwrite else x + y, x)
 
     one_value = all(node.inputs[1].type.broadcastable)
-    if one_value and _index(node.op, range(2, len(node.inputs))) == (2,) and _is_mask(node.inputs[2]):
+    if one_value and index_of(node.op, range(2, len(node.inputs))) == (2,) and is_mask(node.inputs[2]):
         return Rule(lambda x, y, mask: write_where(x, y.reshape(()), mask))
     return Rule(write, static=list(_static_operands(node, 2)), write_if=write_if)
 
@@ -172,9 +153,58 @@ def _unravel(node: Node, _: Precision) -> Rule:
 
     def checked(index: jax.Array, shape: np.ndarray) -> Checked:
         places = jnp.unravel_index(index, shape.tolist()[::step])[::step]
-        return Checked(places, _out_of_range(index, node.inputs[0], 0, math.prod(shape.tolist())))
+        return Checked(places, out_of_range(index, node.inputs[0], 0, math.prod(shape.tolist())))
 
     return Rule(checked, static=[1])
+
+
+def _within(node: Node, position: int, index: jax.Array, length: int, mode: str) -> tuple[jax.Array, jax.Array | None]:
+    """The index that numpy's ``mode`` makes of it, and the fault of one that is out of range."""
+    index = jnp.asarray(index, int)
+    fault = out_of_range(index, node.inputs[position], 0, length) if mode == "raise" else None
+    return index % length if mode == "wrap" else index.clip(0, length - 1), fault
+
+
+@lowers("RavelMultiIndex")
+def _ravel(node: Node, _: Precision) -> Rule:
+    def checked(*given: Any) -> Checked:
+        shape = given[-1].tolist()
+        places, faults = zip(
+            *(_within(node, n, given[n], size, node.op.mode) for n, size in enumerate(shape)), strict=True
+        )
+        return Checked([jnp.ravel_multi_index(places, shape, "clip", node.op.order)], checks.first(faults))
+
+    return Rule(checked, static=[len(node.inputs) - 1])
+
+
+@lowers("Choose")
+def _choose(node: Node, _: Precision) -> Rule:
+    def checked(index: jax.Array, choices: jax.Array) -> Checked:
+        index, fault = _within(node, 0, index, len(choices), node.op.mode)
+        return Checked([jnp.choose(index, jnp.asarray(choices), mode="clip")], fault)
+
+    return Rule(checked)
+
+
+@lowers("PermuteRowElements")
+def _permute(node: Node, _: Precision) -> Rule:
+    def checked(x: jax.Array, order: jax.Array, inverse: np.ndarray | None = None) -> Checked:
+        x, order = jnp.broadcast_arrays(x, order)
+        fault = out_of_range(order, node.inputs[1], -x.shape[-1], x.shape[-1])
+        if node.op.inverse if inverse is None else inverse:
+            order = jnp.argsort(order % x.shape[-1])
+        return Checked([jnp.take_along_axis(x, order, -1)], fault)
+
+    return Rule(checked, static=range(2, len(node.inputs)))
+
+
+@lowers("FillDiagonal", "FillDiagonalOffset")
+def _fill_diagonal(node: Node, _: Precision) -> Rule:
+    def fill(x: jax.Array, value: jax.Array, offset: jax.Array | int = 0) -> jax.Array:
+        first, *others = jnp.indices(x.shape, sparse=True)
+        return jnp.where(functools.reduce(jnp.logical_and, [first + offset == other for other in others]), value, x)
+
+    return Rule(fill)
 
 
 @lowers("MakeSlice")

@@ -25,7 +25,7 @@ _barrier = jax.lax.optimization_barrier  # Without one, XLA would fold our trans
 def _product(node: Node, precision: Precision) -> Rule:
     dtype, (left, right) = precision(node.outputs[0].type.dtype), node.inputs
     product: Any = {"BatchedDot": jax.vmap(jnp.dot), "MatMul": jnp.matmul}.get(type(node.op).__name__, jnp.dot)
-    if left.ndim == right.ndim == 2:
+    if left.ndim == right.ndim == 2 and type(node.op).__name__ != "BatchedDot":
         product = _weight_gradient if op_name(left) == "DimShuffle" else _by_weights
     return Rule(lambda *operands: product(*(x if x.dtype == dtype else x.astype(dtype) for x in operands)))
 
