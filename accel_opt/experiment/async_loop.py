@@ -9,12 +9,14 @@ from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.loop import Loop
 from accel_opt.experiment.metrics import staleness_figures
 from accel_opt.experiment.placing import Placed
+from accel_opt.experiment.rank_times import ACTIVITIES
 from accel_opt.experiment.recording import Recorder, Snapshot
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.working import Worker, own_checkpoints
 from accel_opt.rl.faults import DataError, UnfitError
 from accel_opt.rl.periods import periods_passed
 from accel_opt.sync import World
+from accel_opt.sync.bulletin import Bulletin
 from accel_opt.sync.flag import Flag
 
 
@@ -24,6 +26,7 @@ class AsyncLoop(Loop):
     def __init__(self, config: Config, world: World, placed: Placed, *, standalone: bool) -> None:
         super().__init__(config, world, placed)
         self._standalone, self._stop_flag = standalone, Flag(world)
+        self._times = Bulletin(world, len(ACTIVITIES))
         self._worker = Worker(self._driver, self._metrics)
         self.centre = self._worker.centre
 
@@ -43,7 +46,7 @@ class AsyncLoop(Loop):
     def train(self, stop: list[int], on_row: Callable[[Record], None]) -> DataError | None:
         driver, centre, config = self._driver, self.centre, self._config
         stopping, failure = self.steps >= config.total_steps, self._agent.objection(driver.state)
-        self.clock.start()
+        self._start_clock()
         while not stopping:
             before, began = self.steps, self.clock.seconds
             try:
@@ -60,15 +63,23 @@ class AsyncLoop(Loop):
             elif self._world.rank == 0 and periods_passed(before, centre.steps, config.log.every_steps):
                 self.recorder.log(centre.take_row(self.clock.seconds), on_row)
             self.steps = centre.steps
+            saving = periods_passed(before, self.steps, config.checkpoint.every_steps)
+            if self._wants_times() or saving:  # A run that goes on from a checkpoint keeps the times up to it.
+                self._tell_times()
             if stop or failure:
                 self._stop_flag.set()
             stopping = self._stop_flag.is_set() or self.steps >= config.total_steps
-            if not stopping and periods_passed(before, self.steps, config.checkpoint.every_steps):
+            if saving and not stopping:
                 self._save_centre(before)
                 self._own_recorder.save_if_due(before, self.steps, named=driver.own_steps)
         self.clock.stop()
         self._finish(on_row)
         return failure
+
+    def _tell_times(self) -> None:
+        self._times.tell(self.clock.own())
+        if self._time_log:
+            self._time_log.add(self.steps, self._times.read())
 
     def _save_centre(self, before: int) -> None:
         """It is rank 0's task. If that rank stands still, another steps in."""
@@ -89,6 +100,7 @@ class AsyncLoop(Loop):
         world.barrier(name="the workers' last rounds")
         self._worker.report(0, {})
         self.steps, done = centre.steps, centre.steps >= self._config.total_steps
+        self._gather_times()
         if done and world.rank == 0 and not self._standalone and centre.has_unlogged_steps:
             self.recorder.log(centre.take_row(self.clock.seconds), on_row)
         self._agent.commit(self._driver.state)

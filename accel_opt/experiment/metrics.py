@@ -70,27 +70,34 @@ class Clock:
     """A run's seconds by activity, added to those of its ``earlier`` parts."""
 
     def __init__(self, earlier: Mapping[str, float] | None = None) -> None:
-        self._banked = dict.fromkeys(timing.spent, 0.0) | dict(earlier or {})
-        self._start: dict[str, float] | None = None
+        self._earlier = np.array([(earlier or {}).get(name, 0.0) for name in timing.spent])
+        self._banked = np.zeros(len(timing.spent))
+        self._start: np.ndarray | None = None
 
     def start(self) -> None:
-        self._start = timing.totals()
+        self._start = _now()
 
     def stop(self) -> None:
-        self._banked, self._start = self._spent(), None
+        self._banked, self._start = self.own(), None
 
-    def _spent(self) -> dict[str, float]:
-        if self._start is None:
-            return self._banked
-        return {name: self._banked[name] + now - self._start[name] for name, now in timing.totals().items()}
+    def own(self) -> np.ndarray:
+        """This process's seconds by activity, without the earlier ones."""
+        return self._banked if self._start is None else self._banked + (_now() - self._start)
 
     @property
     def seconds(self) -> float:
-        return sum(self._spent().values())
+        return float((self._earlier + self.own()).sum())
+
+    def mean_of(self, members: np.ndarray) -> dict[str, float]:
+        """The run's, given a row from ``own`` for each member."""
+        return dict(zip(timing.spent, (self._earlier + members.mean(axis=0)).tolist(), strict=True))
 
     def mean_over(self, group: Group) -> dict[str, float]:
-        members = group.gather(self._spent(), "the times")
-        return {name: sum(member[name] for member in members) / len(members) for name in members[0]}
+        return self.mean_of(np.array(group.gather(self.own(), "the times")))
+
+
+def _now() -> np.ndarray:
+    return np.array([*timing.totals().values()])
 
 
 def staleness_figures(staleness: Staleness) -> dict[str, float]:

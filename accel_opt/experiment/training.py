@@ -1,6 +1,7 @@
 """A run from start to end: it claims a folder, places the agent, has a loop train it, and scores the result."""
 
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -158,4 +159,6 @@ class Run:
         time = self._loop.clock.mean_over(everyone)
         status = "done" if scores else "interrupted"
         summary = summarize(status, self.steps, everyone.size, sum(time.values()), digest, on_device=self._on_device)
-        return summary | {"time": time} | (scores or {})
+        slow = self._loop.slow_rank()
+        slow_rank = everyone.gather(dataclasses.asdict(slow) if slow else None, "the slow rank")[0]
+        return summary | {"time": time, "slow_rank": slow_rank} | (scores or {})

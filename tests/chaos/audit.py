@@ -70,8 +70,8 @@ def require_sound(folder, truncated, earlier, may_lag):
 
 def result(folder):
     """All that two runs must share to be the same: the log without its times, the scores, and every saved byte."""
-    records = [*rows(folder), summary(folder)]
-    untimed = [{key: value for key, value in r.items() if "second" not in key and key != "time"} for r in records]
+    records, timed = [*rows(folder), summary(folder)], ("time", "slow_rank")
+    untimed = [{key: value for key, value in r.items() if "second" not in key and key not in timed} for r in records]
     return untimed, json.loads((checkpoints(folder)[last_complete(folder)] / "manifest.json").read_bytes())["parts"]
 
 

@@ -4,10 +4,13 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from accel_opt.experiment import loop, rank_times
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.metrics import Metrics
 from accel_opt.experiment.training import Run
@@ -16,6 +19,7 @@ from accel_opt.rl.group import Group
 from accel_opt.rl.normalization import Moments, pooled
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.sync.waiting import poll
+from tests.envs import Counter
 from tests.ranks import message_of
 from tests.rl.driving import make
 
@@ -87,6 +91,28 @@ def case_one_rank_gets_notice(world):
     world.barrier()
     checkpoint = run.folder.checkpoints.latest()
     return summary | {"saved": [checkpoint.steps, checkpoint.has(f"rank_{world.rank}")], "seeds": seeds}
+
+
+def case_slow_environment(world):
+    """Rank 1's environment sleeps for 20 ms in each of its 60 steps. The run is judged as a longer one would be."""
+    env, step = "env={id: 'tests.envs:Counter-v0', count: 2, on_device: false}", Counter.step
+    config = load_config("a2c_cartpole", [env, "network.hidden=[]", "total_steps=120", "eval.episodes=0"])
+    run, named_at = Run(config, "", Path(os.environ["OUT"]) / "slow"), []
+
+    def sleepy_step(env, action):
+        time.sleep(0.02 * world.rank)
+        return step(env, action)
+
+    def warn(text, *values):
+        named_at.append([run.steps, text % values])
+
+    with (
+        mock.patch.object(Counter, "step", sleepy_step),
+        mock.patch.object(loop, "_TIMES_PERIOD", 0.05),
+        mock.patch.multiple(rank_times, _STRETCH=0.3, _SLOW_SECONDS=0.1),
+        mock.patch.object(rank_times.logger, "warning", warn),
+    ):
+        return run.train() | {"warnings": named_at, "folder": str(run.folder.path)}
 
 
 def case_connect(world):

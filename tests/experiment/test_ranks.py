@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from accel_opt.experiment.rank_times import ACTIVITIES, read_rank_times
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.scoring import score_checkpoint
 from accel_opt.rl.seeds import Stream, derive_seed
@@ -55,6 +56,18 @@ def test_an_environments_seed_follows_its_global_index(job):
     assert seeds == [derive_seed(0, Stream.TRAINING_ENV, env) for env in range(3)]
 
 
+def test_a_rank_whose_environment_sleeps_is_named_once_while_the_run_goes(job):
+    first, second = job["slow_environment"]
+    [(steps, warning)], folder = first["warnings"], Path(first["folder"])
+    assert steps < first["steps"] and not second["warnings"]
+    assert warning.startswith("Rank 1 keeps the others waiting") and "in its environments" in warning
+    slow = RunFolder(folder).summary()["slow_rank"]
+    assert slow == second["slow_rank"] and (slow["rank"], slow["activity"]) == (1, "environment")
+    spent = dict(zip(ACTIVITIES, read_rank_times(folder).seconds.T, strict=True))
+    assert spent["environment"][1] >= 1.2 > spent["environment"][0] and spent["waiting"][0] > 0.6
+    assert {name: each.mean() for name, each in spent.items()} == pytest.approx(first["time"], abs=0.01)
+
+
 def test_a_standalone_worker_under_mpirun_is_refused(job):
     assert all("Start workers with --connect outside mpirun" in message for message in job["connect"])
 
@@ -82,6 +95,14 @@ def test_async_workers_have_one_log_and_one_normalizer(job):
     moments = [team["observations/mean"].item(), team["observations/variance"].item()]
     assert moments == pytest.approx([np.mean(seen), np.var(seen)], abs=1e-6)
     assert score_checkpoint(folder.path, None, None, None)["eval_returns"] == pytest.approx(first["eval_returns"])
+
+
+def test_async_workers_times_are_logged_as_they_go(job):
+    first = job["pooling"][0]
+    *earlier, _ = map(json.loads, Path(first["folder"], "time.jsonl").read_text().splitlines())
+    assert any(line["gradient"][1] for line in earlier) and first["slow_rank"] is None
+    means = read_rank_times(Path(first["folder"])).seconds.mean(axis=0)
+    assert means == pytest.approx([first["time"][name] for name in ACTIVITIES], abs=0.01)
 
 
 def test_a_signal_to_one_async_worker_stops_all(job):

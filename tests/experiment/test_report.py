@@ -20,6 +20,7 @@ from accel_opt.experiment.report.curves import learning_curve
 from accel_opt.experiment.report.statistics import estimate
 from accel_opt.experiment.sweep.folder import SweepFolder
 from accel_opt.experiment.sweep.plan import load_plan
+from tests.experiment.test_rank_times import EVEN, LATE, fill
 
 pytestmark = pytest.mark.graphless
 
@@ -143,6 +144,25 @@ def test_users_text_stays_text_and_the_page_needs_nothing_else(tmp_path):
     for file in tmp_path.glob("*.csv"):
         for cell in (cell for row in csv.reader(file.read_text(encoding="utf-8").splitlines()) for cell in row):
             assert not cell.startswith(("=", "+", "@", "-")) or cell in scores
+
+
+def test_each_ranks_time_is_shown_and_a_slow_one_named_also_while_the_run_goes(tmp_path):
+    make_run(tmp_path / "even", returns=[], time=TIME, ranks=2)
+    make_run(tmp_path / "=<b>", "seed=1", returns=[], status=None)
+    fill(tmp_path / "even", [EVEN, EVEN])
+    fill(tmp_path / "=<b>", [EVEN, LATE])
+    report = write_report(tmp_path)
+    assert read(tmp_path / "ranks.csv", "folder", "rank", "environment", "waiting", "slow") == [
+        ("even", "0", "10.0", "0.0", "false"),
+        ("even", "1", "10.0", "0.0", "false"),
+        ("'=<b>", "0", "6.0", "7.0", "false"),
+        ("'=<b>", "1", "13.0", "0.0", "true"),
+    ]
+    page = Page(report.page)
+    assert report.notes[-1].startswith("=<b>: Rank 1 keeps the others waiting for 70%")
+    assert {report.notes[-1], "13"} <= set(page.texts) and "b" not in dict(page.tags)
+    png = base64.b64encode((tmp_path / "ranks.png").read_bytes()).decode()
+    assert any(attrs.get("src", "").endswith(png) for _, attrs in page.tags)
 
 
 def test_a_sweeps_report_knows_the_trials_that_never_began(tmp_path, undrawn):

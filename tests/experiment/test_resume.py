@@ -11,6 +11,7 @@ import pytest
 
 from accel_opt.experiment import saving
 from accel_opt.experiment.loading import load_config
+from accel_opt.experiment.rank_times import ACTIVITIES, read_rank_times
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.sync.waiting import poll
 from tests import ranks
@@ -44,8 +45,8 @@ def out(tmp_path_factory):
 
 def untimed(folder):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    summary = RunFolder(folder).summary()
-    return [{k: v for k, v in record.items() if "second" not in k and k != "time"} for record in [*rows, summary]]
+    summary, timed = RunFolder(folder).summary(), ("time", "slow_rank")
+    return [{k: v for k, v in record.items() if "second" not in k and k not in timed} for record in [*rows, summary]]
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -70,6 +71,8 @@ def test_a_resumed_run_ends_bit_identical_with_the_same_log(out, size, name, sta
     ours, theirs = (RunFolder(folder).checkpoints.latest().manifest["parts"] for folder in (resumed, whole))
     assert ours == theirs  # The hashes of all that a checkpoint holds.
     assert len(os.listdir(resumed / "checkpoints")) == 3  # noqa: PTH208
+    by_rank, time = read_rank_times(resumed).seconds, RunFolder(resumed).summary()["time"]
+    assert len(by_rank) == size and by_rank.mean(axis=0) == pytest.approx([time[name] for name in ACTIVITIES], abs=0.01)
 
 
 def test_a_falling_epsilon_goes_on_where_it_stood(tmp_path):

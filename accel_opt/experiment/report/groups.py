@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from accel_opt.experiment.config import by_dotted_key
+from accel_opt.experiment.rank_times import ACTIVITIES
 from accel_opt.experiment.report.curves import Curve, learning_curve
-from accel_opt.experiment.report.runs import ACTIVITIES, Run
+from accel_opt.experiment.report.runs import Run
 from accel_opt.experiment.report.statistics import estimate
 from accel_opt.experiment.sweep import labels
 
@@ -60,6 +61,11 @@ class Group:
         """Mean seconds by activity, over the finished runs that recorded them."""
         times = [run.time for run in self.runs if run.state == "done" and sum(run.time.values()) > 0]
         return {name: float(np.mean([time[name] for time in times])) for name in ACTIVITIES} if times else {}
+
+    @property
+    def runs_on_ranks(self) -> list[Run]:
+        """Those that have the times of several ranks."""
+        return [run for run in self.runs if len(run.rank_times.seconds) > 1 and run.rank_times.seconds.sum() > 0]
 
     @property
     def steps_per_second(self) -> float | None:

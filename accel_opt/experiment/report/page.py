@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from accel_opt.experiment.rank_times import ACTIVITIES
 from accel_opt.experiment.report.groups import METRICS, Group
-from accel_opt.experiment.report.runs import ACTIVITIES
 from accel_opt.experiment.sweep import labels
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -108,9 +108,22 @@ def render(
     _picture(body, pictures["time"], "Each setting's time by activity", "No finished run has recorded its time.")
     if timed := [[group.env, group.label, *map(_figure, group.time.values())] for group in groups if group.time]:
         _table(_folded(body, "In seconds"), ["env.id", "settings", *ACTIVITIES], timed)
+    _add_ranks(body, groups, pictures["ranks"])
 
     _add_runs(body, groups)
     return b"<!DOCTYPE html>\n" + tostring(page, encoding="unicode", method="html").encode()
+
+
+def _add_ranks(body: Element, groups: Sequence[Group], png: bytes | None) -> None:
+    if runs := [run for group in groups for run in group.runs_on_ranks]:
+        _add(body, "h3", "By rank")
+        _picture(body, png, "Each rank's time by activity", "")
+        rows = [
+            [run.name, str(rank), *map(_figure, seconds)]
+            for run in runs
+            for rank, seconds in enumerate(run.rank_times.seconds.tolist())
+        ]
+        _table(_folded(body, "Every run's ranks, in seconds"), ["folder", "rank", *ACTIVITIES], rows)
 
 
 def _add_runs(body: Element, groups: Sequence[Group]) -> None:

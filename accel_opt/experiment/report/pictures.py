@@ -11,8 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from accel_opt.experiment.rank_times import ACTIVITIES
 from accel_opt.experiment.report.groups import METRICS, Group
-from accel_opt.experiment.report.runs import ACTIVITIES
+from accel_opt.experiment.report.runs import Run
 from accel_opt.experiment.sweep import labels
 
 Rankings = Mapping[str, Sequence[Group]]
@@ -61,7 +62,11 @@ def _caption(group: Group) -> str:
 
 def _title(axes: Axes, groups: Sequence[Group], shown: int) -> None:
     part = f": the best {shown} of {len(groups):,} settings" if shown < len(groups) else ""
-    axes.set_title(textwrap.shorten(groups[0].env, 200)[:70] + part, fontweight="bold")
+    axes.set_title(_short(groups[0].env, 70) + part, fontweight="bold")
+
+
+def _short(text: str, length: int) -> str:
+    return textwrap.shorten(text, 200)[:length]
 
 
 def _rows_height(groups: Sequence[Group]) -> float:
@@ -69,9 +74,9 @@ def _rows_height(groups: Sequence[Group]) -> float:
     return 1.1 + min(len(groups), _MOST_ROWS) * (0.16 + 0.16 * lines)
 
 
-def _label_rows(axes: Axes, groups: Sequence[Group]) -> None:
-    axes.set_yticks(range(len(groups)), [_caption(group) for group in groups])
-    axes.set_ylim(len(groups) - 0.5, -0.5)
+def _label_rows(axes: Axes, captions: Sequence[str]) -> None:
+    axes.set_yticks(range(len(captions)), captions)
+    axes.set_ylim(len(captions) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
 
 
@@ -127,7 +132,7 @@ def _draw_ranking(axes: Axes, groups: Sequence[Group]) -> None:
         if failures:
             note += f", {failures} failed"
         axes.text(1.01, row, note, transform=axes.get_yaxis_transform(), va="center", fontsize=8.5)
-    _label_rows(axes, shown)
+    _label_rows(axes, [_caption(group) for group in shown])
     axes.set_xlabel(f"{METRICS[groups[0].metric]} (IQM, 95% interval, each seed)")
     axes.grid(axis="x")
     _title(axes, groups, _MOST_ROWS)
@@ -140,17 +145,46 @@ def time(rankings: Rankings) -> bytes | None:
 
 def _draw_time(axes: Axes, groups: Sequence[Group]) -> None:
     shown = [group for group in groups if group.time][:_MOST_ROWS]
-    seconds = np.array([list(group.time.values()) for group in shown])
+    _draw_shares(axes, np.array([list(group.time.values()) for group in shown]), [_caption(group) for group in shown])
+    axes.set_xlabel("share of a run's time, mean over ranks and seeds")
+    _title(axes, groups, _MOST_ROWS)
+
+
+def ranks(rankings: Rankings) -> bytes | None:
+    panels = _having(rankings, "runs_on_ranks")
+    rows = [min(len(_most_uneven(groups).rank_times.seconds), _MOST_ROWS) for groups in panels.values()]
+    return _render(panels, _draw_ranks, [1.4 + 0.32 * count for count in rows]) if panels else None
+
+
+def _waiting(run: Run) -> np.ndarray:
+    return run.rank_times.seconds[:, ACTIVITIES.index("waiting")]
+
+
+def _most_uneven(groups: Sequence[Group]) -> Run:
+    runs = [run for group in groups for run in group.runs_on_ranks]
+    return max(runs, key=lambda run: np.ptp(_waiting(run)) / run.rank_times.seconds.sum(axis=1).max())
+
+
+def _draw_ranks(axes: Axes, groups: Sequence[Group]) -> None:
+    run = _most_uneven(groups)
+    seconds, shown = run.rank_times.seconds, np.sort(_waiting(run).argsort()[:_MOST_ROWS])
+    _draw_shares(axes, seconds[shown], [f"rank {rank}" for rank in shown])
+    part = f": the {len(shown)} of {len(seconds):,} that waited least" if len(shown) < len(seconds) else ""
+    axes.set_xlabel(f"share of each rank's time, in the run whose ranks waited most unevenly{part}")
+    axes.set_title(f"{_short(groups[0].env, 40)}: {_short(labels.printable(run.name), 50)}", fontweight="bold")
+
+
+def _draw_shares(axes: Axes, seconds: np.ndarray, captions: Sequence[str]) -> None:
+    """A bar for each row of ``seconds``, divided by activity."""
     totals = seconds.sum(axis=1)
-    shares = seconds / totals[:, None]
+    shares = seconds / np.maximum(totals, 1e-9)[:, None]
     colours = "#7fcdb4", "#9ccfee", "#f2c464", "#b9b3e6", "#e3b1cd", "#ea9566", "#d4d4d4"
     for activity, colour, share, end in zip(ACTIVITIES, colours, shares.T, shares.cumsum(axis=1).T, strict=True):
-        bars = axes.barh(range(len(shown)), share, left=end - share, height=0.7, color=colour, label=activity)
+        bars = axes.barh(range(len(seconds)), share, left=end - share, height=0.7, color=colour, label=activity)
         axes.bar_label(bars, [f"{part:.0%}" if part >= 0.06 else "" for part in share], label_type="center", fontsize=8)
     for row, total in enumerate(totals):
         axes.text(1.01, row, f"{total:,.1f} s", transform=axes.get_yaxis_transform(), va="center", fontsize=8.5)
-    _label_rows(axes, shown)
-    axes.set(xlim=(0, 1), xlabel="share of a run's time, mean over ranks and seeds")
+    _label_rows(axes, captions)
+    axes.set_xlim(0, 1)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.figure.legend(loc="outside lower right", ncols=len(ACTIVITIES), fontsize=8.5)
-    _title(axes, groups, _MOST_ROWS)

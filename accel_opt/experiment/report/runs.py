@@ -11,10 +11,8 @@ import numpy as np
 
 from accel_opt.experiment import loading, yaml_reader
 from accel_opt.experiment.config import ConfigError
+from accel_opt.experiment.rank_times import ACTIVITIES, RankTimes, read_rank_times
 from accel_opt.experiment.sweep.folder import SweepFolder, TrialFolder
-from accel_opt.sync import timing
-
-ACTIVITIES = tuple(timing.spent)
 
 
 @dataclasses.dataclass
@@ -35,6 +33,7 @@ class Run:
     steps_per_second: float | None
     #: Seconds by activity, if the run recorded them.
     time: dict[str, float]
+    rank_times: RankTimes
 
     @property
     def train_return(self) -> float | None:
@@ -107,4 +106,5 @@ def _read(folder: TrialFolder, name: str, entry: dict[str, Any]) -> Run:
         eval_return=_number(summary.get("eval_return_mean")),
         steps_per_second=_number(summary.get("steps_per_second")),
         time={activity: _number(time.get(activity)) or 0.0 for activity in ACTIVITIES} if time else {},
+        rank_times=read_rank_times(folder.path),
     )

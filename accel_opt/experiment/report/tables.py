@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from accel_opt.experiment.rank_times import ACTIVITIES
 from accel_opt.experiment.report.groups import Group
-from accel_opt.experiment.report.runs import ACTIVITIES
 from accel_opt.experiment.sweep import labels
 
 
@@ -53,6 +53,16 @@ def curves(groups: Sequence[Group]) -> bytes:
 def time(groups: Sequence[Group]) -> bytes:
     rows = [[group.env, group.label, *group.time.values()] for group in groups if group.time]
     return _csv(["env", "label", *ACTIVITIES], rows)
+
+
+def ranks(groups: Sequence[Group]) -> bytes:
+    rows = []
+    for group in groups:
+        for run in group.runs:
+            slow = run.rank_times.slow_rank
+            for rank, seconds in enumerate(run.rank_times.seconds.round(4).tolist()):
+                rows.append([group.env, group.label, run.name, rank, *seconds, bool(slow and slow.rank == rank)])
+    return _csv(["env", "label", "folder", "rank", *ACTIVITIES, "slow"], rows)
 
 
 def runs(groups: Sequence[Group]) -> bytes:

@@ -13,10 +13,10 @@ from accel_opt._atomic import write_atomically
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.report import page, tables
 from accel_opt.experiment.report.groups import METRICS, Group, rank_runs
-from accel_opt.experiment.report.runs import find_runs
+from accel_opt.experiment.report.runs import Run, find_runs
 from accel_opt.experiment.sweep import labels
 
-_MOST_PRINTED_ROWS = 20
+_MOST_PRINTED_ROWS, _MOST_SLOW_RANKS = 20, 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +51,12 @@ def write_report(folder: Path) -> Report:
     runs, notes = find_runs(folder)
     rankings = rank_runs(runs)
     groups = [group for ranked in rankings.values() for group in ranked]
-    notes += _doubts(groups)
-    drawn = {draw.__name__: draw(rankings) for draw in (pictures.ranking, pictures.curves, pictures.time)}
+    notes += [*_doubts(groups), *_slow_ranks(runs)]
+    draws = pictures.ranking, pictures.curves, pictures.time, pictures.ranks
+    makes = tables.ranking, tables.curves, tables.time, tables.ranks, tables.runs
+    drawn = {draw.__name__: draw(rankings) for draw in draws}
     files = {f"{name}.png": png for name, png in drawn.items()}
-    files |= {
-        f"{make.__name__}.csv": make(groups) for make in (tables.ranking, tables.curves, tables.time, tables.runs)
-    }
+    files |= {f"{make.__name__}.csv": make(groups) for make in makes}
     files["report.html"] = page.render(folder.resolve().name, rankings, drawn, notes)
     try:
         for name, data in files.items():
@@ -70,6 +70,13 @@ def write_report(folder: Path) -> Report:
             "and report on that."
         ) from None
     return Report(folder / "report.html", rankings, notes)
+
+
+def _slow_ranks(runs: Sequence[Run]) -> list[str]:
+    notes = [f"{run.name}: {slow}" for run in runs if (slow := run.rank_times.slow_rank)]
+    if len(notes) > _MOST_SLOW_RANKS:
+        notes[_MOST_SLOW_RANKS:] = [f"{len(notes):,} runs in all have a slow rank. ranks.csv marks each."]
+    return notes
 
 
 def _doubts(groups: Sequence[Group]) -> Iterator[str]:
