@@ -1,5 +1,6 @@
 """The arithmetic between a mean gradient and new parameters: weight decay, norms, clipping, and the rule."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -17,6 +18,15 @@ from accel_opt.optim.vector import Layout
 
 #: Sums values over those who hold the gradient's chunks. It takes a fault, and returns it.
 Total: TypeAlias = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+Square: TypeAlias = Callable[[jax.Array], jax.Array]
+#: The norms by that way of squaring. It takes a fault, and returns it.
+_Roots: TypeAlias = Callable[[Square, jax.Array], tuple[jax.Array, jax.Array]]
+# Up to so many values, a condition costs a CPU more than the arithmetic that it would spare.
+_SHORT = 1 << 13
+
+
+def _square(values: jax.Array) -> jax.Array:
+    return values * values
 
 
 class Norms(NamedTuple):
@@ -40,6 +50,7 @@ class Update:
     def __init__(self, rule: Rule, clip: float | None, layout: Layout, statistics: bool) -> None:
         self.rule, self.statistics, self._clip, self._layout = rule, statistics, clip, layout
         self.n_norms = 1 + 2 * len(layout.spans) if statistics else 1
+        #: Whether the rule squares a gradient that no clip keeps small enough for that.
         self._may_overflow = not rule.linear and (clip is None or clip > math.sqrt(np.finfo(layout.dtype).max))
 
     @property
@@ -59,14 +70,14 @@ class Update:
         g = jnp.where(norms.unit < 1, g * norms.unit, g)
         return g * (self._clip / jnp.maximum(norms.scaled, self._clip * norms.unit))
 
-    def squares(self, values: jax.Array, start: int | jax.Array | None = None) -> jax.Array:
+    def squares(self, values: jax.Array, start: int | jax.Array | None = None, square: Square = _square) -> jax.Array:
         """The sum of squares and, with statistics, each parameter's: of the vector, or of its chunk from ``start``."""
-        sums = [_sum_of_squares(values)]
+        sums = [jnp.sum(square(values))]  # Not a dot product, which older XLA runs as a scalar loop.
         if self.statistics:
             if start is not None:
                 zeros = jnp.zeros(self._layout.size + len(values), values.dtype)
                 values = jax.lax.dynamic_update_slice(zeros, values, [jnp.minimum(start, self._layout.size)])
-            sums += [_sum_of_squares(values[span]) for span in self._layout.spans]
+            sums += [jnp.sum(square(values[span])) for span in self._layout.spans]
         return jnp.stack(sums)
 
     def _pieces(self, g: jax.Array) -> list[pieces.Piece]:
@@ -79,34 +90,47 @@ class Update:
     def measure(
         self, g: jax.Array, theta: jax.Array | None, start: int | jax.Array | None, total: Total, fault: jax.Array
     ) -> tuple[Norms, jax.Array]:
-        """The same for a chunk from ``start``. The norm is finite if the gradient is."""
-        cut = self._pieces(g)
+        """The same for a chunk from ``start``. The norm is finite if the update can take the gradient."""
 
-        def decayed() -> list[jax.Array]:
-            pairs = [(piece.values, piece.read(theta)) for piece in cut] or [(g, theta)]
-            return [values if own is None else self.decayed(own, values) for values, own in pairs]
+        def roots(square: Square, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def decayed(values: jax.Array, theta: jax.Array | None) -> jax.Array:
+                return values if theta is None else self.decayed(theta, values)
 
-        def squares(parts: list[jax.Array]) -> jax.Array:
-            return jnp.stack([sum(map(_sum_of_squares, parts))]) if cut else self.squares(parts[0], start)
+            if cut := self._pieces(g):
+                squares = jnp.stack([sum(jnp.sum(square(decayed(piece.values, piece.read(theta)))) for piece in cut)])
+            else:
+                squares = self.squares(decayed(g, theta), start, square)
+            squares, fault = total(squares, fault)
+            return jnp.sqrt(squares), fault
 
-        def scaled_down() -> tuple[jax.Array, jax.Array, jax.Array]:
-            """The norms times ``unit``, the number of elements whose square overflows, and the fault."""
-            parts = decayed()
-            huge = sum(jnp.isinf(part * part).sum(dtype=g.dtype) for part in parts) if self._may_overflow else 0
-            sums, later = total(jnp.append(squares([part * unit for part in parts]), huge), fault)
-            return jnp.sqrt(sums[:-1]), sums[-1], later
-
-        sums, fault = total(squares(decayed()), fault)
-        limits, plain, overflowed = np.finfo(g.dtype), jnp.sqrt(sums), jnp.isinf(sums[0])
+        if self._may_overflow:
+            return self._norms_for_squaring(roots, fault)
+        plain, fault = roots(_square, fault)
+        limits, overflowed = np.finfo(g.dtype), jnp.isinf(plain[0])
         unit = jnp.where(overflowed, g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8)), 1)
-        if cpu.in_use():
-            scaled, huge, fault = jax.lax.cond(overflowed, scaled_down, lambda: (plain, g.dtype.type(0), fault))
-        else:  # A GPU would wait longer for the condition than for the sum.
-            scaled, huge, fault = scaled_down()
+        again = functools.partial(roots, lambda values: _square(values * unit), fault)
+        # A GPU would wait longer for the condition than for the sum.
+        scaled, fault = jax.lax.cond(overflowed, again, lambda: (plain, fault)) if cpu.in_use() else again()
         values = jnp.where(jnp.isinf(plain) & jnp.isfinite(scaled), jnp.minimum(scaled / unit, limits.max), plain)
+        return Norms(values, scaled[0], unit, None), fault
+
+    def _norms_for_squaring(self, roots: _Roots, fault: jax.Array) -> tuple[Norms, jax.Array]:
+        size, largest = self._layout.size, np.finfo(self._layout.dtype).max
+        scale = 2.0 ** (size.bit_length() // 2 + 1)
+
+        def carefully(fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """Scaled so, the sum is infinite only if one square is. It is NaN if the gradient is not finite."""
+            small, fault = roots(lambda values: values * values * scale**-2 + values * 0, fault)
+            return small * scale, fault
+
+        if cpu.in_use() and size > _SHORT:
+            plain, fault = roots(_square, fault)
+            values, fault = jax.lax.cond(jnp.isinf(plain[0]), carefully, lambda fault: (plain, fault), fault)
+        else:
+            values, fault = carefully(fault)
         # A rule that is not elementwise may take a norm of its own.
-        too_large = jnp.isfinite(values[0]) & (huge > 0 if self.rule.elementwise else overflowed)
-        return Norms(values, scaled[0], unit, too_large if self._may_overflow else None), fault
+        too_large = values[0] > (largest if self.rule.elementwise else math.sqrt(largest))
+        return Norms(values, values[0], jnp.ones_like(values[0]), too_large), fault
 
     def apply(self, step: Step, norms: Norms) -> Applied:
         """Decay and clip the step's gradient, by the ``norms`` of the whole, and let the rule apply it."""
@@ -115,7 +139,3 @@ class Update:
             gradients = [self.clipped(self.decayed(piece.read(step.theta), piece.values), norms) for piece in cut]
             return pieces.apply(self.rule, step, cut, gradients)
         return self.rule.apply(step._replace(gradient=self.clipped(self.decayed(step.theta, step.gradient), norms)))
-
-
-def _sum_of_squares(vector: jax.Array) -> jax.Array:
-    return jnp.sum(vector * vector)  # Not a dot product, which older XLA runs as a scalar loop.

@@ -78,14 +78,15 @@ def test_a_gradient_whose_norm_overflows_is_clipped(strategy):
 
 
 @pytest.mark.graphless
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_an_unclipped_gradient_is_applied_as_long_as_each_square_fits(strategy):
-    w, optimizer = linear(size=8, update_method="adam", strategy=strategy)
-    with optimizer:
-        assert optimizer.optimize([[1e19]])[1] == pytest.approx(8**0.5 * 1e19)
+@pytest.mark.parametrize(("strategy", "size"), list(zip(STRATEGIES, [8, 10_000] * 2, strict=True)))
+def test_an_unclipped_gradient_is_applied_as_long_as_each_square_fits(strategy, size):
+    w, g = lib.shared(np.zeros(size, "float32")), T.fvector()
+    with started([g], (w * g).sum(), w, "adam", strategy=strategy) as optimizer:
+        assert optimizer.optimize([[1.8e19] * size])[1] == pytest.approx(size**0.5 * 1.8e19, rel=1e-4)
         with pytest.raises(ao.NonFiniteError, match="squares overflow.*grad_norm_clip"):
-            optimizer.optimize([[1e25]])
-    assert (optimizer.steps, optimizer.skipped_steps) == (1, 0)
+            optimizer.optimize([[1.9e19] + [0] * (size - 1)])
+        optimizer.optimize([[1.9e19] * (size - 1) + [np.inf]])
+    assert (optimizer.steps, optimizer.skipped_steps) == (1, 1)
     np.testing.assert_allclose(w.get_value(), -1, rtol=1e-5)  # Adam's first step is the rate.
 
 
