@@ -1,11 +1,12 @@
 """Under mpirun: time each transport's all-reduce beside MPI's and torch's, and the sharded update beside the whole.
 
-Each rank has one core. Every contender sums a vector that lies in the rank's own memory, and the results are
+On CPU each rank has one core. Every contender sums a vector in the rank's own memory, XLA in its device's. Results are
 compared before anything is timed. The contenders take turns in short bursts, so that a noisy spell hits them alike.
 """
 
 import argparse
 import importlib.util
+import json
 import os
 import time
 from collections.abc import Callable
@@ -114,21 +115,27 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="per contender and size")
     parser.add_argument("--only", choices=["allreduce", "update"])
     parser.add_argument("--xla", action="store_true", help="time XLA's collective too")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--json", action="store_true", help="end with a line that has the tables")
     options = parser.parse_args()
 
     world = ao.world()
     if world.size == 1:
         parser.error("start it on several ranks: mpirun -n 2 python -m benchmarks.allreduce")
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    if options.device == "cpu":
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     if options.xla:
         world.start_mesh()
-    world.use_device("cpu")
-    legend = f"on {world.size} ranks, in microseconds; ratios with their quartiles."
+    world.use_device(options.device)
+    legend, tables = f"on {world.size} ranks, in microseconds; ratios with their quartiles.", {}
     if options.only != "update":
-        rows = {name: all_reduce_row(length, options.seconds, options.xla) for name, length in LENGTHS.items()}
-        show(f"One all-reduce {legend}", "Vector", rows)
+        tables["allreduce"] = {name: all_reduce_row(n, options.seconds, options.xla) for name, n in LENGTHS.items()}
+        show(f"One all-reduce {legend}", "Vector", tables["allreduce"])
     if options.only != "allreduce":
-        show(f"One Adam step {legend}", "Parameters", {f"{n:,}": update_row(n, options.seconds) for n in SIZES})
+        tables["update"] = {f"{n:,}": update_row(n, options.seconds) for n in SIZES}
+        show(f"One Adam step {legend}", "Parameters", tables["update"])
+    if options.json and world.rank == 0:
+        print(json.dumps(tables))
 
 
 if __name__ == "__main__":

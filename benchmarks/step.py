@@ -1,9 +1,11 @@
 """Time one optimizer step beside fused torch and jitted optax; under mpirun, beside torch DDP.
 
-Each rank has one core. The contenders take turns in short bursts, so that a noisy spell hits them alike.
+A peer that is not installed is left out. On CPU each rank has one core.
+The contenders take turns in short bursts, so that a noisy spell hits them alike.
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import os
@@ -23,10 +25,11 @@ def measure(model: Model, device: str, seconds: float) -> dict[str, list[float]]
     """Microseconds per step for each contender, in each round."""
     world = ao.world()
     steps = {"device mode": contenders.ours(model, "device"), "host mode": contenders.ours(model, "host")}
-    steps["torch" if world.size == 1 else "torch DDP"] = contenders.with_torch(
-        model, f"cuda:{world._gpu.index if world._gpu else 0}" if device == "gpu" else "cpu"
-    )
-    if world.size == 1 and not model.epochs:
+    if importlib.util.find_spec("torch"):
+        steps["torch" if world.size == 1 else "torch DDP"] = contenders.with_torch(
+            model, f"cuda:{world._gpu.index if world._gpu else 0}" if device == "gpu" else "cpu"
+        )
+    if world.size == 1 and not model.epochs and importlib.util.find_spec("optax"):
         steps["optax"] = contenders.with_optax(model)
 
     batches = model.batches(world.rank)

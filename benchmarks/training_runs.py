@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
-from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.sync.placement import allowed_cores, visible_gpus
 from benchmarks.launching import launch, result_of
 from benchmarks.training_workloads import ENVS, WORKLOADS
@@ -108,7 +107,11 @@ def ours(task: Task, layout: Layout, cache: Path) -> Run:
             arguments = "-m", "accel_opt", "train", str(config), *settings, "--out", str(out)
             commands[out] = _command(task, layout.ranks * layout.devices, copy, layout.ranks, *arguments)
         starts = _train(commands, variables)
-        return _while_all_trained(task, [(start, RunFolder(out).rows()) for out, start in starts.items()])
+        return _while_all_trained(task, [(start, _rows(out)) for out, start in starts.items()])
+
+
+def _rows(out: Path) -> list[dict]:
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
 def _train(commands: dict[Path, list[str]], variables: dict[str, str]) -> dict[Path, float]:
