@@ -79,6 +79,7 @@ class Lottery(DeviceEnv):
     """Shows a ticket that is drawn at the start, and pays 1 a step without end.
 
     At its step ``when``, the holder of the ticket ``loser`` gives NaN as its reward or in its observation.
+    With None they all do.
     """
 
     observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
@@ -92,6 +93,6 @@ class Lottery(DeviceEnv):
 
     def step(self, key, state, action):
         ticket, time = state[0], state[1] + 1
-        one = jnp.where((ticket[0] == self._loser) & (time == self._when), jnp.nan, 1.0)
+        one = jnp.where((self._loser is None or ticket[0] == self._loser) & (time == self._when), jnp.nan, 1.0)
         observation, reward = (ticket, one) if self._spoils == "reward" else (ticket * one, 1.0)
         return (ticket, time), observation, reward, False

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from accel_opt import _user_code
-from accel_opt.optim.strategies import Async, Sync
+from accel_opt.optim.strategies import Async, Single, Sync
 from accel_opt.rl.env_ids import caseless
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Integer, Many, Section, Whole
@@ -102,6 +102,8 @@ class Config(AgentSettings):
     """The version of this file format."""
     device: Annotated[Literal["auto", "cpu", "gpu"], AnyCase] = "auto"
     """auto is a GPU if JAX has one."""
+    devices: Count = 1
+    """Devices of this one process that share the environments and each batch. Under `mpirun` each rank has one."""
     sync: SyncSettings = SyncSettings()
     asynchronous: AsyncSettings = AsyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -131,6 +133,11 @@ class Config(AgentSettings):
             return f"{key} is set, but would have no effect: it needs {need}. Set that, or leave the key out."
         if self.strategy == "single" and ranks > 1:
             return f"strategy is single, but there are {ranks} ranks. Use sync or async."
+        if self.devices > 1 and (served or self.strategy == "async" or isinstance(self.sync_strategy(ranks), Sync)):
+            return (
+                f"devices is {self.devices}, which is for one process that steps by itself. Leave it out to use "
+                "several ranks, a server, strategy=sync or async, or sync.accumulate."
+            )
         counts = {"env.count": self.env.count}
         counts |= {f"agent.{key}": value for key, value in self.agent if key in ("batch_size", "minibatch_size")}
         for key, count in counts.items():
@@ -141,10 +148,9 @@ class Config(AgentSettings):
                 )
         return None
 
-    def sync_strategy(self, ranks: int) -> Sync | None:
-        """None for a run that steps alone, in one fused function."""
+    def sync_strategy(self, ranks: int) -> Sync | Single:
         wanted = self.strategy == "sync" or (self.strategy == "auto" and (ranks > 1 or self.sync.accumulate > 1))
-        return Sync(**self.sync.model_dump()) if wanted else None
+        return Sync(**self.sync.model_dump()) if wanted else Single(devices=self.devices)
 
     def async_strategy(self, connect: str | None = None, keys: Path | None = None) -> Async:
         return Async(**self.asynchronous.model_dump(), connect=connect, keys=keys)

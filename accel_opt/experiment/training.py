@@ -17,7 +17,7 @@ from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
 from accel_opt.experiment.working import claim_folder
-from accel_opt.optim.strategies import Async, Single
+from accel_opt.optim.strategies import Async
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.faults import raise_together
 from accel_opt.rl.group import Group
@@ -65,7 +65,7 @@ class Run:
             raise ConfigError(fault)
         if connect or self.config.strategy == "async":
             return self.config.async_strategy(connect, keys)
-        return self.config.sync_strategy(size) or Single()
+        return self.config.sync_strategy(size)
 
     def _on_rank_0(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Its result, or its error, on every rank."""

@@ -19,6 +19,11 @@ def is_narrow() -> bool:
     return in_use() and cores == 1
 
 
+def unrolled() -> int:
+    """The turns of a light loop to compile as one. A GPU launches them together, and a CPU gains nothing."""
+    return 1 if in_use() else 8
+
+
 def has_bad_emitters() -> bool:
     """With its fusion emitters, 0.7.1 silently got a strided convolution's second derivative wrong, and 0.10 right."""
     return jax.__version_info__ < (0, 10) and in_use()

@@ -31,6 +31,7 @@ def suits(a: jax.Array, b: jax.Array) -> bool:
         and a.size * (-columns % _LANES) <= _MOST_WASTE
         and b.size <= (_LARGEST_TRANSPOSED if views.origin_of(b).transposed else _LARGEST)
         and cpu.in_use()
+        and jax.local_device_count() == 1  # XLA cannot divide a foreign call among devices.
         and is_built()
     )
 

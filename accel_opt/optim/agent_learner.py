@@ -28,6 +28,8 @@ class AgentLearner(Learner):
         self.compiler_options = self._compiler_options
         #: ``jit`` for a function that is never called within a trace.
         self.outermost = self._outermost
+        #: Within a function from ``jit``, it divides arrays among this process's devices.
+        self.split = engine.stages.ranks.split
         self._steps = self.jit(self._trace_steps, donate_argnums=0)
 
     def steps(

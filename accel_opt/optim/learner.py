@@ -1,6 +1,7 @@
 """An optimizer as pure functions of an explicit state."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -50,6 +51,9 @@ class Learner:
             convolves=any(c.convolves for c in stages.computations), small_tensors=self._objective.layout.small_tensors
         )
         self._step, self._gradient = self._summing(self._trace_step), self.jit(self._trace_gradient)
+        if stages.ranks.one_program and stages.ranks.size > 1:  # The ranks' batches may differ in shape.
+            self._gradient = compiled(self._trace_gradient, compiler_options=self._compiler_options)
+            self._step = functools.partial(self._in_two, self._gradient, self._summing(self._trace_after_gradient))
         self._all_reduce, self._update = self._summing(self._trace_all_reduce), self._summing(self._trace_update)
         self._copy_params = self._summing(stages.copy_params)
 
@@ -73,6 +77,7 @@ class Learner:
         """Copies of all that a step or one of this learner's functions reads or changes, as it stands now."""
         self._require_width()
         with self._engine.lock:
+            self._engine.settle()
             return self._copied_state()
 
     def _copied_state(self) -> LearnerState:
@@ -183,6 +188,7 @@ class Learner:
         if state.params.shape != (self._objective.layout.size,):
             raise ValueError(f"commit takes one state, but its vector has shape {state.params.shape}. Pick one first.")
         with self._engine.lock:
+            self._engine.settle()
             self._variables.write(state.shared)
             self._engine.adopt(state)
         self._engine.raise_fault(int(state.fault))
@@ -201,7 +207,7 @@ class Learner:
             ranks.raise_failure()
             return results
 
-        return watched if ranks.size > 1 else inner
+        return watched if ranks.needs_watching else inner
 
     def _container(self, variable: Variable) -> Container:
         if not is_shared(variable) or is_stream(variable) or not self._variables.holds(Container.of(variable)):
@@ -255,16 +261,29 @@ class Learner:
             state, grad if rate is None else grad._replace(rate=jnp.asarray(rate, grad.vector.dtype))
         )
 
-    def _trace_step(
-        self, state: LearnerState, arrays: Arrays, weight: jax.Array, by_rows: jax.Array, rate: jax.Array | None
+    def _trace_after_gradient(
+        self, state: LearnerState, grad: Gradient, rate: jax.Array | None
+    ) -> tuple[LearnerState, jax.Array]:
+        grad = grad._replace(rate=jnp.asarray(grad.rate if rate is None else rate, self._engine.dtype))
+        state, norms, _ = self._stages.after_gradient(state, grad, self._engine.compares_edits)
+        return state, norms[0]
+
+    def _trace_step(self, state: LearnerState, *arguments: Any) -> tuple[LearnerState, Any]:
+        return self._in_two(self._trace_gradient, self._trace_after_gradient, state, *arguments)
+
+    def _in_two(
+        self,
+        gradient: Callable[..., tuple[LearnerState, Gradient, tuple[jax.Array, ...]]],
+        after_gradient: Callable[..., tuple[LearnerState, jax.Array]],
+        state: LearnerState,
+        arrays: Arrays,
+        weight: jax.Array,
+        by_rows: jax.Array,
+        rate: jax.Array | None,
     ) -> tuple[LearnerState, Any]:
-        _require_safe_jit(self._objective.computation, state)
-        dtype = self._engine.dtype
-        weight, rate = jnp.asarray(weight, dtype), jnp.asarray(self._own_rate(state) if rate is None else rate, dtype)
-        state, (*outputs, norms), _ = self._stages.step(
-            state, arrays, weight, rate, by_rows, self._engine.compares_edits
-        )
-        return state, self._results(list(map(jnp.asarray, outputs)), norms[0])
+        state, grad, outputs = gradient(state, arrays, weight, by_rows)
+        state, norm = after_gradient(state, grad, rate)
+        return state, self._results(outputs, norm)
 
 
 def _require_safe_jit(computation: Computation, state: LearnerState) -> None:

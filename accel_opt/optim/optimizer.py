@@ -33,11 +33,13 @@ _O = TypeVar("_O", bound="Optimizer")
 
 
 def in_turn(method: Callable[Concatenate[_O, _P], _R]) -> Callable[Concatenate[_O, _P], _R]:
-    """The method waits for any other thread that is using the optimizer or its variables."""
+    """The method waits for any other thread that is using the optimizer or its variables, and for earlier steps."""
 
     @functools.wraps(method)
     def locked(self: _O, /, *arguments: _P.args, **keywords: _P.kwargs) -> _R:
         with self._started.lock if self._started else contextlib.nullcontext():
+            if self._started:
+                self._started.settle()
             return method(self, *arguments, **keywords)
 
     return locked
@@ -96,7 +98,7 @@ class Optimizer:
         #: A run keeps a half-done accumulation in its checkpoint, and must end with the parameters that it saved.
         self._in_a_run = False
         self._with_statistics = statistics
-        self._report: np.ndarray | None = None
+        self._report: np.ndarray | jax.Array | None = None
 
     def _require_uninitialized(self) -> None:
         if self._started or self._closed:
@@ -172,11 +174,18 @@ class Optimizer:
             self._engine().parts.objective.check(arrays)
         return arrays, weight if rows else 0
 
-    def _step(self, arrays: Any, weight: float | None) -> list[Any]:
-        with self._engine().lock:
+    def _step(self, arrays: Any, weight: float | None, wait: bool = True) -> list[Any]:
+        """The loss, the objective's other outputs, and the gradient's norm."""
+        engine, by_rows = self._engine(), weight is None
+        with engine.lock:
             fed, counted = self._batch(arrays, weight)
             self._require_data(counted)
-            return self._keep_report(self._engine().step(fed, counted, by_rows=weight is None))
+            if not wait and (started := engine.start_step(fed, counted, by_rows=by_rows)):
+                *outputs, self._report, norm = started
+                return [*outputs, norm]
+            engine.settle()
+            loss, *others, norm = self._keep_report(engine.step(fed, counted, by_rows=by_rows))
+            return [loss[()], *others, norm[()]]
 
     def _require_data(self, weight: float) -> None:
         if not weight and not self._engine().takes_empty:
@@ -215,13 +224,13 @@ class Optimizer:
     def _keep_report(self, results: list[np.ndarray]) -> list[Any]:
         """The results, with the gradient's norm in place of the whole report."""
         self._report = results[-1]
-        return [*results[:-1], self._report[..., 0].copy()]
+        return [*results[:-1], results[-1][..., 0].copy()]
 
     def statistics(self) -> Statistics:
         """The norms of the latest call's steps. Needs ``statistics=True``."""
         if not self._with_statistics or self._report is None:
             raise RuntimeError("Make the optimizer with statistics=True, and take a step first.")
-        return read_report(self._report, self._engine(even_if_closed=True).parts.objective.layout)
+        return read_report(np.asarray(self._report), self._engine(even_if_closed=True).parts.objective.layout)
 
     @functools.cached_property
     def _probe(self) -> Probe:
@@ -239,6 +248,7 @@ class Optimizer:
         return self._probe.diversity(self._feed(arrays), per_example_loss)
 
     @property
+    @in_turn
     def steps(self) -> int:
         """The number of updates applied. Schedules are functions of it.
 
@@ -247,6 +257,7 @@ class Optimizer:
         return self._progress.steps
 
     @property
+    @in_turn
     def skipped_steps(self) -> int:
         """The number of gradients that were dropped for being NaN or infinite."""
         return self._progress.skipped
@@ -303,13 +314,18 @@ class Optimizer:
         """
         self._close(orderly=True)
 
-    @in_turn
     def _close(self, *, orderly: bool) -> None:
-        engine = None if self._closed else self._started
-        if engine and orderly and not self._in_a_run:
-            engine.finish_accumulation()
-        self._closed = True
-        if engine:
+        if self._closed or not (engine := self._started):
+            self._closed = True
+            return
+        with engine.lock:
+            with (
+                contextlib.nullcontext() if orderly else contextlib.suppress(Exception)
+            ):  # The first error is the cause.
+                engine.settle()
+            if orderly and not self._in_a_run:
+                engine.finish_accumulation()
+            self._closed = True
             try:
                 engine.close(orderly=orderly)
             finally:

@@ -50,10 +50,15 @@ class DqnOptimizer(Optimizer):
     def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> tuple[jax.Array, jax.Array]:
         return outputs[1], outputs[0]
 
-    def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.floating]:
-        """Take a step. Returns this rank's priorities and loss, from before it."""
-        loss, priorities, _ = self._step(arrays, weight)
-        return priorities, loss[()]
+    def optimize(
+        self, arrays: Sequence[Any], weight: float | None = None, *, wait: bool = True
+    ) -> tuple[np.ndarray, np.floating]:
+        """Take a step. Returns this rank's priorities and loss, from before it.
+
+        Without ``wait`` it may return first. The results are then JAX arrays, and a later call raises any fault.
+        """
+        loss, priorities, _ = self._step(arrays, weight, wait)
+        return priorities, loss
 
     def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Take a step for each index of the arrays' extra first axis, and stack the results."""
@@ -92,10 +97,15 @@ class A2cOptimizer(_PolicyOptimizer):
 
     _default_method = "rmsprop"
 
-    def optimize(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.floating, np.floating]:
-        """Take a step. Returns this rank's loss from before it, and the gradient's norm before clipping."""
-        loss, norm = self._step(arrays, weight)
-        return loss[()], norm[()]
+    def optimize(
+        self, arrays: Sequence[Any], weight: float | None = None, *, wait: bool = True
+    ) -> tuple[np.floating, np.floating]:
+        """Take a step. Returns this rank's loss from before it, and the gradient's norm before clipping.
+
+        Without ``wait`` it may return first. The results are then JAX arrays, and a later call raises any fault.
+        """
+        loss, norm = self._step(arrays, weight, wait)
+        return loss, norm
 
     def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Take a step for each index of the arrays' extra first axis, and stack the results."""

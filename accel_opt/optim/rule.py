@@ -53,6 +53,8 @@ class Rule(abc.ABC):
     linear = False
     #: The graphs that it runs, and those of their shared variables that are its state.
     computations: Sequence[Computation] = ()
+    #: Those of them that ``observe`` runs on a batch.
+    observers: Sequence[Computation] = ()
     variables: Sequence[Variable] = ()
     #: Whatever else ``apply`` changes, such as a random stream. Like its state, that is the same on all ranks.
     extras: Sequence[Container] = ()

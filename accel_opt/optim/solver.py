@@ -88,7 +88,7 @@ class Solver(Optimizer):
 
     def step(self, arrays: Sequence[Any] = (), weight: float | None = None) -> np.floating:
         """Take a step. Returns this rank's loss from before it, without the weight decay."""
-        return self._step(arrays, weight)[0][()]
+        return self._step(arrays, weight)[0]
 
     def derive(self, **changes: Any) -> "Solver":
         """Another solver with a state of its own, and these arguments changed: ``vars_to_opt`` or ``loss``, say."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from accel_opt.graph import checks
+from accel_opt.graph import checks, cpu
 from accel_opt.optim import marks
 from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.rule import Step, keep_if
@@ -17,6 +17,7 @@ from accel_opt.optim.state import Fault, Gradient, LearnerState, Unsent
 from accel_opt.optim.update import Update
 from accel_opt.optim.variables import Variables
 from accel_opt.sync.collectives import Collectives, scaled
+from accel_opt.sync.collectives.local import LocalCollectives
 
 Arrays = Sequence[jax.Array]
 _Result = TypeVar("_Result")
@@ -39,7 +40,8 @@ class Stages:
         accumulate: int = 1,
     ) -> None:
         self.objective, self.arithmetic, self.patience = objective, update, patience
-        self.ranks, self._alone = ranks or Collectives(objective.layout.size), ranks is None
+        self.ranks = ranks or Collectives(objective.layout.size)
+        self._alone = ranks is None or isinstance(ranks, LocalCollectives)
         self.sharded, self.accumulate = sharded, accumulate
         self.computations = [objective.computation, *update.rule.computations]
         self.variables = Variables(objective.parameters, objective.layout, self.computations)
@@ -64,19 +66,22 @@ class Stages:
     ) -> tuple[LearnerState, Gradient, list[jax.Array]]:
         """``by_rows`` says that the weight is the number of rows, for want of one from the user."""
         objective, rule, variables = self.objective, self.arithmetic.rule, self.variables
-        if not rows_of(arrays):
+        scope, mark = variables.scope(state), None
+        streams = {container.number for computation in self.computations for container in computation.streams}
+        if not self._alone and by_rows is not False:
+            mark = jnp.where(by_rows & bool(rows_of(arrays)), marks.of_shapes(arrays, self._dtype), 0)
+        if not rows_of(arrays):  # It has the form of any other gradient, so that all ranks can go on in one program.
             observed = jnp.zeros(rule.observed_size, self._dtype) if rule.observed_size else None
-            grad = Gradient(jnp.zeros_like(state.params), jnp.zeros_like(weight), rate, {}, observed)
+            numbers = [container.number for container in objective.computation.writes]
+            held = {variables.key(n): scope[n] for n in numbers if n not in streams}
+            grad = Gradient(jnp.zeros_like(state.params), jnp.zeros_like(weight), rate, held, observed, mark=mark)
             return state, grad, objective.outputs_of_nothing()
-        scope = variables.scope(state)
+        arrays = self.ranks.split(arrays)
         with rule.precision():
             vector, outputs, changes, fault = objective.gradient(scope, state.params, arrays)
             observed, others, unobserved = rule.observe(scope, state.params, arrays)
+        outputs, changes = self.ranks.join((outputs, changes))
         state = state._replace(fault=checks.then(state.fault, checks.first([fault, unobserved])))
-        mark = None
-        if not self._alone and by_rows is not False:
-            mark = jnp.where(by_rows, marks.of_shapes(arrays, self._dtype), 0)
-        streams = {container.number for computation in self.computations for container in computation.streams}
         drawn = {n: key for n, key in (others | changes).items() if n in streams}  # They move on regardless.
         held = {variables.key(n): keep_if(weight > 0, changes[n], scope[n]) for n in changes if n not in streams}
         return variables.updated(state, drawn), Gradient(vector, weight, rate, held, observed, mark=mark), outputs
@@ -87,7 +92,6 @@ class Stages:
         """``edited`` says that something other than a step may have changed this rank's parameters."""
         if self._alone:
             return state, grad
-        grad = grad._replace(changes={key: state.shared[key] for key in self._statistics} | grad.changes)
         if self.accumulate == 1:
             fault, grad = self._mean(state, grad, grad.weight, edited)
             return state._replace(fault=fault), grad
@@ -131,7 +135,9 @@ class Stages:
             observed /= mean.note[0]
         changes, fault = self._pooled(grad, fault)
         if self.sharded and edited is not False:
-            fault = jax.lax.cond(mean.note[3] > 0, functools.partial(self._compare, state.params), lambda x: x, fault)
+            compare, asked = functools.partial(self._compare, state.params), mean.note[3] > 0
+            # A GPU would wait longer for the condition than for the comparison.
+            fault = jax.lax.cond(asked, compare, lambda fault: fault, fault) if cpu.in_use() else compare(fault)
         fault = Fault.OTHER_RANK.where(mean.note[1] > 0, fault)
         return Fault.WEIGHT.where(marks.differ(mean.note[4:]), fault), grad._replace(
             vector=mean.vector,
@@ -208,7 +214,11 @@ class Stages:
         return state, chunk, norms
 
     def _total(self, squares: jax.Array, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.ranks.total(squares, fault) if self.sharded else (squares, fault)
+        if self.sharded:
+            return self.ranks.total(squares, fault)
+        if self.ranks.may_round_apart:  # A norm that differs in its last bit would clip differently.
+            return self.ranks.total(jnp.where(self.ranks.rank() == 0, squares, 0), fault)
+        return squares, fault
 
     def copy_params(self, state: LearnerState, chunk: jax.Array) -> LearnerState:
         if not self.sharded:
@@ -232,9 +242,16 @@ class Stages:
     ) -> tuple[LearnerState, list[jax.Array], Gradient]:
         """The results are the objective's outputs, and then the vector of norms."""
         state, grad, outputs = self.gradient(state, arrays, weight, rate, by_rows)
+        state, norms, grad = self.after_gradient(state, grad, edited)
+        return state, [*outputs, norms], grad
+
+    def after_gradient(
+        self, state: LearnerState, grad: Gradient, edited: jax.Array | bool
+    ) -> tuple[LearnerState, jax.Array, Gradient]:
+        """The other three stages, whose shapes do not depend on the batch. It also returns the vector of norms."""
         state, grad = self.all_reduce(state, grad, edited)
         state, chunk, norm = self.update(state, grad)
-        return self.copy_params(state, chunk), [*outputs, norm[None] if state.norms is None else state.norms], grad
+        return self.copy_params(state, chunk), norm[None] if state.norms is None else state.norms, grad
 
 
 def over_minibatches(

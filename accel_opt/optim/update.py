@@ -92,25 +92,34 @@ class Update:
     ) -> tuple[Norms, jax.Array]:
         """The same for a chunk from ``start``. The norm is finite if the update can take the gradient."""
 
-        def roots(square: Square, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
-            def decayed(values: jax.Array, theta: jax.Array | None) -> jax.Array:
-                return values if theta is None else self.decayed(theta, values)
+        def decayed(values: jax.Array, theta: jax.Array | None) -> jax.Array:
+            return values if theta is None else self.decayed(theta, values)
 
+        def own_sums(square: Square) -> jax.Array:
             if cut := self._pieces(g):
-                squares = jnp.stack([sum(jnp.sum(square(decayed(piece.values, piece.read(theta)))) for piece in cut)])
-            else:
-                squares = self.squares(decayed(g, theta), start, square)
-            squares, fault = total(squares, fault)
+                return jnp.stack([sum(jnp.sum(square(decayed(piece.values, piece.read(theta)))) for piece in cut)])
+            return self.squares(decayed(g, theta), start, square)
+
+        def roots(square: Square, fault: jax.Array) -> tuple[jax.Array, jax.Array]:
+            squares, fault = total(own_sums(square), fault)
             return jnp.sqrt(squares), fault
+
+        def scaled_down(values: jax.Array) -> jax.Array:
+            return _square(values * small)
 
         if self._may_overflow:
             return self._norms_for_squaring(roots, fault)
-        plain, fault = roots(_square, fault)
-        limits, overflowed = np.finfo(g.dtype), jnp.isinf(plain[0])
-        unit = jnp.where(overflowed, g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8)), 1)
-        again = functools.partial(roots, lambda values: _square(values * unit), fault)
-        # A GPU would wait longer for the condition than for the sum.
-        scaled, fault = jax.lax.cond(overflowed, again, lambda: (plain, fault)) if cpu.in_use() else again()
+        limits = np.finfo(g.dtype)
+        small = g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8))
+        if cpu.in_use():
+            plain, fault = roots(_square, fault)
+            again = functools.partial(roots, scaled_down, fault)
+            scaled, fault = jax.lax.cond(jnp.isinf(plain[0]), again, lambda: (plain, fault))
+        else:  # A GPU would wait longer for the condition than for the sum. One collective carries both.
+            both, fault = total(jnp.stack([own_sums(_square), own_sums(scaled_down)]), fault)
+            plain, scaled = jnp.sqrt(both)
+            scaled = jnp.where(jnp.isinf(plain[0]), scaled, plain)
+        unit = jnp.where(jnp.isinf(plain[0]), small, 1)
         values = jnp.where(jnp.isinf(plain) & jnp.isfinite(scaled), jnp.minimum(scaled / unit, limits.max), plain)
         return Norms(values, scaled[0], unit, None), fault
 

@@ -52,7 +52,9 @@ class Variables:
 
     def written(self, state: LearnerState) -> Scope:
         """The values of those that a graph updates."""
-        return {c.number: state.shared[key] for key, c in self.containers.items() if c in self._written}
+        return {
+            self.containers[key].number: x for key, x in state.shared.items() if self.containers[key] in self._written
+        }
 
     def will_write(self, container: Container) -> None:
         self._written.add(container)

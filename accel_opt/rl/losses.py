@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph import T
+from accel_opt.graph import T, cpu
 from accel_opt.graph.library import Variable, disconnected_grad
 from accel_opt.nn.distributions import pick
 
@@ -89,4 +89,6 @@ def advantages(
         return (estimate := step[0] + step[1] * later), estimate
 
     errors = rewards + gamma * jnp.where(terminated, 0, next_values) - values
-    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, jnp.where(ended, 0, gamma * lam)), reverse=True)[1]
+    return jax.lax.scan(
+        back, jnp.zeros_like(errors[0]), (errors, jnp.where(ended, 0, gamma * lam)), reverse=True, unroll=cpu.unrolled()
+    )[1]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 FAILED = 1
 #: What errors call a step's collectives.
 NAME = "the gradient all-reduce"
+_Tree = TypeVar("_Tree")
 
 
 class Mean(NamedTuple):
@@ -31,6 +32,12 @@ class Collectives:
     size = 1
     #: Whether vectors travel rounded, and so have a residual.
     rounds = False
+    #: Whether a call with collectives has to be waited for, within ``watching``.
+    needs_watching = False
+    #: Whether a function from ``jit`` is only fast if it is the same program on every rank.
+    one_program = False
+    #: Whether the same arithmetic may round differently on two ranks, as when each picks its kernels by timing them.
+    may_round_apart = False
     #: The part of the vector that each rank owns.
     spans: list[slice]
     #: The length of this rank's chunk. It may be padded beyond its span.
@@ -84,9 +91,21 @@ class Collectives:
         """The vector of which each rank passes its chunk. If that fails, it is ``old``."""
         return chunk, fault
 
+    def split(self, arrays: _Tree) -> _Tree:
+        """If this process has several devices, divide the arrays among them along their first axis."""
+        return arrays
+
+    def join(self, arrays: _Tree) -> _Tree:
+        """The arrays, whole on each of this process's devices."""
+        return arrays
+
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """``jax.jit`` for a function that holds collectives. Call the result within ``watching``."""
         return jax.jit(function, **options)
+
+    def jit_for_variables(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """Its results are on this rank's first device, where the functions that read shared variables run."""
+        return self.jit(function, **options)
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Around a call with collectives, and the wait for its results."""

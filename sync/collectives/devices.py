@@ -1,7 +1,7 @@
 """Collectives that stay on the devices."""
 
-import contextlib
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,17 +15,23 @@ from ..transports.xla import mesh_of
 from .base import NAME, Collectives, Mean, per_weight, scaled
 from .host import HostCollectives
 
+logger = logging.getLogger("accel_opt")
+
 
 class DeviceCollectives(Collectives):
     """Making one is collective. Every chunk is padded to the same width.
 
-    Only a function from ``jit`` spans the devices. In any other, such as a user's own, they go through the host.
+    Only a function from ``jit`` spans the devices, and only if it is the same program on all ranks. In any other, such
+    as a user's own, they go through the host.
     """
+
+    one_program = True
 
     def __init__(self, world: World, length: int, dtype: np.dtype, *, rounded: bool, note_length: int) -> None:
         self._world, self._mesh, self._length = world, mesh_of(world), length
         self.size, self.spans, self.rounds = world.size, chunks(length, world.size), rounded
         self.width = self.spans[0].stop
+        self.may_round_apart, self._has_warned = world.size > 1, False
         self._through_host = functools.cache(
             lambda: HostCollectives(world, length, dtype, transport="mpi", rounded=rounded, note_length=note_length)
         )
@@ -60,6 +66,10 @@ class DeviceCollectives(Collectives):
         if detour := self._detour():
             mean = detour.mean(vector, scale, note, residual, fault, scatter=scatter)
             return mean._replace(vector=self._padded(mean.vector)) if scatter else mean
+        if residual is None and not scatter:  # One collective serves both.
+            total, fault = self.total(jnp.append(scaled(vector, scale), note), fault)
+            note = total[len(vector) :]
+            return Mean(per_weight(total[: len(vector)], note), note, None, fault)
         note, fault = self.total(note, fault)
         reduce = self._mesh.reduce_scatter if scatter else self._mesh.all_reduce
         vector, residual = reduce(per_weight(scaled(vector, scale), note), residual)
@@ -78,10 +88,21 @@ class DeviceCollectives(Collectives):
         return whole, _after(whole, fault)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return self._mesh.jit(function, **options)
+        return self._mesh.jit(function, NAME, self._call_apart, **options)
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return self._mesh.watching(NAME)
+    def _call_apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not self._has_warned and self._world.rank == 0:
+            logger.warning(
+                "The ranks' programs differ, so their sums take the slower way through the host. To keep them on the "
+                "devices, give every rank the same shapes and constants; in a run, the same number of environments."
+            )
+        self._has_warned = True
+        with self._through_host().watching():
+            return jax.block_until_ready(function(*arguments))
+
+    def raise_failure(self) -> None:
+        if self._through_host.cache_info().currsize:
+            self._through_host().raise_failure()
 
     def close(self) -> None:
         if self._through_host.cache_info().currsize:

@@ -23,6 +23,8 @@ def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
 class HostCollectives(Collectives):
     """Making one is collective. Up to ``note_length`` numbers are summed without a vector's buffers."""
 
+    needs_watching = True
+
     def __init__(
         self, world: World, length: int, dtype: np.dtype, *, transport: str, rounded: bool, note_length: int
     ) -> None:
@@ -33,6 +35,7 @@ class HostCollectives(Collectives):
         self.kind = self._vectors.kind
         self.size, self.spans, self.rounds = world.size, self._vectors.spans, rounded and self.kind != "shared_memory"
         self.width = len(range(length)[self.spans[world.rank]])
+        self.may_round_apart = world.device.platform != "cpu"
         self._callbacks = Callbacks(in_place=world.device.platform == "cpu")
         self._others: dict[tuple[int, np.dtype], AllReduce] = {}
 

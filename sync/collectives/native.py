@@ -70,6 +70,8 @@ def can_serve(world: World, length: int, dtype: np.dtype, load: Loader) -> bool:
 class NativeCollectives(Collectives):
     """Making one is collective. Every element is summed in the order of the ranks. Values are float32 or float64."""
 
+    needs_watching = True
+
     def __init__(self, world: World, length: int, dtype: np.dtype) -> None:
         self._world, self._guard, self._number = world, Guard(), next(_numbers)
         self.size, self.spans = world.size, chunks(length, world.size)

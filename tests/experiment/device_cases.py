@@ -10,6 +10,7 @@ import numpy as np
 
 from accel_opt.experiment.training import Run
 from accel_opt.sync import world
+from tests.optim.uneven_cases import warnings_of
 from tests.rl.driving import configure, figures, make, run
 
 SYNCS = {
@@ -20,10 +21,17 @@ SYNCS = {
 UNEVEN = {"on_device": True, "count": 3, "kwargs": {"wind": 0.3}, "normalize_observations": True}
 
 
-def a2c(sync):
+def a2c(sync, count=3):
     """Its update is a mean over all environments, and so the same on any number of ranks. Adam would hide a sum."""
     sections = {"sync": sync, "optimizer": {"learning_rate": 0.05, "update_method": "sgd"}}
-    driver = make("Ledge", {"name": "a2c"}, {"hidden": [4]}, sections=sections, normalize_rewards=True, **UNEVEN)
+    driver = make(
+        "Ledge",
+        {"name": "a2c"},
+        {"hidden": [4]},
+        sections=sections,
+        normalize_rewards=True,
+        **UNEVEN | {"count": count},
+    )
     with driver.agent.optimizer:
         chunks = run(driver, 3) + run(driver, 5)
         driver.agent.commit(driver.state)
@@ -38,6 +46,11 @@ def a2c(sync):
 
 def case_a2c(world):
     return {name: a2c(sync) for name, sync in SYNCS.items()}
+
+
+def case_one_program(world):
+    """With equal shares. The list has any warning that the sums have left the devices."""
+    return warnings_of(lambda: a2c(SYNCS["xla"], 4)["params"])
 
 
 def case_dqn(world):

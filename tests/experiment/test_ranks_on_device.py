@@ -32,6 +32,11 @@ def test_they_play_and_learn_as_one_rank_does(job, name):
     np.testing.assert_allclose(np.add(first["returns"], second["returns"]), alone["returns"], atol=1e-5)
 
 
+def test_with_equal_shares_all_ranks_have_one_program(job):
+    for params, warnings in job["one_program"]:
+        assert params == pytest.approx(device_cases.a2c({}, 4)["params"], abs=1e-5) and not warnings
+
+
 def test_dqn_warms_up_and_ends_alike_on_a_sharded_mesh(job):
     first, second = job["dqn"]
     assert (first["status"], first["on_device"]) == ("done", True)

@@ -11,7 +11,7 @@ import pytest
 from accel_opt import _native
 from accel_opt.graph import T, compile_function, cpu, lib, small_product, views
 
-pytestmark = [pytest.mark.graphless, pytest.mark.skipif(not cpu.in_use(), reason="it is for CPUs")]
+pytestmark = [pytest.mark.graphless, pytest.mark.core, pytest.mark.skipif(not cpu.in_use(), reason="it is for CPUs")]
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,6 @@ import safetensors.numpy
 
 import accel_opt as ao
 from accel_opt.graph.residency import wide_types
-from accel_opt.sync.transports.xla import WORKS_ON_CPU
 from tests import ranks
 from tests.optim.battery_cases import AWKWARD, CUTS, SCHEDULE
 from tests.optim.problems import Regression, batches, flat, linear
@@ -34,8 +33,6 @@ def reference_on_the_cpu():
 def job(request):
     """{configuration: {case: [each rank's result]}}, and the number of ranks."""
     size, transports = int(request.param), JOBS[request.param]
-    if not WORKS_ON_CPU and jax.default_backend() == "cpu":
-        transports = transports.replace("xla", "").strip()
     variables = {"ACCEL_OPT_MESH": int("xla" in transports), "TEST_TRANSPORTS": transports}
     everyone = ranks.results(size, "tests.optim.battery_cases", timeout=800, **variables)["battery"]
     by_case = {name: {case: [r[name][case] for r in everyone] for case in cases} for name, cases in everyone[0].items()}

@@ -1,26 +1,18 @@
 """Sync by XLA's collectives: on two ranks, and on one, where a single GPU is enough to run it."""
 
-import jax
 import numpy as np
 import pytest
 
 import accel_opt as ao
-from accel_opt.sync.transports.xla import WORKS_ON_CPU
 from tests import ranks
 from tests.optim import mesh_cases
 from tests.optim.problems import Regression, batches
 
+pytestmark = [pytest.mark.graphless, pytest.mark.newest]
+
 
 @pytest.fixture(scope="module")
 def job():
-    if not WORKS_ON_CPU and jax.default_backend() == "cpu":
-        code = """
-            import accel_opt as ao
-            from tests.optim.problems import linear
-            linear(strategy=ao.Sync(transport="xla"))
-        """
-        assert "needs JAX 0.10 or older" in ranks.run_code(2, code)[1]
-        pytest.skip("this JAX's collectives on CPU are refused")
     return ranks.results(2, "tests.optim.mesh_cases")
 
 

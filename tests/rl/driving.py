@@ -8,7 +8,6 @@ import pytest
 
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.placing import place
-from accel_opt.optim.strategies import Single
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.group import Group
 from accel_opt.sync import world
@@ -37,7 +36,7 @@ def configure(env, agent, network=None, *, on_device=False, steps=1000, rate=0.0
 def make(*arguments, **options):
     """A driver that is ready for its first round. Under mpirun this is collective."""
     config, everyone = configure(*arguments, **options), world()
-    strategy = config.sync_strategy(everyone.size) or Single()
+    strategy = config.sync_strategy(everyone.size)
     strategy._prepare(everyone)
     driver = place(config, strategy, Group(everyone, everyone.rank), None, contextlib.ExitStack()).driver
     driver.begin()

@@ -1,11 +1,15 @@
 """The device driver against the host driver, against numpy, and against itself in other chunks."""
 
 import copy
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
+from accel_opt.rl import repeating
+from accel_opt.rl.drivers import device as device_driver
+from accel_opt.rl.faults import UnfitError
 from tests.rl.driving import everything, figures, make, run, watch_batches
 
 pytestmark = [pytest.mark.device, pytest.mark.graphless]
@@ -39,6 +43,46 @@ def test_on_the_same_transitions_both_drivers_make_the_same_updates(agent, netwo
     assert 2 < episodes[0] / episodes[1] < 5 and abs(drivers[0].state.learner.params - start).max() > 0.01
     for ours, theirs in [(device, host), (drivers[1].state, drivers[0].state)]:
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("agent", "env", "chunks"),
+    [
+        (PPO, NORMALIZED, [1, 11]),
+        (DQN, {"normalize_observations": True}, [3, 40]),
+        (DQN | {"train_every": 3}, {}, [20]),
+    ],
+    ids=["ppo", "dqn", "several bursts"],
+)
+def test_rounds_of_fixed_length_do_what_the_cpus_loop_does(monkeypatch, agent, env, chunks):
+    """The chunks are no multiples of a call's rounds, so some calls have rounds too many."""
+    states, logs = [], []
+    for on_cpu in (True, False):
+        as_on_a_gpu(monkeypatch, on_cpu)
+        driver = make("Ledge", agent, on_device=True, sections=SGD, kwargs={"wind": 0.3}, **env)
+        logs.append(figures([chunk for rounds in chunks for chunk in run(driver, rounds)]))
+        states.append(driver.state)
+    assert driver.rounds_per_call > 1 and max(chunks) % driver.rounds_per_call and int(driver.state.learner.steps) > 20
+    for found in (logs, states):
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), *found)
+
+
+def test_among_rounds_of_fixed_length_nothing_is_kept_of_one_with_nan_or_of_those_after(monkeypatch):
+    states = []
+    for on_cpu in (True, False):
+        as_on_a_gpu(monkeypatch, on_cpu)
+        driver = make("Lottery", DQN, on_device=True, sections=SGD, kwargs={"loser": None, "when": 9})
+        (chunk,) = run(driver, 100)
+        assert len(chunk.updates) == 4 and chunk.updates[-1] > 0
+        with pytest.raises(UnfitError, match="nan"):
+            run(driver, 100)
+        states.append((driver.state, driver.games))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), *states)
+
+
+def as_on_a_gpu(monkeypatch, on_cpu):
+    for module in (device_driver, repeating):
+        monkeypatch.setattr(module, "cpu", SimpleNamespace(in_use=lambda: on_cpu))
 
 
 def test_a_round_of_a2c_is_the_step_worked_out_in_numpy():

@@ -29,11 +29,10 @@ if transport == "xla":
     from accel_opt.sync.transports.xla import mesh_of
 
     mesh = mesh_of(w)
-    psum = mesh.jit(mesh.total)
+    psum = mesh.jit(mesh.total, "the gradient all-reduce")
 
     def add(values):
-        with mesh.watching("the gradient all-reduce"):
-            psum(values).block_until_ready()
+        psum(values).block_until_ready()
 
 else:
     if transport == "hierarchical":

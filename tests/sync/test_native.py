@@ -8,7 +8,7 @@ from tests import ranks
 pytestmark = pytest.mark.graphless
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.newest), 3])
 def job(request):
     return ranks.results(request.param, "tests.sync.native_cases", JAX_PLATFORMS="cpu")
 

@@ -66,7 +66,7 @@ class LocalRunner:
         for trial in list(self._waiting):
             if self._machine.full:
                 return
-            need = self._plan.cores(trial), 0 if trial.config.device == "cpu" else trial.ranks
+            need = self._plan.cores(trial), 0 if trial.config.device == "cpu" else trial.gpus
             if need in refused or not (lease := self._machine.lend(*need, len(self._waiting) + len(self._attempts))):
                 refused.add(need)
                 continue

@@ -30,6 +30,11 @@ class Trial:
     values: dict[str, Any]
 
     @property
+    def gpus(self) -> int:
+        """Those that it can use."""
+        return self.ranks * self.config.devices
+
+    @property
     def label(self) -> str:
         return labels.label(self.values | {"seed": self.config.seed})
 

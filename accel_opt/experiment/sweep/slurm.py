@@ -105,7 +105,7 @@ class SlurmRunner:
 
     def _gpus(self, trial: Trial) -> int:
         gpus = self._plan.settings.slurm.gpus
-        by_device = {"cpu": 0, "auto": gpus or 0, "gpu": trial.ranks if gpus is None else gpus}
+        by_device = {"cpu": 0, "auto": gpus or 0, "gpu": trial.gpus if gpus is None else gpus}
         return by_device[trial.config.device]
 
     def _follow(self, trial: Trial, job: _Job | None) -> bool:

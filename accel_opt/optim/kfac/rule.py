@@ -35,7 +35,8 @@ class KfacRule(CustomRule):
         self.name, self.variables = "K-FAC", state.variables
         self._state, self._options, self._patience = state, options, patience
         self._curvature = Curvature(objective, fisher_loss, state, options)
-        self.computations = [*self.computations, self._curvature.computation]
+        self.observers = [self._curvature.computation]
+        self.computations = [*self.computations, *self.observers]
         self.observed_size = sum(size * size for size in state.sizes)
         self._warned = False
 

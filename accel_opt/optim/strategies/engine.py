@@ -110,7 +110,7 @@ class Engine(abc.ABC):
     def state_in(self, scope: Scope, held: Held, in_a_row: jax.Array | int = 0) -> LearnerState:
         """Within a program: the state, with counts that begin at this call."""
         (theta, rule, unsent), update, zero = held, self.parts.update, jnp.int32(0)
-        shared = {key: scope[container.number] for key, container in self.stages.variables.containers.items()}
+        shared = {key: scope[c.number] for key, c in self.stages.variables.containers.items() if c.number in scope}
         norms = jnp.zeros(update.n_norms, self.dtype) if update.statistics else None
         return LearnerState(
             theta, rule, shared, Count(zero, zero), zero, jnp.int32(in_a_row), zero, Unsent(*unsent), norms
@@ -148,6 +148,16 @@ class Engine(abc.ABC):
     ) -> list[np.ndarray]:
         """One step on ``array[pick]`` of each array, or on all of it. ``by_rows``: the user gave no weight."""
 
+    def start_step(self, arrays: Sequence[Any], weight: float, *, by_rows: bool) -> list[jax.Array] | None:
+        """A step that nobody waits for until ``settle``; or None, and no step, if this engine has to wait for each.
+
+        The results are those of ``step``, on the device, and then the gradient's norm.
+        """
+        return None
+
+    def settle(self) -> None:
+        """Wait for the steps that have been started, count them, and raise their fault."""
+
     def steps(
         self, arrays: Sequence[Any], weights: np.ndarray, picks: np.ndarray, *, by_rows: bool = False
     ) -> list[np.ndarray]:
@@ -155,7 +165,8 @@ class Engine(abc.ABC):
         if len(picks) > 1:
             with wide_types():
                 arrays = jax.device_put(list(arrays))
-        results = [self.step(arrays, weight, np.asarray(pick)) for weight, pick in zip(weights, picks, strict=True)]
+        pairs = zip(weights, picks, strict=True)
+        results = [self.step(arrays, weight, np.asarray(pick), by_rows=by_rows) for weight, pick in pairs]
         return [np.stack(column) for column in zip(*results, strict=True)]
 
     def agree(self, value: object, name: str) -> None:

@@ -24,7 +24,7 @@ class ReplicaCheck:
     """One checksum per parameter is computed on the device, and only those travel."""
 
     def __init__(self, world: World, layout: Layout, period: int | None) -> None:
-        self._world, self._layout, self._period = world, layout, period if world.size > 1 else None
+        self._world, self._layout, self.period = world, layout, period if world.size > 1 else None
         self._checked_at = 0
         self._checksums = jax.jit(self._trace_checksums)
 
@@ -33,7 +33,7 @@ class ReplicaCheck:
         return jnp.stack([jnp.sum(terms[span], dtype=terms.dtype) for span in self._layout.spans])
 
     def check_if_due(self, vector: Callable[[], jax.Array | np.ndarray], steps: int) -> None:
-        if self._period is None or abs(steps - self._checked_at) < self._period:
+        if self.period is None or abs(steps - self._checked_at) < self.period:
             return
         self._checked_at = steps
         with wide_types():

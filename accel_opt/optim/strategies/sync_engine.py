@@ -8,7 +8,6 @@ import numpy as np
 import safetensors.numpy
 
 from accel_opt.graph.residency import Container, to_device
-from accel_opt.graph.staging import StagedProgram
 from accel_opt.optim import state_dict
 from accel_opt.optim.rule import RuleState
 from accel_opt.optim.stages import Stages
@@ -16,7 +15,7 @@ from accel_opt.optim.state import Unsent
 from accel_opt.optim.strategies.engine import Parts
 from accel_opt.optim.strategies.replicas import ReplicaCheck
 from accel_opt.optim.strategies.starting import copy_from_rank_0
-from accel_opt.optim.strategies.stepping import StepEngine
+from accel_opt.optim.strategies.stepping import Step, StepEngine
 from accel_opt.optim.vector import Joined
 
 
@@ -34,12 +33,10 @@ class SyncEngine(StepEngine):
         self.compares_edits = stages.sharded and stages.ranks.size > 1 and check_every is not None
         self._replicas, self._rounded_for = ReplicaCheck(parts.world, parts.objective.layout, check_every), rounded_for
 
-    def _fetch(
-        self, program: StagedProgram, numbers: np.ndarray, picks: np.ndarray | None, arrays: Sequence[np.ndarray]
-    ) -> list[np.ndarray]:
+    def _fetch(self, program: Step, *arguments: object) -> list[np.ndarray]:
         self.check_replicas(self.parts.vector.peek, self.parts.progress.steps)
         with self.stages.ranks.watching():
-            return program.fetch(numbers, picks, *arrays)
+            return program.fetch(*arguments)
 
     def check_replicas(self, vector: Callable[[], jax.Array | np.ndarray], steps: int) -> None:
         self._replicas.check_if_due(vector, steps)

@@ -6,6 +6,7 @@ from typing import Literal
 from accel_opt import _checks, _native
 from accel_opt.optim.stages import NOTE_LENGTH
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy, logger
+from accel_opt.optim.strategies.mesh_engine import MeshEngine
 from accel_opt.optim.strategies.starting import start_from_rank_0
 from accel_opt.optim.strategies.sync_engine import SyncEngine
 from accel_opt.sync import World
@@ -13,7 +14,6 @@ from accel_opt.sync.allreduce import HOST_TRANSPORTS
 from accel_opt.sync.collectives import Collectives, native
 from accel_opt.sync.collectives.devices import DeviceCollectives
 from accel_opt.sync.collectives.host import HostCollectives
-from accel_opt.sync.transports import xla
 
 TRANSPORTS = ("auto", "xla", "host", *HOST_TRANSPORTS)
 
@@ -83,8 +83,6 @@ class Sync(Strategy):
         if self.transport == "xla" and calls_python:
             raise ValueError("A channel's ops cannot run within a step under transport='xla'. Use 'host'.")
 
-        if self.transport == "xla" and world.size > 1 and not (on_gpu or xla.WORKS_ON_CPU):
-            raise ValueError("On CPU, transport='xla' needs JAX 0.10 or older: it can hang on newer ones. Use 'host'.")
         crowded = on_gpu and any(world.gather(bool(world._gpu and world._gpu.sharers > 1), name="the GPUs"))
         if self.transport == "xla" and crowded:
             raise ValueError("NCCL needs a GPU for each rank, and some ranks share one. Use transport='host'.")
@@ -106,7 +104,9 @@ class Sync(Strategy):
         if isinstance(ranks, HostCollectives) and ranks.kind == "hierarchical":  # A node's first rank rounds for it.
             rounded_for = next((node for node in world._nodes if node[0] == world.rank), [])
         stages = parts.stages(ranks, sharded=sharded, accumulate=self.accumulate)
-        engine = SyncEngine(parts, stages, self.check_every, rounded_for)
+        engine = (MeshEngine if on_mesh and world.size > 1 else SyncEngine)(
+            parts, stages, self.check_every, rounded_for
+        )
         engine.description = ", ".join(notes)
         if on_gpu and obstacle and self.transport == "auto":
             engine.description += f" (not NCCL: {obstacle})"

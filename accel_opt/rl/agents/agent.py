@@ -123,6 +123,11 @@ class Agent(abc.ABC, Generic[S]):
     def traceable(self) -> bool:
         return self.learner.traceable
 
+    @property
+    def round_updates(self) -> int:
+        """The most updates in a round."""
+        return 1
+
     @abc.abstractmethod
     def init(self) -> S: ...
 
@@ -247,15 +252,3 @@ class Agent(abc.ABC, Generic[S]):
 def namespace(array: jax.Array) -> ModuleType:
     """jax.numpy within a trace. Outside one, numpy: it does a little arithmetic sooner than JAX can be called."""
     return jnp if isinstance(array, jax.core.Tracer) else np
-
-
-_Carry = TypeVar("_Carry")
-
-
-def repeat(count: jax.Array, body: Callable[[Any, _Carry], _Carry], carry: _Carry) -> _Carry:
-    """``body(index, carry)`` so many times, within a trace or not. None at all costs nothing, under ``vmap`` too."""
-    if isinstance(count, jax.core.Tracer):
-        return jax.lax.fori_loop(0, count, body, carry)
-    for index in range(int(count)):
-        carry = body(index, carry)
-    return carry

@@ -16,13 +16,14 @@ from accel_opt.optim.optimizers import DqnOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import keys, losses, support
-from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout, repeat
+from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
 from accel_opt.rl.networks import QNetwork, input_variable
 from accel_opt.rl.normalization import Moments
 from accel_opt.rl.periods import periods_passed
+from accel_opt.rl.repeating import repeat
 from accel_opt.rl.replay.choosing import make_store
 from accel_opt.rl.replay.store import Store, Transitions
 from accel_opt.rl.sampler import Policy
@@ -55,6 +56,7 @@ class Dqn(Agent[DqnState]):
                 f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use ppo or a2c."
             )
         self.round_length = max(1, options.train_every // settings.env.count)
+        self._most_bursts = -(-self.round_length * settings.env.count // options.train_every)
         self.warm_up = max(options.learning_starts, options.n_step * settings.env.count)
         self.network, self.target = (
             QNetwork(spaces, settings.network, self.normalizer, options, self.network_rng) for _ in range(2)
@@ -112,6 +114,10 @@ class Dqn(Agent[DqnState]):
     def traceable(self) -> bool:
         return super().traceable and not self._on_host
 
+    @property
+    def round_updates(self) -> int:
+        return self._most_bursts * self.options.updates
+
     # A round
 
     def init(self) -> DqnState:
@@ -158,8 +164,9 @@ class Dqn(Agent[DqnState]):
             state = state._replace(watch=self._watched(state.watch, rollout.rewards, *ends))
         if self.normalizer:
             state = self._observed(state, rollout.observations)
-        state = state._replace(learner=repeat(plan["copies"], lambda _, x: self._copy_to_target(x), state.learner))
-        return repeat(plan["bursts"], functools.partial(self._burst, plan, key), (state, self._no_figures))
+        learner = repeat(plan["copies"], lambda _, learner: self._copy_to_target(learner), state.learner, most=1)
+        carry = state._replace(learner=learner), self._no_figures
+        return repeat(plan["bursts"], functools.partial(self._burst, plan, key), carry, most=self._most_bursts)
 
     def _burst(
         self, plan: Plan, key: jax.Array, index: jax.Array, carry: tuple[DqnState, Figures]

@@ -18,6 +18,11 @@ from accel_opt.rl.settings import PpoSettings, decay
 class Ppo(PolicyGradient):
     options: PpoSettings
 
+    @property
+    def round_updates(self) -> int:
+        rows = self.settings.env.count * self.round_length
+        return self.options.epochs * math.ceil(rows / self.options.minibatch_size)
+
     def _objective(
         self, log_probs: Variable, old_log_probs: Variable, advantages: Variable
     ) -> tuple[Variable, list[Variable]]:
@@ -35,8 +40,7 @@ class Ppo(PolicyGradient):
         learner, sample = pooled(self.learner, state.learner, batch.advantages.ravel(), self.shares)
         if sample.rows > 1:  # A lone advantage would become 0.
             batch = batch._replace(advantages=(batch.advantages - sample.mean) / sample.deviation)
-        count = math.ceil(self.settings.env.count * self.round_length / self.options.minibatch_size)
-        rows = len(batch.valid)
+        count, rows = self.round_updates // self.options.epochs, len(batch.valid)
         size = math.ceil(rows / count)
         if padding := size * count - rows:
             batch = jax.tree.map(lambda x: jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1), "wrap"), batch)

@@ -2,104 +2,151 @@
 
 import functools
 import math
+import operator
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import cpu
 from accel_opt.rl import keys
-from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout, repeat
+from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
 from accel_opt.rl.drivers import games
 from accel_opt.rl.drivers.driver import Chunk, Driver, record
 from accel_opt.rl.envs.device import CheckedEnv
 from accel_opt.rl.faults import UnfitError, raise_together, unfit_error
+from accel_opt.rl.repeating import repeat
 from accel_opt.rl.seeds import Stream
 from accel_opt.rl.state import State
 from accel_opt.sync import timing
 
-# A call cannot be interrupted, and the log and the progress bar wait for it.
-_SECONDS_PER_CALL = 0.25
+# A chunk cannot be interrupted, and the log and the progress bar wait for it.
+_SECONDS_PER_CHUNK = 0.25
 _MOST_ROUNDS = 4096
+# On a GPU a call has about so many steps and updates in a row, which is enough to hide its launch.
+_STEPS_PER_CALL = 128
 _MOST_PARTS = 16
 # A round's record ends with its episodes' three totals.
 _OWN_COLUMNS = 3
 
 
+class _Words(NamedTuple):
+    """This rank's random streams. As arguments, they leave the program the same for every rank and every seed."""
+
+    acting: np.ndarray
+    envs: np.ndarray
+    learning: np.ndarray
+
+
 class _Carry(NamedTuple):
-    rounds: jax.Array
     state: AgentState
     games: games.Games
-    records: jax.Array
     #: Whether every rank's numbers in the latest rollout were finite.
     fit: jax.Array
+    rounds: jax.Array
+    records: jax.Array
 
 
 class DeviceDriver(Driver):
-    """One program serves any number of rounds, so how a run is cut into calls changes no bit of its result."""
+    """One program serves any number of rounds, so how a run is cut into calls changes no bit of its result.
+
+    On a CPU it is a loop that ends when they are done. A GPU would make the host wait at each turn of such a loop. So
+    there a call has a fixed number of rounds, of which those too many change nothing, and a chunk queues many calls.
+    """
 
     def __init__(self, agent: Agent, start: int, env: CheckedEnv) -> None:
         super().__init__(agent, start)
-        self._env, self._env_words = env, self._words(Stream.TRAINING_ENV)
+        self._env, self._fixed = env, not cpu.in_use()
+        self._streams = _Words(self._acting_words, self._words(Stream.TRAINING_ENV), self._learning_words)
         self.envs_per_part = math.ceil(len(self.envs) / _MOST_PARTS)
         begin = jax.jit(lambda words: games.begin(env, keys.typed(words), agent.memory_size))
         self.games = begin(self._words(Stream.FIRST_RESET) ^ keys.counters(np.array(start)))
-        self._rounds, self._pace = agent.learner.outermost(self._trace_rounds, donate_argnums=(0, 1)), 1
+        #: The most rounds in one call.
+        self.rounds_per_call = _MOST_ROUNDS
+        if self._fixed:
+            self.rounds_per_call = max(1, _STEPS_PER_CALL // (agent.round_length + agent.round_updates))
+        self._rounds, self._pace = agent.learner.outermost(self.trace_rounds, donate_argnums=(0, 1)), 1
 
     def _trace_play(
-        self, state: AgentState, before: games.Games, plan: Plan, counter: jax.Array
+        self, state: AgentState, before: games.Games, words: _Words, plan: Plan, counter: jax.Array
     ) -> tuple[games.Games, Rollout, jax.Array]:
-        act, for_envs = functools.partial(self.agent.act, state.learner), self._env_words ^ counter
-        return games.play(self._env, act, before, for_envs, self._noise(plan, counter))
+        act, split = functools.partial(self.agent.act, state.learner), self.agent.learner.split
+        noise = self._noise(split(words.acting), plan, counter)
+        return games.play(self._env, act, split(before), split(words.envs) ^ counter, noise)
 
-    def _trace_round(self, carry: _Carry, plan: Plan, counter: jax.Array) -> _Carry:
+    def _trace_round(
+        self, carry: _Carry, wanted: jax.Array | bool, words: _Words, plan: Plan, counter: jax.Array
+    ) -> _Carry:
         agent, state = self.agent, carry.state
-        after, rollout, episodes = self._trace_play(state, carry.games, plan, counter)
+        after, rollout, episodes = self._trace_play(state, carry.games, words, plan, counter)
         fit = games.is_fit(rollout, after)
         if agent.group.size > 1:
             learner, everyone = agent.learner.gather(state.learner, fit.astype(np.float32))
             state, fit = state._replace(learner=learner), everyone.all()
 
         def learn(_: jax.Array, carry: _Carry) -> _Carry:
-            state, figures = agent.learn(carry.state, rollout, plan, self._learning_words ^ counter)
+            state, figures = agent.learn(carry.state, rollout, plan, words.learning ^ counter)
             row = jnp.concatenate([record(state, figures), episodes])
             records = jax.lax.dynamic_update_index_in_dim(carry.records, row, carry.rounds, 0)
-            return _Carry(carry.rounds + 1, state, after, records, carry.fit)
+            return _Carry(state, after, carry.fit, carry.rounds + 1, records)
 
-        # A loop of one turn or none updates the replay in place, where a conditional would copy it.
-        return repeat(fit.astype(np.int32), learn, carry._replace(state=state, fit=fit))
+        carry = carry._replace(state=state, fit=jnp.where(wanted, fit, carry.fit))
+        return repeat((wanted & fit).astype(np.int32), learn, carry, most=1)
 
-    def _trace_rounds(
-        self, state: AgentState, start: games.Games, rounds: jax.Array, plans: Plan, counters: jax.Array
+    def trace_rounds(
+        self,
+        state: AgentState,
+        start: games.Games,
+        fit: jax.Array,
+        rounds: jax.Array,
+        words: _Words,
+        plans: Plan,
+        counters: jax.Array,
     ) -> _Carry:
+        """A call's program. It takes what ``arguments`` gives."""
+
+        def goes_on(carry: _Carry) -> jax.Array:
+            return (carry.rounds < rounds) & carry.fit & (carry.state.learner.fault == 0)
+
         def advance(carry: _Carry) -> _Carry:
-            return self._trace_round(carry, *jax.tree.map(lambda rows: rows[carry.rounds], (plans, counters)))
+            plan, counter = jax.tree.map(lambda rows: rows[carry.rounds], (plans, counters))
+            return self._trace_round(carry, goes_on(carry) if self._fixed else True, words, plan, counter)
 
         records = jnp.zeros((len(counters), self._record_length + _OWN_COLUMNS), np.float32)
-        carry = _Carry(jnp.int32(0), state, start, records, jnp.bool_(True))
-        return jax.lax.while_loop(
-            lambda carry: (carry.rounds < rounds) & carry.fit & (carry.state.learner.fault == 0), advance, carry
-        )
+        carry = _Carry(state, start, fit, jnp.int32(0), records)
+        if self._fixed:
+            return jax.lax.fori_loop(0, len(counters), lambda _, carry: advance(carry), carry)
+        return jax.lax.while_loop(goes_on, advance, carry)
+
+    def arguments(self, fit: jax.Array | np.bool_, plans: Plan, counters: np.ndarray) -> tuple[object, ...]:
+        padded = jax.tree.map(lambda rows: np.resize(rows, (self.rounds_per_call, *rows.shape[1:])), (plans, counters))
+        return self.state, self.games, fit, np.int32(len(counters)), self._streams, *padded
 
     def pace(self) -> int:
         # Rounds without updates say nothing of how long the others take.
         idle = (self.agent.warm_up - self.own_steps - 1) // self.steps_per_round
-        return min(self._pace, idle) if idle > 0 else self._pace
+        pace = min(self._pace, idle) if idle > 0 else self._pace
+        return max(1, pace // self.rounds_per_call) * self.rounds_per_call if self._fixed else pace
 
     def run(self, steps: int, rounds: int) -> Chunk:
         began, warming = time.monotonic(), self.own_steps < self.agent.warm_up
         plans, counters = self._plans(steps, rounds)
-        padded = jax.tree.map(lambda rows: np.resize(rows, (_MOST_ROUNDS, *rows.shape[1:])), (plans, counters))
+        fit: jax.Array | np.bool_ = np.bool_(True)
+        results = []
         with timing.Activity("compiled"):
-            done, self.state, self.games, written, _ = self._rounds(self.state, self.games, np.int32(rounds), *padded)
-            records = np.asarray(written)[: int(done)]
+            for first in range(0, rounds, self.rounds_per_call):
+                own = jax.tree.map(operator.itemgetter(slice(first, first + self.rounds_per_call)), (plans, counters))
+                self.state, self.games, fit, *written = self._rounds(*self.arguments(fit, *own))
+                results.append(written)
+            records = np.concatenate([rows[:done] for done, rows in jax.device_get(results)])
         if not len(records):
             error = self._unfit(steps, *jax.tree.map(lambda rows: rows[0], (plans, counters)))
             raise_together(self.agent.group, error, "the end of a rollout")
             raise UnfitError(f"{self.agent.settings.env.id} gave NaN or infinity just after step {steps:,}.")
-        affordable = int(rounds * _SECONDS_PER_CALL / (time.monotonic() - began))
+        affordable = int(rounds * _SECONDS_PER_CHUNK / (time.monotonic() - began))
         self._pace = max(1, min(affordable, 8 * self._pace, _MOST_ROUNDS))
         chunk = self._chunk(records[:, :-_OWN_COLUMNS], plans, records[:, -_OWN_COLUMNS:].T)
         if warming and self.own_steps + self.steps_per_round >= self.agent.warm_up:
@@ -109,11 +156,11 @@ class DeviceDriver(Driver):
     def _unfit(self, steps: int, plan: Plan, counter: np.ndarray) -> UnfitError | None:
         """Plays the round again to find the place, so that the rounds that go well need not look for it."""
 
-        def find(state: AgentState, before: games.Games, plan: Plan, counter: jax.Array) -> games.Unfit:
-            after, rollout, _ = self._trace_play(state, before, plan, counter)
+        def find(*arguments: Any) -> games.Unfit:
+            after, rollout, _ = self._trace_play(*arguments)
             return games.first_unfit(rollout, after)
 
-        found = self.agent.learner.jit(find)(self.state, self.games, plan, counter)
+        found = self.agent.learner.jit(find)(self.state, self.games, self._streams, plan, counter)
         if math.isfinite(value := float(found.value)):
             return None
         who, step = self._env_name(int(found.env)), steps + int(found.time) * self.agent.settings.env.count

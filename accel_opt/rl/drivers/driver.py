@@ -69,9 +69,9 @@ class Driver(abc.ABC):
         counters = keys.counters(self._counter + ahead)
         return {name: x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for name, x in plans.items()}, counters
 
-    def _noise(self, plan: Plan, counter: jax.Array) -> jax.Array:
+    def _noise(self, words: jax.Array | np.ndarray, plan: Plan, counter: jax.Array) -> jax.Array:
         """By time and environment."""
-        return jax.vmap(self.agent.noise, (0, None), 1)(keys.typed(self._acting_words ^ counter), plan)
+        return jax.vmap(self.agent.noise, (0, None), 1)(keys.typed(words ^ counter), plan)
 
     def _chunk(self, records: np.ndarray, plans: Plan, episodes: np.ndarray) -> Chunk:
         """``episodes`` has the number that ended in each round, their total return and their total length.

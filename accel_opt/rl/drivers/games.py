@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import cpu
 from accel_opt.rl.agents.agent import Acted, Rollout
 from accel_opt.rl.envs.device import CheckedEnv, PyTree
 from accel_opt.rl.keys import several
@@ -58,7 +59,7 @@ def play(
         seen = games.observations, actions, notes, rewards, terminated, reached, memory, lengths, scores
         return Games(*following, memory), seen  # type: ignore[call-arg]
 
-    after, seen = jax.lax.scan(step, games, (noise, for_steps, starts))
+    after, seen = jax.lax.scan(step, games, (noise, for_steps, starts), unroll=cpu.unrolled())
     observations, actions, notes, rewards, terminated, reached, memory, lengths, scores = seen
     truncated = out_of_time(lengths, terminated)
     memory = jnp.concatenate([games.memory[None], memory])

@@ -1,5 +1,6 @@
 """The host driver: Gymnasium environments step between compiled calls."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -26,7 +27,7 @@ class HostDriver(Driver):
         self._memory = np.zeros((len(self.envs), agent.memory_size), np.float32)
         self._action_width = 1 if agent.spaces.discrete else agent.spaces.action_size
         self._act = jax.jit(self._trace_act, compiler_options=learner.compiler_options)
-        self._draw = jax.jit(jax.vmap(self._noise))
+        self._draw = jax.jit(jax.vmap(functools.partial(self._noise, self._acting_words)))
         self._learn = learner.outermost(self._trace_learn, donate_argnums=0)
         self._acting, self._drawing, self._learning = Stage(), Stage(), Stage()
         #: By the counts at which a round starts: its plan, its counter and its noise.

@@ -8,7 +8,7 @@ ring until its n-step window is complete, so sampling only has to read whole tra
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ from accel_opt.rl.state import State
 # The columns of a transition's scalars. Only steps that wait have the last.
 _ACTION, _REWARD, _DISCOUNT, _ENDED = range(4)
 _RINGS, _WAITING = ("observations", "scalars", "masses"), ("waiting_observations", "waiting_scalars")
+_COUNTS = ("cursor", "filled", "largest_priority")
 
 
 class ArrayState(NamedTuple):
@@ -50,6 +51,15 @@ class ArrayState(NamedTuple):
     largest_priority: jax.Array
     #: Over priority^alpha. Under uniform sampling it has no levels.
     tree: array_tree.Tree
+    #: While this is false, nothing is written to the rings.
+    writable: jax.Array | None = None
+
+    def locked_unless(self, wanted: jax.Array) -> Self:
+        return self._replace(writable=wanted if self.writable is None else wanted & self.writable)
+
+    def unlocked(self, before: Self, wanted: jax.Array) -> Self:
+        small = {name: jnp.where(wanted, getattr(self, name), getattr(before, name)) for name in _WAITING + _COUNTS}
+        return self._replace(writable=before.writable, **small)  # type: ignore[arg-type]
 
 
 class ArrayStore:
@@ -152,7 +162,7 @@ class ArrayStore:
         self, state: ArrayState, places: jax.Array, observations: jax.Array, scalars: jax.Array, masses: jax.Array
     ) -> ArrayState:
         slots = _at_least_two((places[:, None] * self._n_envs + np.arange(self._n_envs, dtype=np.int32)).ravel())
-        write = functools.partial(_written, slots)
+        write = functools.partial(_written, slots, writable=state.writable)
         return state._replace(
             observations=write(state.observations, observations),
             scalars=write(state.scalars, scalars),
@@ -190,6 +200,7 @@ class ArrayStore:
         slots = _at_least_two(jnp.asarray(indices, jnp.int32).ravel())
         values = _at_least_two(jnp.asarray(priorities, jnp.float32).ravel())
         usable = jnp.isfinite(values) & (slots >= 0) & (slots < state.filled * self._n_envs)
+        usable &= True if state.writable is None else state.writable
         leaves = state.tree[0]
         targets = jnp.where(usable, slots, len(leaves))
         # Which of two writes to one place stays is up to the device, but their maximum is not.
@@ -212,9 +223,7 @@ class ArrayStore:
             for name, ring in _rings(state).items()
         }
         arrays |= {name: np.asarray(getattr(state, name)) for name in _WAITING}
-        shared = {
-            name: np.full(self._n_envs, getattr(state, name)) for name in ("cursor", "filled", "largest_priority")
-        }
+        shared = {name: np.full(self._n_envs, getattr(state, name)) for name in _COUNTS}
         arrays = {name: array.swapaxes(0, 1) for name, array in arrays.items()} | shared
         return ({name: array[env, ...] for name, array in arrays.items()} for env in range(self._n_envs))
 
@@ -263,8 +272,10 @@ def _rings(state: ArrayState) -> dict[str, jax.Array]:
     return dict(zip(_RINGS, (state.observations, state.scalars, *state.tree[:1]), strict=False))
 
 
-def _written(slots: jax.Array, ring: jax.Array, block: jax.Array) -> jax.Array:
+def _written(slots: jax.Array, ring: jax.Array, block: jax.Array, writable: jax.Array | None = None) -> jax.Array:
     rows = block.reshape(-1, *ring.shape[1:]).astype(ring.dtype)
+    if writable is not None:
+        return ring.at[jnp.where(writable, slots, len(ring))].set(rows, mode="drop", wrap_negative_indices=False)
     return ring.at[slots].set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
