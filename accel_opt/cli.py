@@ -95,11 +95,9 @@ def train(
 
         settings = load_config(config, overrides)
 
-        from accel_opt.experiment.run_folder import RunFolder
         from accel_opt.experiment.training import Run
 
-        name = Path(config).stem
-        run = Run(RunFolder.as_begun(out, f"{name}-worker" if connect else name, settings), name, out, connect, keys)
+        run = Run(settings, Path(config).stem, out, connect, keys)
     if run.world.size > 1:
         from accel_opt.sync.ending import bound_the_exit
 

@@ -101,8 +101,8 @@ class SyncLoop(Loop):
         lost = [env for part in self._group.gather(own, "the resumption") for env in part]
         if lost and self._world.rank == 0:
             logger.warning(
-                "Environments %s did not come back the same from their seeds and actions, and begin new episodes. "
-                "The run goes on, but will differ from an uninterrupted one.",
+                "Environments %s did not come back the same from their seeds and actions within env.resume_seconds, "
+                "and begin new episodes. The run goes on, but will differ from an uninterrupted one.",
                 lost,
             )
 

@@ -38,7 +38,8 @@ class Run:
     def __init__(
         self, config: Config, name: str, out: Path | None = None, connect: str | None = None, keys: Path | None = None
     ) -> None:
-        self.config, self.world, self._standalone = config, world(), connect is not None
+        self.world, self._standalone = world(), connect is not None
+        self.config = RunFolder.as_begun(out, f"{name}-worker" if self._standalone else name, config)
         self.folder = RunFolder(Path())
         self.finished: Record | None = None
         with contextlib.ExitStack() as self._cleanup:
@@ -143,6 +144,7 @@ class Run:
         with stop_requests() as stop, optimizer:
             failure = self._loop.train(stop, on_row)
             optimizer.close()
+            self.driver.close()  # A simulator may allow no more copies than training had.
             raise_together(Group(self.world, self.world.rank), failure, "the end of training")
             summary = self._conclude(stop)
             if self.world.rank == 0:

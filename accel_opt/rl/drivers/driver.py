@@ -110,6 +110,9 @@ class Driver(abc.ABC):
     def _load_games(self, games: list[State]) -> list[int]:
         """Returns those that did not come back the same, and begin a new episode."""
 
+    def close(self) -> None:
+        """No round follows. Let go of the environments."""
+
     def begin(self, common: State | None = None) -> None:
         """Start with new environments: from the beginning, or from what the group has in common."""
         self.state = self.agent.init() if common is None else self.agent.restored(common, None)
