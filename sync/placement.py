@@ -105,14 +105,11 @@ def prepare_jax(gpu: Gpu | None) -> None:
     """Settings that JAX reads once, when its back end starts. The user's own settings win."""
     import jax
 
-    # JAX does not read these two variables by itself. Every step's result is read at once, so by default no
-    # other thread computes it, which would only add latency.
-    overlaps = os.environ.get("JAX_CPU_ENABLE_ASYNC_DISPATCH", "").lower() in ("1", "true", "yes", "on")
-    jax.config.update("jax_cpu_enable_async_dispatch", overlaps)
     if gpu is None:
         return
     if gpu.mig:  # Of several that are listed, CUDA may show a process only the first.
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu.mig
+    # JAX does not read this variable by itself.
     jax.config.update("jax_cuda_visible_devices", os.environ.get("JAX_CUDA_VISIBLE_DEVICES") or str(gpu.index))
     if gpu.sharers > 1:
         share_gpu(1 / gpu.sharers, os.environ)
@@ -130,6 +127,11 @@ def select_device(kind: str, gpu: Gpu | None) -> Any:
 
     if kind == "cpu":
         jax.config.update("jax_platforms", "cpu")  # Leaves the GPU's memory alone.
+    # A step's result is read at once, so no other thread computes it, which would only add latency. JAX reads this
+    # setting when its back end starts, and does not read the variable by itself.
+    setting = "jax_cpu_enable_async_dispatch"
+    before = jax.config.values[setting]
+    jax.config.update(setting, os.environ.get(setting.upper(), "").lower() in ("1", "true", "yes", "on"))
     try:
         devices = jax.local_devices(backend=None if kind == "auto" else kind)
     except RuntimeError as error:
@@ -137,6 +139,8 @@ def select_device(kind: str, gpu: Gpu | None) -> Any:
             f"device is {kind!r}, but JAX has none ({error}). Install the extra `cuda` and check "
             "CUDA_VISIBLE_DEVICES, or use device=cpu."
         ) from error
+    finally:
+        jax.config.update(setting, before)
     # There are several only if the back end started before `prepare_jax` could hide the others.
     index = gpu.index % len(devices) if gpu and devices[0].platform == "gpu" else 0
     if devices[index] != jax.local_devices()[0]:

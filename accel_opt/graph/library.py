@@ -7,7 +7,6 @@ import inspect
 import logging
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -85,8 +84,6 @@ Constant = module("graph.basic").Constant
 Op: Any = module("graph.op").Op
 SharedVariable = module("compile.sharedvalue").SharedVariable
 RandomStream = module("tensor.random.utils").RandomStream
-# It is the one way to draw on both libraries, and users can do nothing about our own use of it.
-warnings.filterwarnings("ignore", "RandomStream is deprecated", module=r"accel_opt\.")
 softmax = module("tensor.special").softmax
 log_softmax = module("tensor.special").log_softmax
 disconnected_grad = module("gradient").disconnected_grad

@@ -100,11 +100,6 @@ class Solver(Optimizer):
 
 def _rule_arguments(name: str, momentum: float | None, weight_decay: float, others: Any) -> dict[str, Any]:
     arguments, key = dict(others or {}), _MOMENTUM[name.lower()]
-    if key is None and momentum:
-        raise ValueError(
-            f"The solver 'sgd' has no momentum, but momentum is {momentum}. Name the solver 'momentum' to use it, or "
-            "pass momentum=None for plain steps."
-        )
     if "weight_decay" in arguments or (momentum is not None and key in arguments):
         repeated = "weight_decay" if "weight_decay" in arguments else key
         raise ValueError(f"update_method_args has {repeated}, which the solver's own arguments set. Leave it out.")

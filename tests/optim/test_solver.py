@@ -29,8 +29,7 @@ ORACLES = {
 @pytest.mark.parametrize("name", ORACLES)
 def test_each_solver_equals_optax(name):
     problem, oracle = Regression(), optax.chain(optax.add_decayed_weights(0.1), ORACLES[name])
-    momentum = 0 if name == "SGD" else 0.7
-    solver = Solver(problem.inputs, problem.loss, name, 0.05, ao.schedules.half_life(steps=1), momentum, 0.1)
+    solver = Solver(problem.inputs, problem.loss, name, 0.05, ao.schedules.half_life(steps=1), 0.7, 0.1)
     params, update = problem.initial, jax.jit(oracle.update)
     state = oracle.init(params)
     for batch in batches(4):
@@ -73,7 +72,6 @@ def test_layers_can_be_chosen(rng):
     [
         ({"solver_name": "adamm"}, "Did you mean 'adam'. Known: adagrad, adam, momentum, rmsprop, sgd"),
         ({"lr_policy": "step"}, "lr_policy must be 'fixed' or a schedule"),
-        ({"solver_name": "sgd", "momentum": 0.9}, "'sgd' has no momentum"),
         ({"momentum": 1.5}, "beta1 must be"),
         ({"momentum": 0.5, "update_method_args": {"beta1": 0.1}}, "update_method_args has beta1"),
         ({"update_method": "sgd"}, "solver_name names the rule"),

@@ -152,5 +152,9 @@ def test_jax_gets_one_gpu_and_a_share_of_it_unless_the_user_has_chosen(
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     placement.prepare_jax(gpu and placement.Gpu(*gpu))
     assert settings.keys() <= jax.config.values.keys()
-    assert (settings["jax_cpu_enable_async_dispatch"], settings.get("jax_cuda_visible_devices")) == (overlaps, visible)
+    at_start, before = {}, jax.config.values["jax_cpu_enable_async_dispatch"]
+    monkeypatch.setattr(jax, "local_devices", lambda **_: at_start.update(settings | at_start) or [None])
+    placement.select_device("auto", None)
+    assert (at_start["jax_cpu_enable_async_dispatch"], settings.get("jax_cuda_visible_devices")) == (overlaps, visible)
+    assert settings["jax_cpu_enable_async_dispatch"] == before
     assert os.environ == environ | added

@@ -83,11 +83,11 @@ class Sync(Strategy):
         if self.transport == "xla" and calls_python:
             raise ValueError("A channel's ops cannot run within a step under transport='xla'. Use 'host'.")
 
-        crowded = on_gpu and any(world.gather(bool(world._gpu and world._gpu.sharers > 1), name="the GPUs"))
-        if self.transport == "xla" and crowded:
-            raise ValueError("NCCL needs a GPU for each rank, and some ranks share one. Use transport='host'.")
+        no_nccl = world._no_nccl if on_gpu else None
+        if self.transport == "xla" and no_nccl:
+            raise ValueError(f"NCCL needs a whole GPU for each rank, but {no_nccl}. Use transport='host'.")
 
-        obstacle = "the step uses a channel" if calls_python else "ranks share a GPU" if crowded else world._no_mesh
+        obstacle = "the step uses a channel" if calls_python else no_nccl or world._no_mesh
         on_mesh = uses_xla(self.transport, on_gpu=on_gpu, obstacle=obstacle)
         sharded = self.sharded
         if sharded is None:

@@ -227,6 +227,7 @@ class Dqn(Agent[DqnState]):
             rows.append(env["watch"])
             return inside("replay", env)
 
+        state = state._replace(replay=None)  # Or there would be two in memory.
         replay = self.replay.restored(map(ring, envs))
         return state._replace(replay=replay, watch=jnp.array(np.stack(rows)) if self._watches else None)
 
