@@ -11,6 +11,7 @@ import numpy as np
 from accel_opt import _checks
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.library import Variable
+from accel_opt.graph.residency import wide_types
 from accel_opt.optim import strategies
 from accel_opt.optim.agent_learner import AgentLearner, AsyncLearner
 from accel_opt.optim.custom_rule import CustomRule
@@ -19,6 +20,7 @@ from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rule import Rule
 from accel_opt.optim.rules import make_rule
+from accel_opt.optim.stage_times import time_stages
 from accel_opt.optim.statistics import Diversity, Probe, Statistics, read_report
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
 from accel_opt.optim.trunk import Trunk
@@ -247,20 +249,34 @@ class Optimizer:
         """The diversity of the gradients of a vector of losses, on this rank's arrays. Changes nothing."""
         return self._probe.diversity(self._feed(arrays), per_example_loss)
 
-    @property
     @in_turn
+    def time_stages(self, arrays: Sequence[Any], weight: float | None = None, *, repeats: int = 20) -> dict[str, float]:
+        """This rank's seconds in each of the four stages of a step on the arrays, by the stage's name.
+
+        It changes nothing. Under sync every rank makes the call, and ``all_reduce`` includes the wait for the slowest.
+        """
+        with wide_types():
+            return time_stages(self.learner(), arrays, weight, self._progress.rate(), _checks.count("repeats", repeats))
+
+    def _counted(self) -> Progress:
+        """It waits only for steps that nobody has waited for, so another thread can watch the counts."""
+        if self._started and self._started.ahead:
+            with self._started.lock:
+                self._started.settle()
+        return self._progress
+
+    @property
     def steps(self) -> int:
         """The number of updates applied. Schedules are functions of it.
 
         Under async it counts every worker's, as of this one's latest contact with the store.
         """
-        return self._progress.steps
+        return self._counted().steps
 
     @property
-    @in_turn
     def skipped_steps(self) -> int:
         """The number of gradients that were dropped for being NaN or infinite."""
-        return self._progress.skipped
+        return self._counted().skipped
 
     @property
     def transport(self) -> str:

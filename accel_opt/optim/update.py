@@ -110,7 +110,8 @@ class Update:
         if self._may_overflow:
             return self._norms_for_squaring(roots, fault)
         limits = np.finfo(g.dtype)
-        small = g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8))
+        # No fault is negative. XLA would take a constant out of the square, where it rounds to 0.
+        small = jnp.where(fault < 0, 1, g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8)))
         if cpu.in_use():
             plain, fault = roots(_square, fault)
             again = functools.partial(roots, scaled_down, fault)

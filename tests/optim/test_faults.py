@@ -97,6 +97,16 @@ def test_so_is_one_whose_norm_is_beyond_the_dtype(dtype, huge):
     np.testing.assert_allclose(w.get_value(), -0.5, rtol=1e-6)
 
 
+@pytest.mark.graphless
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_so_is_one_of_a_single_element_and_also_in_a_gpus_way(monkeypatch, on_cpu):
+    monkeypatch.setattr("accel_opt.optim.update.cpu.in_use", lambda: on_cpu)
+    w, x = lib.shared(np.zeros(1, "float32")), T.fscalar()
+    optimizer = started([x], x * w.sum(), w, grad_norm_clip=1)
+    assert [optimizer.optimize([value])[1] for value in (2e19, 0.5)] == pytest.approx([2e19, 0.5])
+    np.testing.assert_allclose(w.get_value(), -1.5, rtol=1e-6)
+
+
 ELAPSED = {
     "cast": lambda w, start, end: (w * (end - start).astype("float32")).sum(),
     "in a longer sum": lambda w, start, end: (w - (start - end) - 1).sum(),

@@ -1,9 +1,14 @@
+import functools
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
 import accel_opt as ao
 from accel_opt.graph import RandomStream, lib
+from accel_opt.optim import stage_times
+from accel_opt.optim.learner import Learner
 from tests.optim.problems import Regression, batches, flat
 
 pytestmark = pytest.mark.device
@@ -61,3 +66,25 @@ def test_gradients_leave_random_streams_where_they_are():
     [gradient] = optimizer.gradients([])
     optimizer.optimize([])
     assert w.get_value() == -gradient != 0
+
+
+@pytest.mark.graphless
+def test_each_stage_is_timed_by_itself_and_nothing_changes(monkeypatch):
+    """The clock is made up: it moves only within a stage, by that stage's number."""
+    clock, names = [0], ["gradient", "all_reduce", "update", "copy_params"]
+
+    def ticking(stage, ticks):
+        @functools.wraps(stage)
+        def call(*arguments):
+            clock[0] += ticks
+            return stage(*arguments)
+
+        return call
+
+    monkeypatch.setattr(stage_times, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    for ticks, name in enumerate(names, 1):
+        monkeypatch.setattr(Learner, name, ticking(getattr(Learner, name), ticks))
+    problem = Regression(dtype="float64")
+    optimizer, before = problem.optimizer(lambda step: 0.1), problem.values()
+    assert optimizer.time_stages(batches(1)[0], repeats=3) == dict(zip(names, [1, 2, 3, 4], strict=True))
+    assert optimizer.steps == 0 and np.array_equal(problem.values(), before)

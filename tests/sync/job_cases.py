@@ -42,7 +42,7 @@ def case_threads(world):
 
 
 def case_broadcast_in_pieces(world):
-    with mock.patch.object(job, "_LARGEST_PIECE", 20), mock.patch.object(world, "_comm", wraps=world._comm) as comm:
+    with mock.patch.object(job, "LARGEST_PIECE", 20), mock.patch.object(world, "_comm", wraps=world._comm) as comm:
         arrays = [world.broadcast(np.arange(length) + world.rank) for length in (6, 0)]
     return {"arrays": arrays, "pieces": [call.args[0].nbytes for call in comm.Ibcast.call_args_list]}
 

@@ -77,6 +77,8 @@ class Engine(abc.ABC):
     takes_empty = False
     #: Whether the ranks compare their parameters before an update, if one of them may have changed its own.
     compares_edits = False
+    #: The number of steps that nobody has waited for.
+    ahead = 0
 
     def __init__(self, parts: Parts, stages: Stages) -> None:
         self.parts, self.stages = parts, stages

@@ -58,8 +58,7 @@ class StepEngine(Engine):
             parts.staged(name, trace, stages.computations, writes=self._holders, jit=stages.ranks.jit_for_variables)
             for name, trace in [("step", self._trace_step), ("steps", self._trace_steps)]
         )
-        #: The number of steps that nobody has waited for, and their counts.
-        self._ahead = 0
+        #: Those of the steps that are ahead.
         self._counts: jax.Array | None = None
 
     def _begin(self, scope: Scope, held: Held, numbers: Numbers, earlier: jax.Array | None) -> LearnerState:
@@ -118,20 +117,20 @@ class StepEngine(Engine):
     def start_step(self, arrays: Sequence[Any], weight: float, *, by_rows: bool) -> list[jax.Array] | None:
         if self.stages.ranks.needs_watching or not isinstance(self.parts.vector, DeviceVector):
             return None
-        if self._ahead == _MOST_AHEAD:
+        if self.ahead == _MOST_AHEAD:
             self.settle()
-        rates = np.resize(self.parts.progress.rates(self._ahead + 1, self.dtype), _MOST_AHEAD)
+        rates = np.resize(self.parts.progress.rates(self.ahead + 1, self.dtype), _MOST_AHEAD)
         numbers = self._numbers(by_rows, [weight], rates.tolist())
-        earlier = self._counts if self._ahead else np.array([0, 0, numbers[0], 0, 0], self.dtype)
+        earlier = self._counts if self.ahead else np.array([0, 0, numbers[0], 0, 0], self.dtype)
         # The caller may write to its arrays again before the device has read them.
         copies = [array.copy() if isinstance(array, np.ndarray) else array for array in arrays]
         *results, self._counts = self._step(numbers, earlier, None, *copies)
-        self._ahead += 1
+        self.ahead += 1
         return results
 
     def settle(self) -> None:
-        if self._ahead:
-            counts, self._ahead = np.asarray(self._counts).tolist(), 0
+        if self.ahead:
+            counts, self.ahead = np.asarray(self._counts).tolist(), 0
             self._count(*counts)
 
     def steps(
