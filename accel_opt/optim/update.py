@@ -105,13 +105,13 @@ class Update:
             return jnp.sqrt(squares), fault
 
         def scaled_down(values: jax.Array) -> jax.Array:
-            return _square(values * small)
+            # The choice keeps XLA from taking the factor out of the square, where it would round to 0.
+            return _square(jnp.where(values == 0, 0, values * small))
 
         if self._may_overflow:
             return self._norms_for_squaring(roots, fault)
         limits = np.finfo(g.dtype)
-        # No fault is negative. XLA would take a constant out of the square, where it rounds to 0.
-        small = jnp.where(fault < 0, 1, g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8)))
+        small = g.dtype.type(2.0 ** (-limits.maxexp * 5 // 8))
         if cpu.in_use():
             plain, fault = roots(_square, fault)
             again = functools.partial(roots, scaled_down, fault)
