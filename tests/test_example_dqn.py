@@ -8,6 +8,7 @@ EXAMPLE = ranks.ROOT / "examples/dqn.py"
 
 
 @pytest.mark.parametrize("count", [None, 2])
+@pytest.mark.aesara
 def test_it_learns_with_and_without_mpirun(count):
     status, output = ranks.run(count, EXAMPLE, "--steps", 6000)
     assert status == 0, output

@@ -53,6 +53,7 @@ def test_a_reversible_stack_of_64_blocks_takes_the_memory_of_8(batch):
     assert_close([loss, *stacked(gradients, 2)], value_and_gradients(plain, *stacked(values_of(model[1]), 2)), 1e-4)
 
 
+@pytest.mark.aesara
 def test_masks_and_an_extra_inputs_gradient_do_not_pile_up(batch, rng):
     x, w, drop = T.fmatrix("x"), weights(rng, WIDTH, WIDTH), Dropout()
 

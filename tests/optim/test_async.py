@@ -14,7 +14,7 @@ from accel_opt.optim.rules import RULES
 from accel_opt.sync.stores import Counts, Reply
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.device, pytest.mark.aesara]
 STORES = ["shared_memory", "server"]
 ARGUMENTS = {"rmsprop": {"centered": True, "momentum": 0.5, "initial_accumulator": 1}}
 

@@ -28,7 +28,8 @@ def reference_on_the_cpu():
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(size, marks=[pytest.mark.graphless] * (size != "2")) for size in JOBS]
+    scope="module",
+    params=[pytest.param(size, marks=pytest.mark.aesara if size == "2" else pytest.mark.graphless) for size in JOBS],
 )
 def job(request):
     """{configuration: {case: [each rank's result]}}, and the number of ranks."""

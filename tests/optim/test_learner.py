@@ -15,7 +15,7 @@ from tests.optim.kfac import reference
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear
 from tests.ranks import ROOT
 
-pytestmark = [pytest.mark.device, pytest.mark.core]
+pytestmark = [pytest.mark.device, pytest.mark.newest]
 
 
 def stacked(data):

@@ -29,6 +29,8 @@ print("at", server.address, flush=True)
 server.run()
 """
 
+pytestmark = pytest.mark.aesara
+
 
 @contextlib.contextmanager
 def running(server, *arguments, **options):

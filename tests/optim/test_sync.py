@@ -16,7 +16,13 @@ def alone():
     return trained | {"ppo": sync_cases.train_ppo()}
 
 
-@pytest.fixture(scope="module", params=[2, *(pytest.param(size, marks=pytest.mark.graphless) for size in (3, 4))])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(2, marks=pytest.mark.aesara),
+        *(pytest.param(size, marks=pytest.mark.graphless) for size in (3, 4)),
+    ],
+)
 def job(request):
     return ranks.results(request.param, "tests.optim.sync_cases")
 

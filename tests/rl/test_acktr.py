@@ -16,6 +16,7 @@ def config(env, *overrides):
 
 
 @pytest.mark.device
+@pytest.mark.aesara
 def test_it_learns_from_pixels(tmp_path):
     options = ["network.conv=minatar", "network.shared=true", "agent.kfac.channel_factorization=true"]
     run = Run(

@@ -75,7 +75,11 @@ def test_double_dqn_lets_the_online_network_choose(double):
 @pytest.mark.device
 @pytest.mark.parametrize(
     ("options", "on_device"),
-    [({}, False), (RAINBOW, False), pytest.param(RAINBOW, True, marks=pytest.mark.graphless)],
+    [
+        ({}, False),
+        pytest.param(RAINBOW, False, marks=pytest.mark.aesara),
+        pytest.param(RAINBOW, True, marks=pytest.mark.graphless),
+    ],
     ids=["plain", "rainbow", "on-device"],
 )
 def test_dqn_learns_from_pixels(options, on_device):
@@ -97,7 +101,9 @@ def test_continuous_actions_are_learned(agent, on_device):
     ("agent", "recurrent", "on_device"),
     [
         pytest.param({"name": "a2c", "rollout_steps": 6}, "gru", False, marks=pytest.mark.graphless),
-        ({"name": "ppo", "rollout_steps": 10, "minibatch_size": 30}, "lstm", False),
+        pytest.param(
+            {"name": "ppo", "rollout_steps": 10, "minibatch_size": 30}, "lstm", False, marks=pytest.mark.aesara
+        ),
         pytest.param(
             {"name": "ppo", "rollout_steps": 10, "minibatch_size": 30},
             "lstm",
