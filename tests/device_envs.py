@@ -96,3 +96,15 @@ class Lottery(DeviceEnv):
         one = jnp.where((self._loser is None or ticket[0] == self._loser) & (time == self._when), jnp.nan, 1.0)
         observation, reward = (ticket, one) if self._spoils == "reward" else (ticket * one, 1.0)
         return (ticket, time), observation, reward, False
+
+
+class Odometer(DeviceEnv):
+    """Counts in int32 by 50 a step, in a space of bytes."""
+
+    observation_space, action_space = Box(0, 255, (1,), "uint8"), Discrete(2)
+
+    def reset(self, key):
+        return jnp.zeros(1, int), jnp.zeros(1, int)
+
+    def step(self, key, count, action):
+        return count + 50, count + 50, 1.0, False

@@ -80,6 +80,17 @@ def test_among_rounds_of_fixed_length_nothing_is_kept_of_one_with_nan_or_of_thos
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), *states)
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+def test_an_integer_that_its_space_cannot_hold_is_not_wrapped_around(on_device):
+    """The first round's five steps end at 250."""
+    driver = make(
+        "tests.device_envs:Odometer", {"name": "a2c", "rollout_steps": 5}, {"hidden": []}, on_device=on_device
+    )
+    run(driver, 1)
+    with pytest.raises(UnfitError, match="Environment 0 .* observation"):
+        run(driver, 1)
+
+
 def as_on_a_gpu(monkeypatch, on_cpu):
     for module in (device_driver, repeating):
         monkeypatch.setattr(module, "cpu", SimpleNamespace(in_use=lambda: on_cpu))

@@ -164,6 +164,11 @@ class DeviceDriver(Driver):
         if math.isfinite(value := float(found.value)):
             return None
         who, step = self._env_name(int(found.env)), steps + int(found.time) * self.agent.settings.env.count
+        if self._env.may_wrap and math.isnan(value) and not found.is_observation:
+            return UnfitError(
+                f"{who} gave an integer observation that its space's dtype cannot hold, or the reward nan, at step "
+                f"{step:,}. Nothing was learned from it. Fix the environment, or widen the space's dtype."
+            )
         return unfit_error(who, is_observation=bool(found.is_observation), value=value, step=step)
 
     def _leaves(self) -> dict[str, jax.Array]:

@@ -38,6 +38,9 @@ class CheckedEnv:
     Trace them with JAX in 32 bits: JAX 0.7 cannot lower a 32-bit part of a 64-bit trace.
     """
 
+    #: Whether its integers are wider than their space's. A step whose observation does not fit then pays NaN.
+    may_wrap = False
+
     def __init__(self, env: DeviceEnv, max_episode_steps: int | None, settings: EnvSettings) -> None:
         """Traces ``env``, and raises MisfitError for what would go wrong in training."""
         self._env, self.max_episode_steps, self._settings = env, max_episode_steps, settings
@@ -62,6 +65,8 @@ class CheckedEnv:
         """The next state and observation, the reward, and whether the episode terminated."""
         with in_32_bits():
             state, observation, reward, terminated = self.own_step(key, state, self._translate(action))
+            for has_wrapped in spaces.wrapped(self.observation_space, observation):
+                self.may_wrap, reward = True, jnp.where(has_wrapped, np.nan, reward)
             return state, self._flatten(observation, "step"), reward, terminated
 
     def own_reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:

@@ -67,13 +67,25 @@ def flatten(space: gym.Space, observation: PyTree, name: str) -> jax.Array:
     return jnp.concatenate([piece.ravel().astype(jnp.float32) for piece in pieces])
 
 
+def wrapped(space: gym.Space, observation: PyTree) -> list[jax.Array]:
+    """For each integer array that is wider than its Box's dtype, whether the cast would change it."""
+    return [
+        (array.astype(dtype).astype(array.dtype) != array).any()
+        for inner, array, _ in parts(space, observation, "step's observation")
+        if isinstance(inner, Box) and (dtype := np.dtype(inner.dtype)).kind in "iu" and dtype.itemsize < array.itemsize
+    ]
+
+
 def assemble(space: gym.Space, arrays: Iterator[np.ndarray]) -> PyTree:
     """The arrays that ``parts`` gave, as the observation that a Gymnasium environment would return."""
     if isinstance(space, Dict):
         return {key: assemble(inner, arrays) for key, inner in space.spaces.items()}
     if isinstance(space, Tuple):
         return tuple(assemble(inner, arrays) for inner in space.spaces)
-    array = np.array(next(arrays), space.dtype)
+    given = np.asarray(next(arrays))
+    array = given.astype(space.dtype)
+    if array.dtype.kind in "iu" and (array != given).any():  # The host's own check then refuses it.
+        array = given
     return array[()] if isinstance(space, Discrete) else array
 
 
