@@ -27,8 +27,9 @@ import pydantic
 
 from accel_opt.experiment.config import Config
 from accel_opt.rl import support
+from accel_opt.rl.normalization import with_rests
 from accel_opt.rl.settings import STICKINESS
-from accel_opt.rl.state import State
+from accel_opt.rl.state import State, inside, nested
 
 #: The formats of checkpoints that can be opened. The last is the one that is written.
 FORMATS = (1, 2)
@@ -84,9 +85,9 @@ def part(stored: dict[str, Any], name: str, read: Callable[[str], State]) -> Sta
         return {"metrics": state["metrics"], "own_steps": read("env_0").get("agent/team_steps", stored["steps"])}
     if name.startswith("env_"):
         return {"agent/memory": np.zeros(0, np.float32), "agent/watch": np.zeros(support.COLUMNS, np.float32)} | state
-    for key in state.keys() & {f"{kind}/{x}" for kind in ("observations", "rewards") for x in ("mean", "variance")}:
-        rounded = np.array(state[key], np.float32)
-        state[key], state[f"{key}_rest"] = rounded, np.array(state[key] - rounded, np.float32)
+    for kind in ("observations", "rewards"):
+        if moments := inside(kind, state):
+            state |= nested(kind, with_rests(moments["mean"], moments["variance"]))
     return state
 
 

@@ -335,9 +335,8 @@ class Optimizer:
             self._closed = True
             return
         with engine.lock:
-            with (
-                contextlib.nullcontext() if orderly else contextlib.suppress(Exception)
-            ):  # The first error is the cause.
+            # If an exception is on its way, that is the cause to report, and not an earlier step's fault.
+            with contextlib.nullcontext() if orderly else contextlib.suppress(Exception):
                 engine.settle()
             if orderly and not self._in_a_run:
                 engine.finish_accumulation()

@@ -38,10 +38,7 @@ class LocalCollectives(Collectives):
         #: By the id of a variable's array, its copies on the other devices. It thus never has to travel again.
         self._copies: dict[int, list[jax.Array]] = {}
 
-    def split(
-        self,
-        arrays: _Tree,
-    ) -> _Tree:
+    def split(self, arrays: _Tree) -> _Tree:
         def divided(array: jax.Array) -> jax.Array:
             if not (array.ndim and array.size):
                 return array

@@ -71,7 +71,7 @@ class StepEngine(Engine):
         return state._replace(steps=steps, skipped=skipped, skipped_in_a_row=in_a_row, fault=fault)
 
     def _report(
-        self, state: LearnerState, norms: jax.Array, grad: Gradient, earlier: jax.Array | None = None
+        self, state: LearnerState, norms: jax.Array, grad: Gradient, earlier: jax.Array | None
     ) -> list[jax.Array]:
         """For a step that is waited for, one array. For another: the norms, the first of them, and the counts."""
         empty = (grad.weight == 0) & (True if grad.due is None else grad.due)
