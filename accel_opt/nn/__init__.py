@@ -3,9 +3,21 @@
 from accel_opt.nn.distributions import Categorical, DiagonalGaussian
 from accel_opt.nn.fisher import fisher_loss
 from accel_opt.nn.layers import Conv, Dense, Layer, NoisyDense
+from accel_opt.nn.norms import LayerNorm
 from accel_opt.nn.recurrent import Gru, Lstm
 
-__all__ = ["Categorical", "Conv", "Dense", "DiagonalGaussian", "Gru", "Layer", "Lstm", "NoisyDense", "fisher_loss"]
+__all__ = [
+    "Categorical",
+    "Conv",
+    "Dense",
+    "DiagonalGaussian",
+    "Gru",
+    "Layer",
+    "LayerNorm",
+    "Lstm",
+    "NoisyDense",
+    "fisher_loss",
+]
 
 
 def __dir__() -> list[str]:

@@ -31,7 +31,7 @@ class CentralRule:
                 "chunk. Use a built-in rule's name, or the strategy 'single' or 'sync'."
             )
         if options.sync_period and not isinstance(rule, Adam):
-            raise ValueError(f"sync_period merges Adam's moments, so it needs adam or adamw, not {rule.name}.")
+            raise ValueError(f"sync_period merges Adam's moments, so it needs adam, adamw or radam, not {rule.name}.")
         self._rule, self._alpha, self._dtype = rule, options.elastic_alpha, dtype
         state = {} if options.elastic_period else rule.initial_state(np.zeros(1, dtype))
         self._slots, self._vectors = list(state), [slot for slot, value in state.items() if value.ndim]

@@ -4,6 +4,7 @@ Being elementwise, a rule gives the same result on the whole vector as on its ch
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -205,8 +206,30 @@ class AdamW(Adam):
         return super().direction(state, g, theta) + self.weight_decay * theta
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RAdam(Adam):
+    """Adam's step times √((ρ − 4)(ρ − 2)R/((R − 4)(R − 2)ρ)), with R = 2/(1 − β₂) − 1 and ρ = R − 2tβ₂ᵗ/(1 − β₂ᵗ).
+
+    While ρ < 5 the variance is unknown, and the step is η·m/(1 − β₁ᵗ) (Liu et al. 2020).
+    """
+
+    name = "radam"
+    epsilon_after_correction: bool = True
+
+    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+        t, beta, limit = state["t"].astype(g.dtype), self.beta2, 2 / (1 - self.beta2) - 1
+        plain = state["m"] / _one_minus_power(self.beta1, t)
+        if limit <= 5:
+            return plain
+        # ρ is within 0.004 of 5 at the fifth step, so float32 is not asked which side it is on.
+        first = next(n for n in itertools.count(6) if limit - 2 * n * beta**n / (1 - beta**n) >= 5)
+        rho = jnp.maximum(limit - 2 * t / jnp.expm1(-t * math.log(beta)), 5)
+        rectifier = jnp.sqrt((rho - 4) * (rho - 2) / rho * (limit / (limit - 4) / (limit - 2)))
+        return jnp.where(t >= first, rectifier * super().direction(state, g, theta), plain)
+
+
 RULES: dict[str, type[ElementwiseRule]] = {
-    rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW)
+    rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW, RAdam)
 }
 
 

@@ -221,7 +221,7 @@ def test_bad_options(options, message):
     ("options", "message"),
     [
         ({"strategy": "async", "update_method": lasagne_momentum}, "callable update_method lasagne_momentum"),
-        ({"strategy": ao.Async(sync_period=2)}, "needs adam or adamw, not sgd"),
+        ({"strategy": ao.Async(sync_period=2)}, "needs adam, adamw or radam, not sgd"),
         ({"strategy": ao.Async(5)}, "Set n_update_chunks to between 1 and 4"),
     ],
 )

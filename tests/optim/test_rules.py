@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import accel_opt as ao
+from accel_opt.graph.residency import wide_types
 from accel_opt.optim.rules import RULES
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear
 
@@ -26,6 +27,20 @@ def lasagne_adam(beta1=0.9, beta2=0.999, epsilon=1e-8):
     return optax.GradientTransformation(lambda params: (0, [0] * 4, [0] * 4), update)
 
 
+def in_float64(rule):
+    """In float32 optax's ρ for RAdam is off by up to 0.04."""
+
+    def wide(function):
+        def call(*trees):
+            with wide_types():
+                trees = jax.tree.map(lambda x: x.astype("float64") if x.dtype == "float32" else x, trees)
+                return jax.tree.map(np.asarray, jax.jit(function)(*trees))
+
+        return call
+
+    return optax.GradientTransformation(wide(rule.init), wide(rule.update))
+
+
 CASES = [
     ("sgd", {}, optax.sgd(RATE)),
     ("momentum", {}, optax.sgd(RATE, 0.9)),
@@ -42,6 +57,8 @@ CASES = [
     ("adam", {"beta1": 0, "epsilon": 0.01}, lasagne_adam(beta1=0, epsilon=0.01)),
     ("adam", {"epsilon": 0.01, "epsilon_after_correction": True}, optax.adam(RATE, eps=0.01)),
     ("adamw", {"weight_decay": 0.3, "epsilon_after_correction": True}, optax.adamw(RATE, weight_decay=0.3)),
+    ("radam", {"epsilon": 0.01}, in_float64(optax.radam(RATE, eps=0.01))),
+    ("radam", {"beta2": 0.7}, optax.radam(RATE, b2=0.7)),
     (lasagne_momentum, {"momentum": 0.7}, optax.sgd(RATE, 0.7)),
     (lambda *args: (list(lasagne_momentum(*args).items()), "steps"), {}, optax.sgd(RATE, 0.9)),
 ]
