@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from accel_opt.graph import checks, cpu
 from accel_opt.optim import marks
+from accel_opt.optim.branching import either
 from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.rule import Step, keep_if
 from accel_opt.optim.state import Fault, Gradient, LearnerState, Unsent
@@ -104,7 +105,7 @@ class Stages:
         own = self.arithmetic.norms(jnp.where(grad.weight > 0, grad.vector, 0)).values
         grad = grad._replace(vector=total, weight=unsent.weight + added, due=due, own_norms=own, mark=mark)
         nothing = jnp.zeros(self.ranks.width if self.sharded else len(total), self._dtype)
-        fault, mean = jax.lax.cond(
+        fault, mean = either(
             due,
             lambda: self._mean(state, grad, (grad.weight > 0).astype(self._dtype), edited),
             lambda: (state.fault, grad._replace(vector=nothing, residual=unsent.residual)),
@@ -169,7 +170,7 @@ class Stages:
             state, chunk, norms = apply()
         else:
             own = jnp.pad(grad.own_norms, (0, self.arithmetic.n_norms - len(grad.own_norms)))
-            state, chunk, norms = jax.lax.cond(grad.due, apply, lambda: (state, theta, own))
+            state, chunk, norms = either(grad.due, apply, lambda: (state, theta, own))
         state = self.with_side_effects(state, grad, norms[0])
         return state._replace(norms=norms if self.arithmetic.statistics else None), chunk, norms[0]
 
@@ -228,7 +229,7 @@ class Stages:
             return self.ranks.all_gather(chunk, state.params, state.fault)
 
         calls = state.unsent.calls
-        params, fault = gather() if calls is None else jax.lax.cond(calls, lambda: (state.params, state.fault), gather)
+        params, fault = gather() if calls is None else either(calls > 0, lambda: (state.params, state.fault), gather)
         return state._replace(params=params, fault=fault)
 
     def step(

@@ -61,10 +61,10 @@ class Collectives:
     def from_rank_0(
         self, compute: Callable[[], jax.Array], like: jax.Array, fault: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """What ``compute`` gives on rank 0, where alone it runs."""
+        """What ``compute`` gives on rank 0. Ranks that share one program all run it, as they would only wait."""
         if isinstance(rank := self.rank(), int):
             return self.total(jnp.zeros_like(like) if rank else compute(), fault)
-        return self.total(jax.lax.cond(rank == 0, compute, lambda: jnp.zeros_like(like)), fault)
+        return self.total(jnp.where(rank == 0, compute(), 0), fault)
 
     def mean(
         self,

@@ -11,6 +11,7 @@ from accel_opt.graph.computation import Computation, Scope
 from accel_opt.graph.library import Variable
 from accel_opt.graph.residency import Container
 from accel_opt.graph.rewrite import gradients
+from accel_opt.optim.branching import either
 from accel_opt.optim.kfac import factors
 from accel_opt.optim.kfac.options import Options
 from accel_opt.optim.kfac.state import State
@@ -66,13 +67,13 @@ class Curvature:
         due = (seen >= options.cold_iter) & (scope[number_of(state.natural_steps)] % options.kfac_update == 0)
         changed = [*state.bases, *state.spectra, state.decompositions]
         unchanged = {number: scope[number] for number in map(number_of, changed)}
-        changes, fault = jax.lax.cond(
+        changes, fault = either(
             step.ok & finite & due, lambda: self._refresh(step, scope), lambda: (unchanged, step.fault)
         )
         return scope | changes, fault
 
     def _refresh(self, step: Step, scope: Scope) -> tuple[Scope, jax.Array]:
-        """Rank 0 alone decomposes: eigenvectors are not unique, and replicas must not drift apart."""
+        """All take rank 0's decomposition: eigenvectors are not unique, and replicas must not drift apart."""
         state = self._state
         old = {number: scope[number] for number in map(number_of, [*state.bases, *state.spectra])}
         like = jnp.zeros(sum(value.size for value in old.values()), step.theta.dtype)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph import cpu
+from accel_opt.optim.branching import no_branches
 from accel_opt.rl import keys
 from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
 from accel_opt.rl.drivers import games
@@ -118,7 +119,8 @@ class DeviceDriver(Driver):
         records = jnp.zeros((len(counters), self._record_length + _OWN_COLUMNS), np.float32)
         carry = _Carry(state, start, fit, jnp.int32(0), records)
         if self._fixed:
-            return jax.lax.fori_loop(0, len(counters), lambda _, carry: advance(carry), carry)
+            with no_branches():
+                return jax.lax.fori_loop(0, len(counters), lambda _, carry: advance(carry), carry)
         return jax.lax.while_loop(goes_on, advance, carry)
 
     def arguments(self, fit: jax.Array | np.bool_, plans: Plan, counters: np.ndarray) -> tuple[object, ...]:
