@@ -14,13 +14,14 @@ from accel_opt import _user_code
 from accel_opt.optim.strategies import Async, Single, Sync
 from accel_opt.rl.env_ids import caseless
 from accel_opt.rl.envs.interface import Spaces
-from accel_opt.rl.settings import AgentSettings, AnyCase, Count, Fraction, Integer, Many, Section, Whole
+from accel_opt.rl.settings import AgentSettings
+from accel_opt.rl.settings.fields import AnyCase, Count, Fraction, Integer, Many, Section, Whole
 
 # Where a run computes and what it records. A resumed run may change these.
 CIRCUMSTANCES: tuple[str, ...] = ("checkpoint.", "log.", "eval.", "device", "asynchronous.store")
 CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every", "agent.clip_returns", "env.resume_seconds")
 #: The keys of ``env`` whose ``auto`` means, in a run that has begun, what it began with.
-AS_BEGUN = ("channels", "rescale_actions", "scale_parts", "strict")
+AS_BEGUN = ("channels", "rescale_actions", "scale_parts", "factor_actions", "mask_actions", "strict")
 # What a server and each of its workers may choose for themselves, beside the circumstances.
 _A_WORKERS_OWN: tuple[str, ...] = ("seed", "strategy", "sync.", "asynchronous.")
 _A_WORKERS_OWN += tuple(f"env.{key}" for key in ("count", "workers", "overlap", "on_device", *AS_BEGUN))
@@ -160,6 +161,7 @@ class Config(AgentSettings):
         values = by_dotted_key(self.model_dump(mode="json")) | {"env.id": caseless(self.env.id)}
         values = {key: value for key, value in values.items() if not key.startswith(CIRCUMSTANCES + _A_WORKERS_OWN)}
         values["env.rescale_actions"] = spaces.rescales_actions
+        values["env.factor_actions"], values["env.mask_actions"] = bool(spaces.factors), spaces.mask is not None
         values["env.scale_parts"] = sorted({scale for _, scale in spaces.observation_scales})
         values["env.channels"] = None if self.network.conv == "none" else spaces.channels
         return "; ".join(f"{key}={_short(value)}" for key, value in sorted(values.items()))

@@ -15,7 +15,8 @@ from accel_opt.experiment import migrate, yaml_reader
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.optim.rules import make_rule
 from accel_opt.rl.env_ids import is_atari
-from accel_opt.rl.settings import STICKINESS, Section
+from accel_opt.rl.settings.env import STICKINESS
+from accel_opt.rl.settings.fields import Section
 
 MOST_FILES = 16
 # The keys inside are the user's own, and keep their letter case and their dots.

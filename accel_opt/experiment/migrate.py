@@ -25,16 +25,16 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from accel_opt.experiment.config import Config
+from accel_opt.experiment.config import AS_BEGUN, Config
 from accel_opt.rl import support
 from accel_opt.rl.normalization import with_rests
-from accel_opt.rl.settings import STICKINESS
+from accel_opt.rl.settings.env import STICKINESS
 from accel_opt.rl.state import State, inside, nested
 
 #: The formats of checkpoints that can be opened. The last is the one that is written.
 FORMATS = (1, 2)
 _ALWAYS_WRITTEN = {"seed", "strategy", "device", "network", "sync", "asynchronous", "checkpoint", "log", "eval"}
-_FIRST_ENV = {"channels": "shorter", "rescale_actions": False, "scale_parts": False, "strict": False}
+_FIRST_ENV = dict.fromkeys(AS_BEGUN, False) | {"channels": "shorter"}
 
 
 def config(stored: dict[str, Any], *, served: bool | None = None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.optim.strategies import Async
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl.agents import AGENTS
+from accel_opt.rl.agents import make_agent
 from accel_opt.rl.agents.agent import Agent, Placement
 from accel_opt.rl.drivers.device import DeviceDriver
 from accel_opt.rl.drivers.driver import Driver
@@ -40,7 +40,7 @@ def obstacle(config: Config, *, asynchronous: bool) -> str | None:
 
 def _make_agent(config: Config, spaces: Spaces, group: Group) -> Agent:
     require_room_for_round(config, spaces, len(group.share(config.env.count)))
-    return AGENTS[config.agent.name](config, spaces, group)
+    return make_agent(config, spaces, group)
 
 
 def for_agent(strategy: Async, config: Config, agent: Agent) -> Async:

@@ -8,7 +8,7 @@ from pydantic.json_schema import JsonSchemaValue
 
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.loading import sections_in
-from accel_opt.rl.settings import MOST_STEPS, Section
+from accel_opt.rl.settings.fields import MOST_STEPS, Section
 
 _INTRODUCTION = """# Config keys
 

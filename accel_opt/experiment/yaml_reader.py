@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from accel_opt.rl.arguments import UNCLEAR_WORDS, Unquoted
-from accel_opt.rl.settings import NUMBER, read_number
+from accel_opt.rl.settings.fields import NUMBER, read_number
 
 MOST_BYTES = 128 * 1024
 DEEPEST = 32

@@ -12,7 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pydantic
 from pydantic import JsonValue
+
+from accel_opt import _checks
 
 _SWITCHES = {"yes": True, "on": True, "y": True, "no": False, "off": False, "n": False}
 #: The words that are read as ``Unquoted``, in any letter case.
@@ -45,6 +48,28 @@ def arguments_for(written: Mapping[str, JsonValue], key: str, *functions: Callab
     return {str(name): _read(value, hints.get(name, Any), f"{key}.{name}") for name, value in written.items()}
 
 
+def checked_arguments(
+    written: Mapping[str, JsonValue], key: str, function: Callable[..., object], given: int
+) -> dict[str, Any]:
+    """The same, held to the function's names and annotations. So many of its arguments are ``given`` by position."""
+    arguments, signature = arguments_for(written, key, function), inspect.signature(function)
+    every = list(signature.parameters.values())[given:]
+    named = {each.name: each for each in every if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    for name, value in arguments.items():
+        if name not in named and all(each.kind is not each.VAR_KEYWORD for each in every):
+            raise ValueError(_checks.unknown("key", f"{key}.{name}", [f"{key}.{known}" for known in named]))
+        if name in named and (hint := _annotation(named[name], function, include_extras=True)):
+            model = pydantic.create_model(name, __config__={"arbitrary_types_allowed": True}, value=(hint, ...))
+            try:
+                arguments[name] = vars(model(value=value))["value"]
+            except pydantic.ValidationError as error:
+                raise ValueError(f"{key}.{name} is {value!r:.200}: {error.errors()[0]['msg']}.") from None
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise ValueError(f"{key}.{name} is missing.")
+    return arguments
+
+
 def _hints(function: Callable[..., object]) -> dict[str, object]:
     """By parameter: its annotation, or else its default's type. ``**kwargs`` are taken to go to a base class."""
     hints: dict[str, object] = {}
@@ -59,12 +84,18 @@ def _hints(function: Callable[..., object]) -> dict[str, object]:
     return hints
 
 
-def _hint(parameter: inspect.Parameter, owner: object) -> object:
+def _annotation(parameter: inspect.Parameter, owner: object, *, include_extras: bool = False) -> Any:
     if parameter.annotation is not parameter.empty:
         module = sys.modules.get(getattr(owner, "__module__", ""))
         holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
         with contextlib.suppress(Exception):  # It may be any expression, meant only for a type checker.
-            return typing.get_type_hints(holder, vars(module) if module else {})["hint"]
+            return typing.get_type_hints(holder, vars(module) if module else {}, None, include_extras)["hint"]
+    return None
+
+
+def _hint(parameter: inspect.Parameter, owner: object) -> object:
+    if hint := _annotation(parameter, owner):
+        return hint
     return Any if parameter.default is None or parameter.default is parameter.empty else type(parameter.default)
 
 

@@ -10,23 +10,16 @@ import numpy as np
 
 from accel_opt.graph import T, cpu
 from accel_opt.graph.library import Variable, disconnected_grad
-from accel_opt.nn.distributions import pick
 
 #: Keeps every transition drawable.
 PRIORITY_FLOOR = np.float32(1e-6)
 
 
 def q_learning(
-    q_tm1: Variable,
-    a_tm1: Variable,
-    r_t: Variable,
-    discount_t: Variable,
-    q_t: Variable,
-    a_t: Variable,
-    huber: float | None,
+    q_tm1: Variable, r_t: Variable, discount_t: Variable, q_t: Variable, huber: float | None
 ) -> tuple[Variable, Variable]:
-    """The losses and priorities of δ = r + discount·q_t[a_t] − q_tm1[a_tm1]."""
-    size = abs(disconnected_grad(r_t + discount_t * pick(q_t, a_t)) - pick(q_tm1, a_tm1))
+    """The losses and priorities of δ = r + discount·q_t − q_tm1."""
+    size = abs(disconnected_grad(r_t + discount_t * q_t) - q_tm1)
     if huber is None:
         return size**2 / 2, size + PRIORITY_FLOOR
     return T.switch(size <= huber, size**2 / 2, huber * (size - huber / 2)), T.minimum(size, huber) + PRIORITY_FLOOR
@@ -40,21 +33,15 @@ def project(probabilities: Variable, points: Variable, atoms: np.ndarray) -> Var
 
 
 def categorical_q_learning(
-    logp_tm1: Variable,
-    a_tm1: Variable,
-    r_t: Variable,
-    discount_t: Variable,
-    logp_t: Variable,
-    a_t: Variable,
-    atoms: np.ndarray,
+    logp_tm1: Variable, r_t: Variable, discount_t: Variable, logp_t: Variable, atoms: np.ndarray
 ) -> tuple[Variable, Variable]:
     """The cross-entropy to the projected target, and as priority the KL divergence from it.
 
-    The log-probabilities are (sample, action, atom).
+    The log-probabilities are (sample, atom).
     """
     points = r_t[:, None] + discount_t[:, None] * atoms
-    target = disconnected_grad(project(T.exp(pick(logp_t, a_t)), points, atoms))
-    cross_entropy = -(target * pick(logp_tm1, a_tm1)).sum(axis=-1)
+    target = disconnected_grad(project(T.exp(logp_t), points, atoms))
+    cross_entropy = -(target * logp_tm1).sum(axis=-1)
     entropy = -(target * T.log(T.maximum(target, np.float32(1e-30)))).sum(axis=-1)
     return cross_entropy, T.maximum(cross_entropy - entropy, PRIORITY_FLOOR)
 

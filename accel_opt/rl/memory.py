@@ -9,7 +9,7 @@ import resource
 from pathlib import Path
 
 from accel_opt.rl.envs.interface import Spaces
-from accel_opt.rl.settings import AgentSettings, DqnSettings, PpoSettings
+from accel_opt.rl.settings import AgentSettings
 from accel_opt.sync import world
 
 #: The bytes that a sweep allows a trial. Its neighbours fill their replays later, so free memory would mislead.
@@ -42,37 +42,31 @@ def require_memory(needed: float, what: str, fix: str) -> None:
 
 def _widths(settings: AgentSettings, spaces: Spaces) -> list[int]:
     """Of the layers after the convolutions, the output included. A recurrent one is at least as large as three."""
-    agent, network = settings.agent, settings.network
-    atoms = agent.atoms if isinstance(agent, DqnSettings) and agent.categorical else 1
+    network = settings.network
     recurrent = [] if network.recurrent == "none" else [network.recurrent_size] * 3
     return [
         *[network.residual_width] * 2 * network.residual_blocks,
         *network.hidden,
         *recurrent,
-        spaces.action_size * atoms,
+        spaces.action_size * settings.agent.outputs_per_action,
     ]
 
 
-def require_room_for_network(settings: AgentSettings, spaces: Spaces) -> None:
+def require_room_for_network(settings: AgentSettings, spaces: Spaces, copies: int = 1) -> None:
     """Like the next, it counts only the largest arrays, and before any is made."""
-    inputs = math.prod(spaces.observation_shape) if settings.network.conv == "none" else 1
+    inputs = (
+        math.prod(spaces.observation_shape) if settings.network.conv == "none" and not settings.network.builder else 1
+    )
     weights = sum(a * b for a, b in itertools.pairwise([inputs, *_widths(settings, spaces)]))
     # Four float32: a parameter, its gradient, the rule's state, and its like in a second tower or a target network.
     fix = "Lower network.hidden, network.recurrent_size, network.residual_width or network.residual_blocks."
-    require_memory(16 * weights * world().local_size, "The network", fix)
+    require_memory(16 * weights * copies, "The network", fix)
 
 
 def require_room_for_round(settings: AgentSettings, spaces: Spaces, n_envs: int) -> None:
-    agent, share = settings.agent, n_envs / settings.env.count
+    require_room_for_network(settings, spaces, world().local_size)
+    size, share = settings.agent.round_size(settings.env.count), n_envs / settings.env.count
     step = 2 * math.prod(spaces.observation_shape) * (1 if spaces.observation_dtype == "uint8" else 4) + 32
-    if isinstance(agent, DqnSettings):
-        rows, keys = agent.batch_size * share, "agent.batch_size, agent.updates or agent.train_every"
-        stored = (rows * agent.updates + max(n_envs, agent.train_every * share)) * step
-    else:
-        rows, keys = n_envs * agent.rollout_steps, "env.count or agent.rollout_steps"
-        stored = rows * step
-        if isinstance(agent, PpoSettings):
-            stored += 8 * rows * agent.epochs
-            rows, keys = agent.minibatch_size * share, f"agent.epochs, agent.minibatch_size, {keys}"
     kept = sum(_widths(settings, spaces) if settings.network.backprop == "plain" else settings.network.hidden)
-    require_memory((stored + 4 * rows * kept) * world().local_size, "A round", f"Lower {keys}.")
+    needed = share * (size.steps * step + size.other_bytes + 4 * size.rows * kept)
+    require_memory(needed * world().local_size, "A round", f"Lower {size.keys}.")

@@ -8,105 +8,20 @@ import numpy as np
 from accel_opt import nn
 from accel_opt.graph import T, log_softmax
 from accel_opt.graph.library import Variable
+from accel_opt.rl import choices
+from accel_opt.rl.encoder import ACTIVATIONS, Encoder
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.normalization import ObservationNormalizer
-from accel_opt.rl.residual import ResidualTrunk
-from accel_opt.rl.settings import DqnSettings, NetworkSettings
-
-# Filters, size and stride of each layer.
-_CONVOLUTIONS = {
-    "none": [],
-    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
-    "small": [(16, 8, 4), (32, 4, 2)],
-    "minatar": [(16, 3, 1)],
-}
+from accel_opt.rl.settings import NetworkSettings
+from accel_opt.rl.settings.dqn import DqnSettings
 
 
-def _relu(x: Variable) -> Variable:
-    return T.switch(x > 0, x, 0)
-
-
-_ACTIVATIONS = {"relu": _relu, "tanh": T.tanh}
-
-
-def input_variable(name: str, dtype: Any, ndim: int) -> Variable:
-    return T.TensorType(np.dtype(dtype).name, shape=(None,) * ndim)(name)
-
-
-def _scale(spaces: Spaces) -> np.ndarray:
-    sizes, scales = zip(*spaces.observation_scales, strict=True)
-    if len(set(scales)) == 1:
-        return np.asarray(scales[0], np.float32)
-    return np.repeat(np.array(scales, np.float32), sizes).reshape(spaces.observation_shape)
-
-
-def _image_shape(spaces: Spaces, conv: str) -> tuple[int, ...]:
-    """Channels, rows and columns. A grey image has one channel, and stacked frames have those of all."""
-    shape = spaces.observation_shape
-    if not 2 <= len(shape) <= 4:
-        raise ValueError(f"network.conv is {conv!r}, but observations of shape {shape} are not images.")
-    if spaces.channels == "unclear":
-        raise ValueError(
-            f"Images of shape {shape[-3:]} could have their channels on the first axis or on the last. "
-            "Set env.channels to first or last."
-        )
-    rows, columns = shape[-3:-1] if spaces.channels == "last" and len(shape) > 2 else shape[-2:]
-    return math.prod(shape) // (rows * columns), rows, columns
-
-
-class Encoder(nn.Layer):
-    """From observations as the environment gives them, bytes included, to rows of features."""
-
-    def __init__(
-        self,
-        name: str,
-        spaces: Spaces,
-        settings: NetworkSettings,
-        normalizer: ObservationNormalizer | None,
-        rng: np.random.Generator,
-        gain: float | None,
-    ) -> None:
-        super().__init__(name)
-        self._scale, self._normalizer = _scale(spaces), normalizer
-        layers, self._spaces = _CONVOLUTIONS[settings.conv], spaces
-        shape = self._image_shape = _image_shape(spaces, settings.conv) if layers else spaces.observation_shape
-        self.convs = []
-        for number, (filters, size, stride) in enumerate(layers):
-            if min(shape[1:]) < size:
-                raise ValueError(f"Images of shape {spaces.observation_shape} are too small for network.conv.")
-            label = f"{name}.conv{number}"
-            self.convs.append(nn.Conv(shape[0], filters, size, rng=rng, stride=stride, gain=gain, name=label))
-            shape = (filters, *((length - size) // stride + 1 for length in shape[1:]))
-        self._flat_size, self.channels = math.prod(shape), shape[0] if layers else 1
-        self.size, self.residual = self._flat_size, None
-        if settings.residual_blocks:
-            self.size, activation = settings.residual_width, _ACTIVATIONS[settings.activation]
-            options: dict[str, Any] = {"rng": rng, "activation": activation, "backprop": settings.backprop}
-            self.residual = ResidualTrunk(
-                self._flat_size, self.size, settings.residual_blocks, name=f"{name}.residual", **options
-            )
-
-    def __call__(self, observations: Variable) -> Variable:
-        x = observations.astype("float32")
-        x = self._normalizer(x) if self._normalizer else x * self._scale
-        if self.convs and self._spaces.channels == "last" and x.ndim > 3:
-            x = x.dimshuffle(*range(x.ndim - 3), x.ndim - 1, x.ndim - 3, x.ndim - 2)
-        if self.convs and x.ndim != 4:
-            x = x.reshape((x.shape[0], *self._image_shape))
-        for conv in self.convs:
-            x = _relu(conv(x))
-        if self.convs:
-            x = x.dimshuffle(0, 2, 3, 1)  # The order in which XLA holds them, which saves two transposes.
-        x = x.reshape((x.shape[0], self._flat_size))
-        return self.residual(x) if self.residual else x
-
-
-class _Tower(nn.Layer):
+class Tower(nn.Layer):
     """An encoder, dense layers and perhaps a recurrent one."""
 
     def __init__(self, encoder: Encoder, settings: NetworkSettings, rng: np.random.Generator) -> None:
         super().__init__(encoder.name)
-        self.encoder, self._activation = encoder, _ACTIVATIONS[settings.activation]
+        self.encoder, self._activation = encoder, ACTIVATIONS[settings.activation]
         sizes = [encoder.size, *settings.hidden]
         self.layers = [
             nn.Dense(sizes[n], sizes[n + 1], rng=rng, gain=math.sqrt(2), name=f"{self.name}.dense{n}")
@@ -138,10 +53,10 @@ class ActorCritic(nn.Layer):
     ) -> None:
         super().__init__("policy")
         self.towers = [
-            _Tower(Encoder(name, spaces, settings, normalizer, rng, math.sqrt(2)), settings, rng)
+            Tower(Encoder(name, spaces, settings, normalizer, rng, math.sqrt(2)), settings, rng)
             for name in (["trunk"] if settings.shared else ["actor", "critic"])
         ]
-        size = self.towers[0].size
+        self._spaces, size = spaces, self.towers[0].size
         self.state_size = self.towers[0].state_size * len(self.towers)
         self.action_head = nn.Dense(size, spaces.action_size, rng=rng, gain=0.01, name="policy")
         self.value_head = nn.Dense(size, 1, rng=rng, gain=1, name="value")
@@ -155,7 +70,7 @@ class ActorCritic(nn.Layer):
         A recurrent network reads the observations as sequences end to end, shaped like ``first``.
         """
         features, last = self.features(observations, state, first)
-        return *self.heads(features), last
+        return *self.heads(features, observations), last
 
     def features(self, observations: Variable, state: Variable = None, first: Variable = None) -> tuple[Any, Variable]:
         """The output of each tower, and the last state."""
@@ -169,10 +84,12 @@ class ActorCritic(nn.Layer):
         )
         return features, T.concatenate(states, axis=1) if width else None
 
-    def heads(self, features: Any) -> tuple[Any, Variable]:
-        head = self.action_head(features[0])
-        policy = nn.Categorical(head) if self.log_std is None else nn.DiagonalGaussian(head, self.log_std)
-        return policy, self.value_head(features[-1])[:, 0]
+    def heads(self, features: Any, observations: Variable) -> tuple[Any, Variable]:
+        """The observations, a row each, say which actions are allowed."""
+        head, values = self.action_head(features[0]), self.value_head(features[-1])[:, 0]
+        if self.log_std is None:
+            return choices.distribution(self._spaces, head, observations), values
+        return nn.DiagonalGaussian(head, self.log_std), values
 
 
 class QNetwork(nn.Layer):
@@ -189,7 +106,7 @@ class QNetwork(nn.Layer):
         super().__init__("q")
         self.atoms = np.linspace(dqn.v_min, dqn.v_max, dqn.atoms, dtype=np.float32) if dqn.categorical else None
         self._width = dqn.atoms if dqn.categorical else 1
-        self._n_actions, self._activation = spaces.action_size, _ACTIVATIONS[settings.activation]
+        self._n_actions, self._activation = spaces.action_size, ACTIVATIONS[settings.activation]
         self.encoder = Encoder("q", spaces, settings, normalizer, rng, None)
 
         def stack(name: str, sizes: list[int]) -> list[nn.Dense]:

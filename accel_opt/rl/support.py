@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.rl.settings import DqnSettings
+from accel_opt.rl.settings.dqn import DqnSettings
 
 #: For each environment: how far the interval's ends have moved in from the support's, whether a return has been
 #: outside, and the size of the largest reward. All begin at 0.

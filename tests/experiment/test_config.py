@@ -51,7 +51,7 @@ def test_overrides_are_converted_by_the_schema():
         ("optimizer.learning_rat=1", "key 'optimizer.learning_rat'. Did you mean 'optimizer.learning_rate'"),
         ("agent.epoch=1", "key 'agent.epoch'. Did you mean 'agent.epochs'"),
         ("sed=1", "key 'sed'. Did you mean 'seed'"),
-        ("agent.name=sac", "agent.name must be a2c, acktr, dqn or ppo, not 'sac'"),
+        ("agent.name=trpo", "agent.name must be a2c, acktr, dqn, .*, not 'trpo'"),
         ("agent=5", "agent is 5"),
         ("agent.gamma=1.5", "agent.gamma is 1.5"),
         ("total_steps=true", "total_steps is True"),

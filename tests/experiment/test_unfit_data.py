@@ -10,7 +10,7 @@ from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.training import Run
 from accel_opt.rl import support
 from accel_opt.rl.faults import DataError
-from accel_opt.rl.settings import DqnSettings
+from accel_opt.rl.settings.dqn import DqnSettings
 from tests import ranks
 from tests.rl.driving import both_drivers, configure
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from accel_opt.graph import T, lib
+from accel_opt.graph import lib
 from accel_opt.graph.residency import wide_types
 from accel_opt.rl import losses
 from tests.reference import evaluate
@@ -17,37 +17,31 @@ from tests.reference import evaluate
 )
 def test_q_learning(huber, expected, priorities, slopes):
     def build(q_tm1, q_t):
-        each, priority = losses.q_learning(
-            q_tm1, T.as_tensor([1, 0, 0]), np.ones(3), np.array([0.9, 0.9, 0]), q_t, T.as_tensor([0, 0, 0]), huber
-        )
+        each, priority = losses.q_learning(q_tm1, np.ones(3), np.array([0.9, 0.9, 0]), q_t, huber)
         return each, priority, *lib.grad(each.sum(), [q_tm1, q_t], disconnected_inputs="ignore")
 
-    each, priority, gradient, target_gradient = evaluate(
-        build, np.array([[9.0, 5], [1, 9], [1, 9]]), np.full((3, 2), 5.0)
-    )
+    each, priority, gradient, target_gradient = evaluate(build, np.array([5.0, 1, 1]), np.full(3, 5.0))
     np.testing.assert_allclose(
-        [each, priority - losses.PRIORITY_FLOOR, gradient.sum(1)], [expected, priorities, slopes], atol=1e-9
+        [each, priority - losses.PRIORITY_FLOOR, gradient], [expected, priorities, slopes], atol=1e-9
     )
     assert not target_gradient.any()
 
 
 def test_categorical_q_learning(rng):
     atoms = np.linspace(-10, 10, 51)
-    logp_tm1, logp_t = scipy.special.log_softmax(rng.normal(size=(2, 6, 3, 51)) * 3, axis=-1)
-    a_tm1, a_t = rng.integers(3, size=(2, 6))
+    logp_tm1, logp_t = scipy.special.log_softmax(rng.normal(size=(2, 6, 51)) * 3, axis=-1)
     # On an atom, between two, beyond either end, and not moved at all.
     rewards, discounts = np.array([0.4, 0.5, 30, -30, 0, -1.3]), np.array([0, 0, 0.9, 0.9, 1, 0.97])
     target = np.zeros((6, 51))
     for row, atom in np.ndindex(6, 51):
         place = (np.clip(rewards[row] + discounts[row] * atoms[atom], -10, 10) + 10) / 0.4
-        low, mass = min(int(place), 49), np.exp(logp_t[row, a_t[row], atom])
+        low, mass = min(int(place), 49), np.exp(logp_t[row, atom])
         target[row, low : low + 2] += mass * (low + 1 - place), mass * (place - low)
-    online = logp_tm1[np.arange(6), a_tm1]
     each, priorities = evaluate(
-        lambda *args: losses.categorical_q_learning(*args, atoms), logp_tm1, a_tm1, rewards, discounts, logp_t, a_t
+        lambda *args: losses.categorical_q_learning(*args, atoms), logp_tm1, rewards, discounts, logp_t
     )
-    np.testing.assert_allclose(each, -(target * online).sum(1), rtol=1e-9)
-    np.testing.assert_allclose(priorities, scipy.stats.entropy(target, np.exp(online), axis=1), rtol=1e-7)
+    np.testing.assert_allclose(each, -(target * logp_tm1).sum(1), rtol=1e-9)
+    np.testing.assert_allclose(priorities, scipy.stats.entropy(target, np.exp(logp_tm1), axis=1), rtol=1e-7)
 
 
 def test_clipped_surrogate():

@@ -15,13 +15,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from accel_opt.experiment.config import ConfigError, setting_up
 from accel_opt.graph import compile_function
+from accel_opt.rl.encoder import Encoder, input_variable
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.envs.adapting import adapt
 from accel_opt.rl.envs.making import make_env
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
-from accel_opt.rl.networks import Encoder, input_variable
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import EnvSettings, NetworkSettings
 from tests.rl.driving import make, train

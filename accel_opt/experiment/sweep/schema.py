@@ -11,7 +11,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from accel_opt.experiment import loading
-from accel_opt.rl.settings import Count, Positive, Real, Section, Whole
+from accel_opt.rl.settings.fields import Count, Positive, Real, Section, Whole
 
 MOST_TRIALS = 10_000
 

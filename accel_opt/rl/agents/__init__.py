@@ -1,22 +1,24 @@
-"""The built-in agents. None of them knows its strategy or its driver."""
+"""The agents, a file each. None of them knows its strategy or its driver."""
 
 import contextlib
+import importlib
 
-from accel_opt.rl.agents.a2c import A2c
-from accel_opt.rl.agents.acktr import Acktr
 from accel_opt.rl.agents.agent import Agent
-from accel_opt.rl.agents.dqn import Dqn
-from accel_opt.rl.agents.ppo import Ppo
 from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
 from accel_opt.rl.settings import AgentSettings
 
-__all__ = ["AGENTS", "Agent", "idle_agent"]
+__all__ = ["Agent", "idle_agent", "make_agent"]
 
-AGENTS: dict[str, type[Agent]] = {"a2c": A2c, "acktr": Acktr, "dqn": Dqn, "ppo": Ppo}
+
+def make_agent(settings: AgentSettings, spaces: Spaces, group: Group) -> Agent:
+    """The agent named `ppo` is the class `Ppo` in ppo.py."""
+    name = settings.agent.name
+    return getattr(importlib.import_module(f"{__name__}.{name}"), name.capitalize())(settings, spaces, group)
 
 
 def idle_agent(settings: AgentSettings) -> Agent:
     """An agent with a network, but neither environments nor an optimizer."""
     with contextlib.closing(make_groups(settings.env, [0])[0]) as envs:
-        return AGENTS[settings.agent.name](settings, envs.spaces, Group(None))
+        return make_agent(settings, envs.spaces, Group(None))

@@ -8,7 +8,7 @@ from accel_opt.optim.kfac import KfacLayer, KfacOptimizer
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.agents.a2c import A2c
 from accel_opt.rl.seeds import Stream
-from accel_opt.rl.settings import AcktrSettings, KfacSettings
+from accel_opt.rl.settings.policy_gradient import AcktrSettings, KfacSettings
 
 _PER_LAYER = {"separate_bias", "spatial_average", "channel_factorization"}
 
@@ -31,10 +31,13 @@ class Acktr(A2c):
         return optimizer
 
     def _layers(self, kfac: KfacSettings) -> list[KfacLayer]:
+        if kfac.channel_factorization and self.spaces.parts:
+            raise ValueError("agent.kfac.channel_factorization needs observations that are one image.")
         # The first dense layer of a tower sees the last convolution's output, flattened with the channels last.
         views: dict[nn.Layer, tuple[int, int]] = {
-            tower.layers[0]: (tower.encoder.size // tower.encoder.channels, tower.encoder.channels)
+            tower.layers[0]: (conv.size // conv.channels, conv.channels)
             for tower in self.network.towers
+            for conv in tower.encoder.convs
             if kfac.channel_factorization
         }
         return [

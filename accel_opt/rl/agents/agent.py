@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt import nn
-from accel_opt.graph import RandomStream
+from accel_opt.graph import RandomStream, T, compile_function
+from accel_opt.graph.library import Variable
 from accel_opt.optim.agent_learner import AgentLearner
 from accel_opt.optim.optimizer import Optimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.vector import Layout
 from accel_opt.rl.arguments import arguments_for
+from accel_opt.rl.encoder import input_variable
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
@@ -25,7 +27,8 @@ from accel_opt.rl.memory import require_room_for_network
 from accel_opt.rl.normalization import Moments, ObservationNormalizer, pooled
 from accel_opt.rl.sampler import Policy
 from accel_opt.rl.seeds import Stream, derive_seed
-from accel_opt.rl.settings import AgentSettings, decay
+from accel_opt.rl.settings import AgentSettings
+from accel_opt.rl.settings.fields import decay
 from accel_opt.rl.state import State, inside, nested
 
 #: The numbers that a round goes by, such as its learning rate, by name. Python works them out, so that they are exact
@@ -41,6 +44,14 @@ class Acted(NamedTuple):
     memory: jax.Array
     #: float32 columns that ``learn`` wants of this moment, such as the action's log-probability.
     notes: jax.Array
+
+
+class Chosen(NamedTuple):
+    """Graph variables, with a row for each environment."""
+
+    actions: Variable
+    #: The recurrent state that the next step gets. Without one, the empty one that was given.
+    memory: Variable
 
 
 class Rollout(NamedTuple):
@@ -135,9 +146,10 @@ class Agent(abc.ABC, Generic[S]):
         """For rounds that start at so many steps of the run, and of this group. Under sync the two are the same."""
         return {"rate": self.settings.optimizer.learning_rate * self._schedule(steps)}  # type: ignore[arg-type]
 
-    @abc.abstractmethod
     def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
         """What one environment's actions in a round take by chance, a row for each step. One draw is the cheapest."""
+        draw = jax.random.gumbel if self.spaces.discrete else jax.random.normal
+        return draw(key, (self.round_length, self.spaces.action_size), np.float32)
 
     @abc.abstractmethod
     def act(
@@ -153,8 +165,38 @@ class Agent(abc.ABC, Generic[S]):
         return None
 
     @abc.abstractmethod
+    def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
+        """The graph that a trained agent plays by. It reads shared variables, and so needs no ``start``.
+
+        ``noise`` is from ``draw_noise``, and zeros give the greedy action.
+        """
+
+    def policy_inputs(self) -> list[Variable]:
+        """New variables for the arguments of ``policy``, each with a row for each environment."""
+        return [self.observations_input(), T.fmatrix("noise"), T.fmatrix("memory"), input_variable("first", bool, 1)]
+
+    def observations_input(self, name: str = "observations", axes: int = 1) -> Variable:
+        """A new variable for observations, behind so many leading axes."""
+        return input_variable(name, self.spaces.observation_dtype, axes + len(self.spaces.observation_shape))
+
+    def actions_input(self, axes: int = 1) -> Variable:
+        return input_variable("actions", self.spaces.action_dtype, axes + len(self.spaces.action_shape))
+
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        kind = nn.Categorical if self.spaces.discrete else nn.DiagonalGaussian
+        return kind.noise(rng, (rows, self.spaces.action_size))
+
     def greedy_policy(self, n_envs: int) -> Policy:
-        """It acts by the shared variables, and so needs no ``start``."""
+        inputs = self.policy_inputs()
+        step = compile_function(inputs, list(self.policy(*inputs)), log_name="act")
+        noise = np.zeros((n_envs, self.spaces.action_size), np.float32)
+        memory = np.zeros((n_envs, self.memory_size), np.float32)
+
+        def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
+            actions, memory[rows] = step(observations, noise[rows], memory[rows], first)
+            return actions
+
+        return policy
 
     def graph_stream(self, stream: Stream) -> Any:
         """For draws inside graphs. In a learner they follow from the key that it is reseeded with."""
@@ -225,9 +267,9 @@ class Agent(abc.ABC, Generic[S]):
             common |= nested(name, moments.to_state())
         return common
 
-    @abc.abstractmethod
     def env_states(self, state: S) -> Iterator[State]:
         """What belongs to each of this rank's environments. A resumed run may deal them to other ranks."""
+        return ({} for _ in range(self.n_envs))
 
     def restored(self, common: State, envs: Iterator[State] | None) -> S:
         """The state that was saved. Without ``envs``, the environments' part of it is new."""
@@ -236,9 +278,9 @@ class Agent(abc.ABC, Generic[S]):
         moments = {name: Moments.from_state(own) for name in self.moment_shapes if (own := inside(name, common))}
         return self.with_moments(self.init(), moments) if moments else self.init()
 
-    @abc.abstractmethod
     def cut_short(self, state: S, env: int) -> S:
         """The environment's episode is lost, and it begins another."""
+        return state
 
     def load_policy(self, common: State) -> None:
         """Take only what playing needs. This works without ``start``."""

@@ -9,26 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt import schedules
-from accel_opt.graph import T, compile_function, cpu
+from accel_opt.graph import T, cpu
 from accel_opt.graph.compiled import compiled
 from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import DqnOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl import keys, losses, support
-from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout
+from accel_opt.rl import choices, exploration, keys, losses, support
+from accel_opt.rl.agents.agent import Acted, Agent, Chosen, Figures, Placement, Plan, Rollout
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
-from accel_opt.rl.networks import QNetwork, input_variable
+from accel_opt.rl.networks import QNetwork
 from accel_opt.rl.normalization import Moments
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.repeating import repeat
 from accel_opt.rl.replay.choosing import make_store
 from accel_opt.rl.replay.store import Store, Transitions
-from accel_opt.rl.sampler import Policy
 from accel_opt.rl.seeds import Stream
-from accel_opt.rl.settings import AgentSettings, DqnSettings
+from accel_opt.rl.settings import AgentSettings
+from accel_opt.rl.settings.dqn import DqnSettings
 from accel_opt.rl.state import State, inside, nested
 
 
@@ -53,7 +53,7 @@ class Dqn(Agent[DqnState]):
         self.options = options = settings.agent
         if not spaces.discrete:
             raise ValueError(
-                f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use ppo or a2c."
+                f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use sac, td3 or ppo."
             )
         self.round_length = max(1, options.train_every // settings.env.count)
         self._most_bursts = -(-self.round_length * settings.env.count // options.train_every)
@@ -70,22 +70,22 @@ class Dqn(Agent[DqnState]):
 
     # The graphs
 
-    def _observations(self, name: str) -> Variable:
-        return input_variable(name, self.spaces.observation_dtype, 1 + len(self.spaces.observation_shape))
+    def _choice_graph(self, observations: Variable, stream: Any) -> Variable:
+        return choices.best(self.spaces, self.network(observations, stream)[0], observations)
 
-    def _choice_graph(self, noise: Any) -> tuple[list[Variable], Variable]:
-        observations = self._observations("observations")
-        return [observations], T.argmax(self.network(observations, noise)[0], axis=1).astype("int32")
+    def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
+        return Chosen(self._choice_graph(observations, None), memory)
 
     def _loss_graph(self, noise: Any) -> tuple[list[Variable], Variable, Variable]:
         """The inputs, in the order of replay's ``Batch``; the loss; and the priorities."""
-        before, after = self._observations("observations"), self._observations("next_observations")
-        actions, rewards = T.ivector("actions"), T.fvector("rewards")
+        spaces, before, after = self.spaces, self.observations_input(), self.observations_input("next_observations")
+        actions, rewards = self.actions_input(), T.fvector("rewards")
         discounts, weights = T.fvector("discounts"), T.fvector("weights")
         _, predicted = self.network(before, noise)
         next_values, next_predicted = self.target(after, noise)
-        best = T.argmax(self.network(after, noise)[0] if self.options.double else next_values, axis=1)
-        transition = (predicted, actions, rewards, discounts, next_predicted, best)
+        best = self._choice_graph(after, noise) if self.options.double else choices.best(spaces, next_values, after)
+        of = choices.log_probs_of if self.options.categorical else choices.value_of
+        transition = of(spaces, predicted, actions), rewards, discounts, of(spaces, next_predicted, best)
         if self.network.atoms is None:
             each, priorities = losses.q_learning(*transition, self.options.huber)
         else:
@@ -101,7 +101,7 @@ class Dqn(Agent[DqnState]):
         self.optimizer = DqnOptimizer(scale_conv_grads=scale_conv, **self.optimizer_options(strategy))
         self.optimizer.initialize(inputs, loss, self.network, priorities)
         self.learner = learner = self.optimizer._agent_learner()
-        self._choose = learner.function(*self._choice_graph(noise))
+        self._choose = learner.function([seen := self.observations_input()], self._choice_graph(seen, noise))
         copy = learner.function([], updates=zip(self.target.get_params(), self.network.get_params(), strict=True))
         donating = functools.partial(learner.jit, donate_argnums=0)
         self._copy_to_target, self._observed = donating(lambda state: copy(state)[0]), donating(self.observed)
@@ -136,24 +136,29 @@ class Dqn(Agent[DqnState]):
         }
 
     def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
-        """The random action, or −1 for none; and for noisy layers the two words of a key."""
-        bits = jax.random.bits(key, (self.round_length, 4 if self.options.noisy else 2), np.uint32)
-        explores = (bits[:, 0] >> 8) < plan["epsilon"] * 2**24
-        random = jnp.where(explores, (bits[:, 1] % self.spaces.action_size).astype(np.int32), -1)
-        return jnp.column_stack([random, bits[:, 2:].view(np.int32)])
+        """What exploring draws; and for noisy layers the two words of a key."""
+        used = 1 + exploration.width(self.spaces)
+        bits = jax.random.bits(key, (self.round_length, used + (2 if self.options.noisy else 0)), np.uint32)
+        return jnp.hstack(
+            [exploration.draws(self.spaces, bits[:, :used], plan["epsilon"]), bits[:, used:].view(np.int32)]
+        )
 
     def act(
         self, learner: LearnerState, observations: jax.Array, first: jax.Array, memory: jax.Array, noise: jax.Array
     ) -> Acted:
         if self.options.noisy:
-            learner = self.learner.reseed(learner, keys.typed(noise[0, 1:].view(np.uint32)))
-        random = noise[:, 0]
+            learner = self.learner.reseed(learner, keys.typed(noise[0, -2:].view(np.uint32)))
+        drawn = noise[:, : exploration.width(self.spaces)]
 
         def choose() -> jax.Array:
-            return jnp.where(random < 0, self._choose(learner, observations)[1], random)
+            return self._choose(learner, observations)[1]
 
-        worth_asking = self.network.encoder.convs and cpu.in_use()
-        actions = jax.lax.cond((random < 0).any(), choose, lambda: random) if worth_asking else choose()
+        if self.network.encoder.convs and cpu.in_use():  # Early in a run no environment may need the network.
+            unused = jnp.zeros((len(drawn), *self.spaces.action_shape), np.int32)
+            greedy = jax.lax.cond((drawn < 0).any(), choose, lambda: unused)
+        else:
+            greedy = choose()
+        actions = exploration.actions(self.spaces, greedy, drawn, observations)
         return Acted(actions, memory, jnp.zeros((len(actions), 0), np.float32))
 
     def learn(self, state: DqnState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[DqnState, Figures]:
@@ -199,11 +204,7 @@ class Dqn(Agent[DqnState]):
             return DataError(why)
         return None
 
-    # Playing and saving
-
-    def greedy_policy(self, n_envs: int) -> Policy:
-        choose = compile_function(*self._choice_graph(None), log_name="act")
-        return lambda t, rows, observations, first: choose(observations)
+    # Saving
 
     def common_state(self, state: DqnState) -> State:
         target = self.learner.get_values(state.learner, self.target.get_params())

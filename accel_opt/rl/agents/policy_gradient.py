@@ -9,20 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.backprop import grad_drop
-from accel_opt.graph import T, compile_function, cpu
+from accel_opt.graph import T, cpu
 from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import keys, losses
-from accel_opt.rl.agents.agent import Acted, Agent, Figures, Placement, Plan, Rollout, namespace
+from accel_opt.rl.agents.agent import Acted, Agent, Chosen, Figures, Placement, Plan, Rollout, namespace
+from accel_opt.rl.encoder import input_variable
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
-from accel_opt.rl.networks import ActorCritic, input_variable
+from accel_opt.rl.networks import ActorCritic
 from accel_opt.rl.normalization import CLIP, Moments, pooled
-from accel_opt.rl.sampler import Policy
 from accel_opt.rl.seeds import Stream
-from accel_opt.rl.settings import A2cSettings, AcktrSettings, AgentSettings, DqnSettings, PpoSettings
+from accel_opt.rl.settings import AgentSettings
+from accel_opt.rl.settings.policy_gradient import FirstOrderSettings, PolicyGradientSettings
 from accel_opt.rl.state import State
 
 
@@ -61,11 +62,11 @@ class Minibatches(NamedTuple):
 class PolicyGradient(Agent[PolicyState]):
     network: ActorCritic
     optimizer: A2cOptimizer
-    options: A2cSettings | AcktrSettings | PpoSettings
+    options: PolicyGradientSettings
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         super().__init__(settings, spaces, group)
-        assert not isinstance(settings.agent, DqnSettings)
+        assert isinstance(settings.agent, PolicyGradientSettings)
         self.options = settings.agent
         self.round_length = self.options.rollout_steps
         self.network = ActorCritic(
@@ -76,26 +77,26 @@ class PolicyGradient(Agent[PolicyState]):
         # A critic of its own is cheaper in one batch after the rollout than beside each action.
         self._values_while_acting = self.recurrent or settings.network.shared
         self.notes_size = 2 if self._values_while_acting else 1
-        self._drops = not isinstance(self.options, AcktrSettings) and self.options.grad_drop
+        self._drops = isinstance(self.options, FirstOrderSettings) and self.options.grad_drop
 
     # The graphs
 
-    def _step_graph(self) -> tuple[list[Variable], list[Variable]]:
-        """From observations, noise and, if recurrent, memory and first; to action, log-probability, value, memory."""
-        spaces = self.spaces
-        observations = input_variable("observations", spaces.observation_dtype, 1 + len(spaces.observation_shape))
-        noise, memory, first = T.fmatrix("noise"), T.fmatrix("memory"), input_variable("first", bool, 1)
+    def _step_graph(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> list[Variable]:
+        """The action, its log-probability, the value, and the next memory."""
         policy, value, following = self.network(observations, memory, first.reshape((-1, 1), ndim=2))
-        action = policy.sample(noise).astype("int32" if spaces.discrete else "float32")
-        outputs = [action, policy.log_prob(action), value, following if self.recurrent else memory]
-        return [observations, noise, memory, first], outputs
+        action = policy.sample(noise).astype(self.spaces.action_dtype)
+        return [action, policy.log_prob(action), value, following if self.recurrent else memory]
+
+    def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
+        action, _, _, following = self._step_graph(observations, noise, memory, first)
+        return Chosen(action, following)
 
     def _loss_graph(self) -> tuple[list[Variable], Variable, Variable | None]:
         """The inputs, in the order of ``Batch``; the mean loss over the valid steps; and GradDrop's mean mask."""
-        spaces, lead = self.spaces, 2 if self.recurrent else 1
+        lead = 2 if self.recurrent else 1
         steps = [
-            input_variable("observations", spaces.observation_dtype, lead + len(spaces.observation_shape)),
-            input_variable("actions", "int32" if spaces.discrete else "float32", lead + (not spaces.discrete)),
+            self.observations_input(axes=lead),
+            self.actions_input(lead),
             *(input_variable(name, "float32", lead) for name in ("log_probs", "advantages", "returns", "valid")),
         ]
         memory = [T.fmatrix("memory"), input_variable("first", bool, 2)] if self.recurrent else []
@@ -103,12 +104,12 @@ class PolicyGradient(Agent[PolicyState]):
             x.reshape((-1, *(x.shape[axis] for axis in range(2, x.ndim)))) if self.recurrent else x for x in steps
         )
         features, options = self.network.features(observations, *memory)[0], self.options
-        policy, values = self.network.heads(features)
+        policy, values = self.network.heads(features, observations)
         acting, scalars = self._objective(policy.log_prob(actions), old_log_probs, advantages)
         parts = acting - options.entropy_coef * policy.entropy(), options.value_coef * (values - returns) ** 2
         means = [(valid * each).sum() / T.maximum(valid.sum(), 1) for each in parts]
         inputs = [*steps, *memory, *scalars]
-        if isinstance(options, AcktrSettings) or not options.grad_drop:
+        if not (isinstance(options, FirstOrderSettings) and options.grad_drop):
             return inputs, means[0] + means[1], None
         leaks, stream = [options.policy_leak, options.value_leak], self.graph_stream(Stream.GRAD_DROP)
         return inputs, *grad_drop(features[0], means, leaks=leaks, stream=stream)
@@ -128,7 +129,7 @@ class PolicyGradient(Agent[PolicyState]):
         inputs, loss, mask = self._loss_graph()
         self.optimizer = self._make_optimizer(strategy, inputs, loss)
         self.learner = learner = self.optimizer._agent_learner()
-        self._step = learner.function(*self._step_graph())
+        self._step = learner.function(given := self.policy_inputs(), self._step_graph(*given))
         self._mask = learner.function(inputs, mask) if self._drops else None
         self._prepare = learner.jit(self._trace_prepare, donate_argnums=0)
         self._observed = learner.jit(self.observed, donate_argnums=0)
@@ -142,10 +143,6 @@ class PolicyGradient(Agent[PolicyState]):
             else (None, None)
         )
         return PolicyState(self.learner.init(), self.first_moments(), *scaling)
-
-    def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
-        draw = jax.random.gumbel if self.spaces.discrete else jax.random.normal
-        return draw(key, (self.round_length, self.spaces.action_size), np.float32)
 
     def act(
         self, learner: LearnerState, observations: jax.Array, first: jax.Array, memory: jax.Array, noise: jax.Array
@@ -228,19 +225,7 @@ class PolicyGradient(Agent[PolicyState]):
 
         return values, jax.lax.while_loop(lambda carry: carry[0].any(), fill, (unknown, jnp.roll(values, -1, 0)))[1]
 
-    # Playing and saving
-
-    def greedy_policy(self, n_envs: int) -> Policy:
-        inputs, (action, _, _, following) = self._step_graph()
-        step = compile_function(inputs, [action, following], log_name="act")
-        noise = np.zeros((n_envs, self.spaces.action_size), np.float32)
-        memory = np.zeros((n_envs, self.memory_size), np.float32)
-
-        def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
-            actions, memory[rows] = step(observations, noise[rows], memory[rows], first)
-            return actions
-
-        return policy
+    # Saving
 
     @property
     def moment_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -12,7 +12,8 @@ from accel_opt.rl import losses
 from accel_opt.rl.agents.agent import Plan
 from accel_opt.rl.agents.policy_gradient import Batch, Minibatches, PolicyGradient, PolicyState
 from accel_opt.rl.normalization import pooled
-from accel_opt.rl.settings import PpoSettings, decay
+from accel_opt.rl.settings.fields import decay
+from accel_opt.rl.settings.policy_gradient import PpoSettings
 
 
 class Ppo(PolicyGradient):

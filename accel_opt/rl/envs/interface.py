@@ -2,12 +2,26 @@
 
 import dataclasses
 import hashlib
+import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 Channels = Literal["first", "last", "unclear"]
+
+
+class Part(NamedTuple):
+    """A leaf of a Dict or a Tuple. The leaves lie end to end in an observation, a Discrete one as one-hot."""
+
+    #: Its keys and indices, joined by dots.
+    name: str
+    shape: tuple[int, ...]
+    #: Where it has its channels, if it is an image.
+    channels: Channels = "first"
+    #: Whether it is the action mask: a number for each of ``action_size``, 0 where that is not allowed.
+    is_mask: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +32,7 @@ class Spaces:
     #: For each part of an observation: its size, and what the network multiplies it by.
     observation_scales: tuple[tuple[int, float], ...]
     discrete: bool
-    #: The number of actions, or of an action's dimensions.
+    #: The number of actions, or of an action's dimensions. With factors, their sum.
     action_size: int
     #: Whether an observation is the previous one shifted by a frame, along its first axis.
     stacked: bool = False
@@ -26,6 +40,30 @@ class Spaces:
     channels: Channels = "first"
     #: Whether a continuous action is more than clipped on its way to the environment.
     rescales_actions: bool = False
+    #: Empty unless the observation was a Dict or a Tuple.
+    parts: tuple[Part, ...] = ()
+    #: If an action is several independent choices: the number of options in each.
+    factors: tuple[int, ...] = ()
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        if self.factors:
+            return (len(self.factors),)
+        return () if self.discrete else (self.action_size,)
+
+    @property
+    def action_dtype(self) -> str:
+        return "int32" if self.discrete else "float32"
+
+    @property
+    def spans(self) -> dict[Part, slice]:
+        """Where each part lies in an observation."""
+        ends = [0, *itertools.accumulate(math.prod(part.shape) for part in self.parts)]
+        return {part: slice(*ends[n : n + 2]) for n, part in enumerate(self.parts)}
+
+    @property
+    def mask(self) -> slice | None:
+        return next((span for part, span in self.spans.items() if part.is_mask), None)
 
 
 class Step(NamedTuple):

@@ -15,7 +15,8 @@ from accel_opt.rl.arguments import arguments_for
 from accel_opt.rl.env_ids import ATARI, GYMNAX, MINATAR, register_minatar, registered
 from accel_opt.rl.envs.contract import ObservationCheck, layers, with_interface_check
 from accel_opt.rl.envs.device_env import users_maker
-from accel_opt.rl.settings import EnvSettings, WrapperSettings
+from accel_opt.rl.settings import EnvSettings
+from accel_opt.rl.settings.env import WrapperSettings
 
 
 class _ForgetStickyAction(gym.Wrapper):

@@ -7,7 +7,8 @@ from accel_opt.rl.memory import require_memory
 from accel_opt.rl.replay.arrays import ArrayStore
 from accel_opt.rl.replay.frames import FrameStore
 from accel_opt.rl.replay.store import Store
-from accel_opt.rl.settings import AgentSettings, DqnSettings
+from accel_opt.rl.settings import AgentSettings
+from accel_opt.rl.settings.dqn import DqnSettings
 from accel_opt.sync import world
 
 

@@ -1,0 +1,39 @@
+"""ε-greedy acting, in JAX."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.rl.envs.interface import Spaces
+
+
+def width(spaces: Spaces) -> int:
+    """The columns of ``draws``."""
+    return len(spaces.factors) or 1
+
+
+def draws(spaces: Spaces, bits: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """A row for each step: a random number for each factor, or −1 if it does not explore.
+
+    ``bits`` are uint32, with one column more.
+    """
+    explores = (bits[:, :1] >> 8) < epsilon * 2**24
+    # How many actions a mask allows is known only when acting.
+    bound = np.array(spaces.factors or spaces.action_size if spaces.mask is None else 1 << 31, np.uint32)
+    return jnp.where(explores, (bits[:, 1:] % bound).astype(np.int32), -1)
+
+
+def actions(spaces: Spaces, greedy: jax.Array, drawn: jax.Array, observations: jax.Array) -> jax.Array:
+    """``greedy``, or where a row of ``drawn`` explores, any of the allowed actions with equal chance."""
+    random = drawn
+    if spaces.mask is not None:
+        allowed = jnp.split(observations[:, spaces.mask] != 0, list(itertools.accumulate(spaces.factors[:-1])), axis=1)
+        random = jnp.stack([_nth(each, drawn[:, n]) for n, each in enumerate(allowed)], axis=1)
+    return jnp.where(drawn.reshape(greedy.shape) < 0, greedy, random.reshape(greedy.shape))
+
+
+def _nth(allowed: jax.Array, number: jax.Array) -> jax.Array:
+    counts = allowed.cumsum(axis=1, dtype=np.int32)
+    return jnp.argmax(counts > number[:, None] % jnp.maximum(counts[:, -1:], 1), axis=1).astype(np.int32)

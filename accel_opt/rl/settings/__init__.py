@@ -1,0 +1,57 @@
+"""The sections of a config that describe an agent. Counts are global, over all ranks."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from accel_opt.rl.settings.dqn import DqnSettings
+from accel_opt.rl.settings.env import EnvSettings
+from accel_opt.rl.settings.fields import AnyCase, Count, Section, Whole
+from accel_opt.rl.settings.impala import ImpalaSettings
+from accel_opt.rl.settings.network import NetworkSettings
+from accel_opt.rl.settings.off_policy import SacSettings, Td3Settings
+from accel_opt.rl.settings.optimizer import OptimizerSettings
+from accel_opt.rl.settings.policy_gradient import A2cSettings, AcktrSettings, PpoSettings
+from accel_opt.rl.settings.pqn import PqnSettings
+
+__all__ = ["AgentSettings", "EnvSettings", "NetworkSettings", "OptimizerSettings"]
+
+_BuiltIn = (
+    A2cSettings | AcktrSettings | PpoSettings | ImpalaSettings | DqnSettings | PqnSettings | SacSettings | Td3Settings
+)
+
+
+class AgentSettings(Section):
+    """All that an agent needs to know."""
+
+    seed: Whole = 0
+    """Every random stream derives from it."""
+    total_steps: Count
+    """Environment steps to train for."""
+    strategy: Annotated[Literal["auto", "single", "sync", "async"], AnyCase] = "auto"
+    """auto is sync on several ranks, and single on one."""
+    env: EnvSettings
+    network: NetworkSettings = NetworkSettings()
+    agent: Annotated[_BuiltIn, Field(discriminator="name")]
+    optimizer: OptimizerSettings
+
+    @pydantic.field_validator("agent", mode="before")
+    @classmethod
+    def _any_case(cls, section: Any) -> Any:
+        named = isinstance(section, dict) and isinstance(section.get("name"), str)
+        return section | {"name": section["name"].lower()} if named else section
+
+    @pydantic.field_serializer("optimizer", mode="wrap")
+    def _without_an_unused_rule(self, value: OptimizerSettings, dump: Any) -> Any:
+        """A resolved config must not say that ACKTR steps by the default rule."""
+        return {key: item for key, item in dump(value).items() if key not in self.agent.unused}
+
+    @pydantic.model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.optimizer.has_own_rule and self.strategy == "async":
+            raise ValueError("optimizer.update_method is a rule of your own, which async cannot run. Use sync")
+        if self.network.backprop != "plain" and not self.network.residual_blocks:
+            raise ValueError("network.backprop is for the residual trunk: set network.residual_blocks")
+        self.agent.check(self)
+        return self
