@@ -60,6 +60,7 @@ class Objective:
         outputs: Sequence[Variable],
         parameters: Sequence[Variable],
         givens: Pairs,
+        updates: Pairs = None,
         trunk: Trunk = False,
         bfloat16: bool = False,
     ) -> None:
@@ -69,10 +70,12 @@ class Objective:
             raise TypeError(f"compute_dtype='bfloat16' needs float32 parameters, not {self.layout.dtype}. Cast them.")
         self.inputs, self.outputs = check_inputs(inputs), list(outputs)
         self.parameters, self.givens = list(parameters), as_mapping(givens, "givens")
+        self.updates = _checked_updates(updates, parameters)
         self._scaled = in_trunk(trunk, outputs[0], parameters)
         self.computation = Computation(
             self.inputs,
             [*outputs, *gradients(outputs[0], parameters)],
+            updates=self.updates,
             givens=self.givens,
             bound=parameters,
             precision=dataclasses.replace(self.precision, bfloat16_products=bfloat16),
@@ -83,7 +86,7 @@ class Objective:
         #: Shared variables that stand in for inputs, whole or in part. They hold each rank's own data.
         self.data = {Container.of(source) for source in sources if is_shared(source)}
         #: Those that the loss updates by a summary of the batch. Ranks keep them equal.
-        self.statistics = running_statistics(self.inputs, self.outputs, self.parameters, self.givens)
+        self.statistics = running_statistics(self.inputs, self.outputs, self.parameters, self.givens, self.updates)
         self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
 
     def gradient(
@@ -91,6 +94,7 @@ class Objective:
     ) -> tuple[jax.Array, list[jax.Array], Scope, jax.Array | None]:
         """Trace the gradient, the outputs, the changes to the scope and any fault."""
         results, changes, fault = self.computation([*arrays, *self.layout.split(theta)], scope)
+        _require_same_shapes(self.computation, changes, scope)
         outputs, parts = results[: len(self.outputs)], results[len(self.outputs) :]
         parts = [part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)]
         return pieces.remember(self.layout.join(parts), parts), outputs, changes, fault
@@ -143,6 +147,28 @@ class Objective:
                     "If it broadcasts, declare those axes with length 1."
                 )
         return limits
+
+
+def _checked_updates(updates: Pairs, parameters: Sequence[Variable]) -> dict[Variable, Variable]:
+    mapping, trained = as_mapping(updates, "updates"), set(map(Container.of, parameters))
+    for variable in mapping:
+        if not is_shared(variable):
+            raise TypeError(f"updates can change only shared variables, and {variable} is not one.")
+        if Container.of(variable) in trained:
+            raise ValueError(
+                f"updates changes {variable}, which the optimizer trains. Leave it out of the target, or change the "
+                "step in an update_method of your own."
+            )
+    return mapping
+
+
+def _require_same_shapes(computation: Computation, changes: Scope, scope: Scope) -> None:
+    for container in computation.writes:
+        if (new := np.shape(changes[container.number])) != (old := np.shape(scope[container.number])):
+            raise ValueError(
+                f"The shared variable {container.name or '(unnamed)'} has shape {old}, but its update has {new}. "
+                "A step that is skipped keeps the old value, so the two must agree."
+            )
 
 
 def _within(index: np.ndarray, length: int) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from accel_opt import _checks
 from accel_opt.graph.computation import Pairs
+from accel_opt.graph.function import Outputs, listed_outputs
 from accel_opt.graph.library import Variable
 from accel_opt.graph.residency import wide_types
 from accel_opt.optim import strategies
@@ -45,6 +46,11 @@ def in_turn(method: Callable[Concatenate[_O, _P], _R]) -> Callable[Concatenate[_
             return method(self, *arguments, **keywords)
 
     return locked
+
+
+def _joined(runs: Sequence[np.ndarray]) -> Any:
+    """One array, or a list if the steps' values differ in shape, as those with a row for each sample may."""
+    return np.concatenate(runs) if len({run.shape[1:] for run in runs}) == 1 else [row for run in runs for row in run]
 
 
 class Optimizer:
@@ -101,6 +107,8 @@ class Optimizer:
         self._in_a_run = False
         self._with_statistics = statistics
         self._report: np.ndarray | jax.Array | None = None
+        #: Picks the extra outputs from all of a step's, and gives them the form in which they were asked for.
+        self._extras: Callable[[Sequence[Any]], Any] | None = None
 
     def _require_uninitialized(self) -> None:
         if self._started or self._closed:
@@ -109,17 +117,22 @@ class Optimizer:
     def _initialize(
         self,
         inputs: Sequence[Variable],
-        outputs: Sequence[Variable],
+        own_outputs: Sequence[Variable],
         target: Any,
         givens: Pairs,
         lr_mult: Any,
+        outputs: Outputs,
+        updates: Pairs,
         trunk: Trunk = False,
     ) -> None:
         self._require_uninitialized()
         self._world.device  # noqa: B018  (selects this rank's device before anything lands on one)
         parameters = parameters_of(target)
         self._progress.multiply_by(lr_mult)
-        objective = Objective(inputs, outputs, parameters, givens, trunk, self._bfloat16)
+        extras, arrange = listed_outputs(outputs)
+        self._extras = None if outputs is None else lambda values: arrange(list(values[len(own_outputs) :]))
+        objective = Objective(inputs, [*own_outputs, *extras], parameters, givens, updates, trunk, self._bfloat16)
+        self._progress.require_unchanged_by(objective.updates)
         update = Update(self._make_rule(objective), self._clip, objective.layout, self._with_statistics)
         vector = DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
         try:
@@ -142,6 +155,12 @@ class Optimizer:
         """What a step returns, given the objective's outputs and the gradient's norm."""
         return outputs[0], norm
 
+    def _with_extras(self, outputs: Sequence[Any], norm: Any) -> Any:
+        results = self._results(outputs, norm)
+        if self._extras is None:
+            return results
+        return *(results if isinstance(results, tuple) else [results]), self._extras(outputs)
+
     def learner(self) -> Learner:
         """This optimizer as pure functions of an explicit state. They leave it as it is, until their ``commit``."""
         if isinstance(self._strategy, strategies.Async):
@@ -149,13 +168,13 @@ class Optimizer:
                 "The async strategy has no learner: its step changes a central copy, and so is no pure function. "
                 "Use the strategy 'single' or 'sync', or call optimize()."
             )
-        return Learner(self._engine(), self._results)
+        return Learner(self._engine(), self._with_extras)
 
     def _agent_learner(self) -> AgentLearner:
         self._in_a_run = True
         self._engine().worker_state.leave_out_generators()
         kind = AsyncLearner if isinstance(self._strategy, strategies.Async) else AgentLearner
-        return kind(self._engine(), self._results)
+        return kind(self._engine(), self._with_extras)
 
     def _engine(self, *, even_if_closed: bool = False) -> Engine:
         if self._started is None:
@@ -176,18 +195,17 @@ class Optimizer:
             self._engine().parts.objective.check(arrays)
         return arrays, weight if rows else 0
 
-    def _step(self, arrays: Any, weight: float | None, wait: bool = True) -> list[Any]:
-        """The loss, the objective's other outputs, and the gradient's norm."""
+    def _step(self, arrays: Any, weight: float | None, wait: bool = True) -> Any:
         engine, by_rows = self._engine(), weight is None
         with engine.lock:
             fed, counted = self._batch(arrays, weight)
             self._require_data(counted)
             if not wait and (started := engine.start_step(fed, counted, by_rows=by_rows)):
                 *outputs, self._report, norm = started
-                return [*outputs, norm]
+                return self._with_extras(outputs, norm)
             engine.settle()
-            loss, *others, norm = self._keep_report(engine.step(fed, counted, by_rows=by_rows))
-            return [loss[()], *others, norm[()]]
+            loss, *others, self._report = engine.step(fed, counted, by_rows=by_rows)
+            return self._with_extras([loss[()], *others], self._report[0])
 
     def _require_data(self, weight: float) -> None:
         if not weight and not self._engine().takes_empty:
@@ -203,7 +221,7 @@ class Optimizer:
         return count
 
     @in_turn
-    def _step_many(self, arrays: Any, weight: float | None) -> list[np.ndarray]:
+    def _step_many(self, arrays: Any, weight: float | None) -> Any:
         arrays = self._feed(arrays, stacked=True)
         picks = np.arange(self._count_steps(arrays), dtype=np.int32)
         rows = next((array.shape[1] for array in arrays if getattr(array, "ndim", 0) > 1), 1)
@@ -211,9 +229,7 @@ class Optimizer:
         weights = np.full(len(picks), each if rows else 0)
         return self._steps(arrays, [(picks, weights)], by_rows=weight is None)
 
-    def _steps(
-        self, arrays: list[Any], runs: Sequence[tuple[np.ndarray, np.ndarray]], *, by_rows: bool
-    ) -> list[np.ndarray]:
+    def _steps(self, arrays: list[Any], runs: Sequence[tuple[np.ndarray, np.ndarray]], *, by_rows: bool) -> Any:
         """Each run has picks of one shape and their weights, and is one compiled call."""
         engine = self._engine()
         for picks, weights in runs:
@@ -221,12 +237,8 @@ class Optimizer:
             if weights.any():
                 engine.parts.objective.check(arrays, picks)
         results = [engine.steps(arrays, weights, picks, by_rows=by_rows) for picks, weights in runs]
-        return self._keep_report([np.concatenate(column) for column in zip(*results, strict=True)])
-
-    def _keep_report(self, results: list[np.ndarray]) -> list[Any]:
-        """The results, with the gradient's norm in place of the whole report."""
-        self._report = results[-1]
-        return [*results[:-1], results[-1][..., 0].copy()]
+        *outputs, self._report = map(_joined, zip(*results, strict=True))
+        return self._with_extras(outputs, self._report[:, 0].copy())
 
     def statistics(self) -> Statistics:
         """The norms of the latest call's steps. Needs ``statistics=True``."""

@@ -11,6 +11,7 @@ import numpy as np
 from accel_opt import _checks
 from accel_opt.graph import compile_function
 from accel_opt.graph.computation import Pairs
+from accel_opt.graph.function import Outputs
 from accel_opt.graph.library import Variable, is_variable, require_variable
 from accel_opt.optim.objective import rows_of, scalar_loss, summed_loss
 from accel_opt.optim.optimizer import Optimizer, in_turn
@@ -41,29 +42,31 @@ class DqnOptimizer(Optimizer):
         priority_expr: Variable,
         givens: Pairs = None,
         lr_mult: Any = 1,
+        *,
+        outputs: Outputs = None,
+        updates: Pairs = None,
     ) -> None:
-        """Compile the step. ``target`` is a list of shared variables, or has ``get_params``."""
-        outputs = [scalar_loss(loss, "loss"), require_variable(priority_expr, "priority_expr")]
-        self._initialize(inputs, outputs, target, givens, lr_mult, self._trunk)
+        """Compile the step. ``target`` is a list of shared variables, or has ``get_params``.
+
+        The step also computes ``outputs``, which it returns last, and applies ``updates`` to other shared variables.
+        """
+        own = [scalar_loss(loss, "loss"), require_variable(priority_expr, "priority_expr")]
+        self._initialize(inputs, own, target, givens, lr_mult, outputs, updates, self._trunk)
 
     @staticmethod
     def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> tuple[jax.Array, jax.Array]:
         return outputs[1], outputs[0]
 
-    def optimize(
-        self, arrays: Sequence[Any], weight: float | None = None, *, wait: bool = True
-    ) -> tuple[np.ndarray, np.floating]:
+    def optimize(self, arrays: Sequence[Any], weight: float | None = None, *, wait: bool = True) -> tuple[Any, ...]:
         """Take a step. Returns this rank's priorities and loss, from before it.
 
         Without ``wait`` it may return first. The results are then JAX arrays, and a later call raises any fault.
         """
-        loss, priorities, _ = self._step(arrays, weight, wait)
-        return priorities, loss
+        return self._step(arrays, weight, wait)
 
-    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[Any, ...]:
         """Take a step for each index of the arrays' extra first axis, and stack the results."""
-        losses, priorities, _ = self._step_many(arrays, weight)
-        return priorities, losses
+        return self._step_many(arrays, weight)
 
 
 class _PolicyOptimizer(Optimizer):
@@ -75,11 +78,17 @@ class _PolicyOptimizer(Optimizer):
         target: Any,
         givens: Pairs = None,
         lr_mult: Any = 1,
+        *,
+        outputs: Outputs = None,
+        updates: Pairs = None,
     ) -> None:
-        """Compile the step on the sum of ``losses``. ``constraints`` do not enter the gradient."""
+        """Compile the step on the sum of ``losses``. ``constraints`` do not enter the gradient.
+
+        The step also computes ``outputs``, which it returns last, and applies ``updates`` to other shared variables.
+        """
         listed = [constraints] if is_variable(constraints) else list(constraints or ())
         listed = [require_variable(item, f"constraints[{position}]") for position, item in enumerate(listed)]
-        self._initialize(inputs, [summed_loss(losses)], target, givens, lr_mult)
+        self._initialize(inputs, [summed_loss(losses)], target, givens, lr_mult, outputs, updates)
         self._constraints = listed
 
     @functools.cached_property
@@ -97,20 +106,16 @@ class A2cOptimizer(_PolicyOptimizer):
 
     _default_method = "rmsprop"
 
-    def optimize(
-        self, arrays: Sequence[Any], weight: float | None = None, *, wait: bool = True
-    ) -> tuple[np.floating, np.floating]:
+    def optimize(self, arrays: Sequence[Any], weight: float | None = None, *, wait: bool = True) -> tuple[Any, ...]:
         """Take a step. Returns this rank's loss from before it, and the gradient's norm before clipping.
 
         Without ``wait`` it may return first. The results are then JAX arrays, and a later call raises any fault.
         """
-        loss, norm = self._step(arrays, weight, wait)
-        return loss, norm
+        return self._step(arrays, weight, wait)
 
-    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def optimize_many(self, arrays: Sequence[Any], weight: float | None = None) -> tuple[Any, ...]:
         """Take a step for each index of the arrays' extra first axis, and stack the results."""
-        losses, norms = self._step_many(arrays, weight)
-        return losses, norms
+        return self._step_many(arrays, weight)
 
 
 class PpoOptimizer(_PolicyOptimizer):
@@ -146,7 +151,7 @@ class PpoOptimizer(_PolicyOptimizer):
         return {"shuffle": self._random} if isinstance(self._random, np.random.Generator) else {}
 
     @in_turn
-    def optimize(self, arrays: Sequence[Any], weight: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def optimize(self, arrays: Sequence[Any], weight: Any = None) -> tuple[Any, ...]:
         """Run all epochs, and return each minibatch's loss and gradient norm.
 
         Scalars among the arrays go to every minibatch. ``weight`` may also have a value for each row, such
@@ -181,5 +186,4 @@ class PpoOptimizer(_PolicyOptimizer):
             runs = [
                 (picks[keep], weights[keep]) for (picks, weights), keep in zip(runs, kept, strict=True) if keep.any()
             ]
-        losses, norms = self._steps(arrays, runs, by_rows=weight is None)
-        return losses, norms
+        return self._steps(arrays, runs, by_rows=weight is None)

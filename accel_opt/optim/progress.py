@@ -2,13 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from accel_opt import _checks
 from accel_opt.graph import compile_function
 from accel_opt.graph.library import Variable, is_shared, is_variable
+from accel_opt.graph.residency import Container
+from accel_opt.graph.walk import roots
 from accel_opt.schedules import Schedule
 
 logger = logging.getLogger("accel_opt")
@@ -43,6 +45,16 @@ class Progress:
     def multiply_by(self, lr_mult: Factor) -> None:
         self.factors[1], self._readers[1] = lr_mult, _reader(lr_mult, "lr_mult")
         self.scheduled |= callable(lr_mult) and not is_variable(lr_mult)
+
+    def require_unchanged_by(self, updated: Iterable[Variable]) -> None:
+        """The rates of a run of steps are read before the first."""
+        read = {Container.of(root) for root in roots(list(filter(is_variable, self.factors)))}
+        for variable in updated:
+            if Container.of(variable) in read:
+                raise ValueError(
+                    f"updates changes {variable}, from which the learning rate is read between calls. "
+                    "Pass a schedule as lr_mult, or set it with set_value."
+                )
 
     def fix(self, rate: float) -> None:
         """Take this rate from now on."""

@@ -16,9 +16,10 @@ def running_statistics(
     outputs: Sequence[Variable],
     parameters: Sequence[Variable],
     givens: Mapping[Variable, Variable],
+    updates: Mapping[Variable, Variable],
 ) -> list[Container]:
     """The floats whose updates see the batch only through reductions over its first axis."""
-    _, updates = resolve({*inputs, *parameters}, outputs, {}, givens, no_default_updates=False)
+    _, updates = resolve({*inputs, *parameters}, outputs, updates, givens, no_default_updates=False)
     by_row, summaries = {*inputs, *(value for value in givens.values() if value.ndim)}, set[Variable]()
     for node in nodes_in_order(updates.values()):
         if op_name(node.outputs[0]) in SHAPE_OPS:

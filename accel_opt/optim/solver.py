@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from accel_opt import _checks
 from accel_opt.graph.computation import Pairs, as_mapping, check_inputs
+from accel_opt.graph.function import Outputs
 from accel_opt.graph.library import Variable, is_shared, is_variable, lib
 from accel_opt.graph.walk import roots
 from accel_opt.optim.objective import scalar_loss
@@ -40,6 +40,8 @@ class Solver(Optimizer):
         vars_to_opt: Shared variables and layers, or one of either. By default, every float shared variable
             that the loss has a gradient for.
         givens: Substitutions to make in the loss.
+        outputs: Further values for a step to compute. It then returns the loss and those.
+        updates: New values for shared variables that are not trained.
         options: Those of every optimizer, except ``update_method``.
     """
 
@@ -55,6 +57,8 @@ class Solver(Optimizer):
         vars_to_opt: Any = None,
         *,
         givens: Pairs = None,
+        outputs: Outputs = None,
+        updates: Pairs = None,
         **options: Any,
     ) -> None:
         if not isinstance(solver_name, str) or solver_name.lower() not in _MOMENTUM:
@@ -65,8 +69,11 @@ class Solver(Optimizer):
         if "update_method" in options:
             raise TypeError("Solver takes no update_method: solver_name names the rule.")
         inputs, loss, givens = check_inputs(inputs), scalar_loss(loss, "loss"), as_mapping(givens, "givens")
+        updates = as_mapping(updates, "updates")
         #: The shared variables that a step changes.
-        self.parameters = parameters_of(_trainable(loss, givens) if vars_to_opt is None else _listed(vars_to_opt))
+        self.parameters = parameters_of(
+            _trainable(loss, givens, updates) if vars_to_opt is None else _listed(vars_to_opt)
+        )
         self._arguments: dict[str, Any] = options | {
             "inputs": inputs,
             "loss": loss,
@@ -77,18 +84,20 @@ class Solver(Optimizer):
             "weight_decay": weight_decay,
             "vars_to_opt": None if vars_to_opt is None else self.parameters,
             "givens": givens,
+            "outputs": outputs,
+            "updates": updates,
         }
         arguments = _rule_arguments(solver_name, momentum, weight_decay, options.pop("update_method_args", None))
         super().__init__(base_lr, update_method=solver_name, update_method_args=arguments, **options)
-        self._initialize(inputs, [loss], self.parameters, givens, 1 if fixed else lr_policy)
+        self._initialize(inputs, [loss], self.parameters, givens, 1 if fixed else lr_policy, outputs, updates)
 
     @staticmethod
     def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> jax.Array:
         return outputs[0]
 
-    def step(self, arrays: Sequence[Any] = (), weight: float | None = None) -> np.floating:
+    def step(self, arrays: Sequence[Any] = (), weight: float | None = None) -> Any:
         """Take a step. Returns this rank's loss from before it, without the weight decay."""
-        return self._step(arrays, weight)[0]
+        return self._step(arrays, weight)
 
     def derive(self, **changes: Any) -> "Solver":
         """Another solver with a state of its own, and these arguments changed: ``vars_to_opt`` or ``loss``, say."""
@@ -120,7 +129,7 @@ def _listed(selection: Any) -> list[Variable]:
     return listed
 
 
-def _trainable(loss: Variable, givens: dict[Variable, Variable]) -> list[Variable]:
+def _trainable(loss: Variable, givens: dict[Variable, Variable], updates: dict[Variable, Variable]) -> list[Variable]:
     """Weight decay would wear away a target net behind ``disconnected_grad``, so being in the graph is not enough."""
     candidates = [
         variable
@@ -128,6 +137,7 @@ def _trainable(loss: Variable, givens: dict[Variable, Variable]) -> list[Variabl
         if is_shared(variable)
         and getattr(variable, "dtype", "").startswith("float")
         and variable.default_update is None
+        and variable not in updates
     ]
     with lib.config.change_flags(cxx=""):
         grads = lib.grad(loss, candidates, disconnected_inputs="ignore", return_disconnected="none")

@@ -23,4 +23,4 @@ UPDATES = {
 def test_a_statistic_sees_the_batch_only_through_a_reduction_over_its_rows(name):
     (expected, update), kept, x = UPDATES[name], lib.shared(np.zeros((2, 2))), T.dmatrix()
     kept.default_update = update(kept, x)
-    assert running_statistics([x], [kept.sum()], [], {}) == [kept.container] * expected
+    assert running_statistics([x], [kept.sum()], [], {}, {}) == [kept.container] * expected

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from accel_opt.graph.computation import Pairs
+from accel_opt.graph.function import Outputs
 from accel_opt.graph.library import Variable
 from accel_opt.graph.rewrite import stabilize_log_softmax
 from accel_opt.optim.kfac.layers import register
@@ -84,6 +85,8 @@ class KfacOptimizer(A2cOptimizer):
         *,
         fisher_loss: Variable,
         layers: Iterable[Any],
+        outputs: Outputs = None,
+        updates: Pairs = None,
     ) -> None:
         """Compile the step on the sum of ``losses``, and the factor statistics.
 
@@ -99,7 +102,7 @@ class KfacOptimizer(A2cOptimizer):
         (self._fisher_loss,) = stabilize_log_softmax([scalar_loss(fisher_loss, "fisher_loss")])
         layout = Layout(parameters)
         self._state = State(register(layers, Sites(self._fisher_loss), parameters, layout), layout)
-        super().initialize(inputs, losses, constraints, parameters, givens, lr_mult)
+        super().initialize(inputs, losses, constraints, parameters, givens, lr_mult, outputs=outputs, updates=updates)
 
     def _make_rule(self, objective: Objective) -> Rule:
         return KfacRule(objective, self._fisher_loss, self._state, self._options, self._progress.patience)
