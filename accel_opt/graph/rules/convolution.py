@@ -70,7 +70,7 @@ def _pooling_tangent(node: Node, _: Precision) -> Rule:
     return Rule(lambda *given: _at_first_maximum(*(_windows(x, op.size, op.stride) for x in given)))
 
 
-def _aesara_padding(op: Any, filter_shape: Sequence[int]) -> list[tuple[int, int]]:
+def aesara_padding(op: Any, filter_shape: Sequence[int]) -> list[tuple[int, int]]:
     spans = [(length - 1) * gap + 1 for length, gap in zip(filter_shape, op.filter_dilation, strict=True)]
     named = {"valid": [0, 0], "half": [span // 2 for span in spans], "full": [span - 1 for span in spans]}
     return [p if isinstance(p, tuple) else (p, p) for p in named.get(op.border_mode, op.border_mode)]
@@ -84,7 +84,7 @@ def _aesara_conv(node: Node, _: Precision) -> Rule:
 
     def forward(images: Any, filters: Any) -> Any:
         filters = filters[:, :, ::-1, ::-1] if op.filter_flip else filters
-        padding = _aesara_padding(op, filters.shape[2:])
+        padding = aesara_padding(op, filters.shape[2:])
         return correlate(images, filters, op.subsample, padding, op.filter_dilation, groups)
 
     def image_grad(filters: Any, top: Any, size: Any) -> Any:
@@ -100,7 +100,7 @@ def _aesara_conv(node: Node, _: Precision) -> Rule:
     return Rule(image_grad if type(op).__name__.endswith("Inputs") else filter_grad, static=[2])
 
 
-def _aesara_edges(op: Any, shape: Sequence[int], size: Any, stride: Any, pad: Any) -> list[tuple[int, int]]:
+def aesara_edges(op: Any, shape: Sequence[int], size: Any, stride: Any, pad: Any) -> list[tuple[int, int]]:
     """The padding of each axis. Without ``ignore_border`` a partial window counts if it holds what no other does."""
     edges = [(int(p), int(p)) for p in pad]
     if not op.ignore_border:
@@ -115,7 +115,7 @@ def _aesara_pooling(node: Node, _: Precision) -> Rule:
 
     def forward(x: Any, *geometry: Any) -> Any:
         size, stride = ([1] * (x.ndim - op.ndim) + v.tolist() for v in geometry[:2])
-        edges = _aesara_edges(op, x.shape, *geometry)
+        edges = aesara_edges(op, x.shape, *geometry)
         if op.mode == "max":
             return jax.lax.reduce_window(x, -np.inf, jax.lax.max, size, stride, edges)
         total, count = (jax.lax.reduce_window(v, 0.0, jax.lax.add, size, stride, edges) for v in (x, jnp.ones_like(x)))
@@ -138,7 +138,7 @@ def _aesara_max_pool_derivative(node: Node, _: Precision) -> Rule:
         values, size, stride, pad = rest[-4:]
 
         def windows(array: Any, border: float) -> Any:
-            padded = jnp.pad(array, _aesara_edges(node.op, x.shape, size, stride, pad), constant_values=border)
+            padded = jnp.pad(array, aesara_edges(node.op, x.shape, size, stride, pad), constant_values=border)
             return _windows(padded, size.tolist(), stride.tolist())
 
         def at_maxima(values: Any) -> Any:
