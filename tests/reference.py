@@ -8,8 +8,15 @@ PLAIN = lib.compile.mode.Mode(linker="py", optimizer=None)
 
 
 def library_function(inputs, outputs=None, **options):
+    """An op that holds a graph compiles it on the first call, by default with Numba, which takes many seconds."""
     with lib.config.change_flags(cxx="", mode="FAST_COMPILE"):
-        return lib.function(inputs, outputs, mode=PLAIN, on_unused_input="ignore", **options)
+        function = lib.function(inputs, outputs, mode=PLAIN, on_unused_input="ignore", **options)
+
+    def call(*arrays):
+        with lib.config.change_flags(cxx="", mode="FAST_COMPILE"):
+            return function(*arrays)
+
+    return call
 
 
 def assert_same(actual, expected, rtol=1e-6, atol=1e-9):
