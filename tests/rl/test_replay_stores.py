@@ -61,7 +61,8 @@ class Held:
 class NaiveEnv:
     """Plays random episodes of unique frames, and keeps every step whole, in a list."""
 
-    def __init__(self, rng, frames):
+    def __init__(self, rng, frames, action):
+        self.action = action
         self.rng, self.frames, self.log, self.starts, self.stack, self.written = rng, frames, [], [], None, 0
 
     def step(self):
@@ -69,7 +70,7 @@ class NaiveEnv:
             self.stack, self.written = [next(self.frames) for _ in range(DEPTH)], self.written + DEPTH
         terminated, truncated = self.rng.random(2) < 0.12
         reached = [*self.stack[1:], next(self.frames)]
-        self.log.append([self.stack, self.rng.integers(5), self.rng.normal(), terminated, truncated, reached])
+        self.log.append([self.stack, self.action(self.rng), self.rng.normal(), terminated, truncated, reached])
         self.starts.append(self.written - DEPTH)
         self.stack, self.written = None if terminated or truncated else reached, self.written + 1
         return self.log[-1]
@@ -88,13 +89,13 @@ class NaiveEnv:
             for k, (*_, reward, terminated, truncated, reached) in enumerate(self.log[start : start + n_step], 1):
                 total += GAMMA ** (k - 1) * reward
                 if terminated or truncated or k == n_step:
-                    yield stack[-1], [*stack, action, total, 0 if terminated else GAMMA**k, *reached]
+                    yield stack[-1], [*stack, *np.ravel(action), total, 0 if terminated else GAMMA**k, *reached]
                     break
 
 
-def naive_envs(rng, count):
+def naive_envs(rng, count, action=lambda rng: rng.integers(5)):
     frames = itertools.count(1)
-    return [NaiveEnv(rng, frames) for _ in range(count)]
+    return [NaiveEnv(rng, frames, action) for _ in range(count)]
 
 
 def play(envs, steps):
@@ -139,6 +140,26 @@ def test_a_store_equals_a_naive_list(kind, alpha, n_envs, n_step, time, ring, rn
             held.state = held.store.cut_short(held.state, n_envs - 1)
         if call * time >= n_step:
             assert_holds(held, envs, n_step)
+
+
+@both
+@pytest.mark.parametrize(
+    ("action", "n_step"),
+    [(lambda rng: rng.normal(size=3).astype(np.float32), 1), (lambda rng: rng.integers(9, size=2, dtype=np.int32), 3)],
+    ids=["continuous", "factored"],
+)
+def test_actions_may_be_vectors(kind, action, n_step, rng):
+    envs, like = naive_envs(rng, 2, action), action(rng)
+    make = functools.partial(Held, kind, 13, 2, n_step=n_step, action_shape=like.shape, action_dtype=like.dtype)
+    held = make()
+    held.add(play(envs, 10))
+    held = make().load(held.save())
+    held.add(play(envs, 10))
+    assert_holds(held, envs, n_step)
+    actions = held.sample().actions
+    assert (actions.shape, actions.dtype) == ((2, 1500, *like.shape), like.dtype)
+    with pytest.raises(ValueError, match=rf"actions must have shape \(1, 2, {len(like)}\), not \(1, 2\)"):
+        held.add(play(naive_envs(rng, 2), 1))
 
 
 @both

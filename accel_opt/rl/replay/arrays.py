@@ -30,8 +30,8 @@ from accel_opt.rl.replay.store import (
 )
 from accel_opt.rl.state import State
 
-# The columns of a transition's scalars. Only steps that wait have the last.
-_ACTION, _REWARD, _DISCOUNT, _ENDED = range(4)
+# The columns of a step's scalars. Its action lies between the last two, and only steps that wait have the last.
+_REWARD, _DISCOUNT, _ACTION, _ENDED = 0, 1, 2, -1
 _RINGS, _WAITING = ("observations", "scalars", "masses"), ("waiting_observations", "waiting_scalars")
 _COUNTS = ("cursor", "filled", "largest_priority")
 
@@ -39,9 +39,9 @@ _COUNTS = ("cursor", "filled", "largest_priority")
 class ArrayState(NamedTuple):
     #: (slot, 2, ...): the observation, and the one that its target bootstraps from.
     observations: jax.Array
-    #: (slot, 3) in float32: action, n-step reward and discount.
+    #: A row of float32 for each slot: n-step reward, discount and action.
     scalars: jax.Array
-    #: The latest n_step − 1 single steps: (time, environment, 2, ...) and (time, environment, 4).
+    #: The latest n_step − 1 single steps: (time, environment, 2, ...) and (time, environment, column).
     waiting_observations: jax.Array
     waiting_scalars: jax.Array
     #: The place that is written next.
@@ -76,6 +76,8 @@ class ArrayStore:
         capacity: int,
         observation_shape: tuple[int, ...],
         dtype: DTypeLike = np.float32,
+        action_shape: tuple[int, ...] = (),
+        action_dtype: DTypeLike = np.int32,
         n_envs: int = 1,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -86,6 +88,7 @@ class ArrayStore:
         if self._size > 2**30:
             raise ValueError(f"A replay of {capacity} transitions is too large: one rank can index {2**30} at most.")
         self._shape, self._dtype = tuple(observation_shape), jax.dtypes.canonicalize_dtype(np.dtype(dtype))
+        self._action_shape, self._action_dtype = tuple(action_shape), np.dtype(action_dtype)
         self._n_envs, self._n_step, self._gamma = n_envs, n_step, np.float32(gamma)
         self._alpha = None if alpha is None else _checks.real("alpha", alpha)
 
@@ -94,12 +97,12 @@ class ArrayStore:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(self.init)))
 
     def init(self) -> ArrayState:
-        waiting = (self._n_step - 1, self._n_envs)
+        waiting, columns = (self._n_step - 1, self._n_envs), _ACTION + math.prod(self._action_shape)
         return ArrayState(
             observations=jnp.zeros((self._size, 2, *self._shape), self._dtype),
-            scalars=jnp.zeros((self._size, 3), jnp.float32),
+            scalars=jnp.zeros((self._size, columns), jnp.float32),
             waiting_observations=jnp.zeros((*waiting, 2, *self._shape), self._dtype),
-            waiting_scalars=jnp.zeros((*waiting, 4), jnp.float32),
+            waiting_scalars=jnp.zeros((*waiting, columns + 1), jnp.float32),
             # The blanks that wait at first go to the ring's end, and are overwritten before they could be drawn.
             cursor=jnp.array((1 - self._n_step) % self._ring, jnp.int32),
             filled=jnp.array(1 - self._n_step, jnp.int32),
@@ -108,9 +111,9 @@ class ArrayStore:
         )
 
     def add(self, state: ArrayState, transitions: Transitions) -> ArrayState:
-        check_shapes(transitions, self._n_envs, self._shape)
+        check_shapes(transitions, (len(transitions.observations), self._n_envs), self._shape, self._action_shape)
         given = transitions.observations, transitions.next_observations, transitions.actions
-        for column, dtype in zip(given, (self._dtype, self._dtype, np.dtype(np.int32)), strict=True):
+        for column, dtype in zip(given, (self._dtype, self._dtype, self._action_dtype), strict=True):
             if not np.can_cast(column.dtype, dtype, "same_kind"):
                 raise TypeError(f"The replay was made for {dtype}, which cannot hold {column.dtype} values.")
         steps = len(transitions.actions)
@@ -138,16 +141,16 @@ class ArrayStore:
     def _packed(self, transitions: Transitions) -> tuple[jax.Array, jax.Array]:
         before, actions, rewards, terminated, truncated, after = transitions
         discounts = jnp.where(terminated, np.float32(0), self._gamma)
-        columns = (actions, rewards, discounts, jnp.logical_or(terminated, truncated))
+        columns = (rewards, discounts, actions, jnp.logical_or(terminated, truncated))
         return (
             jnp.stack([jnp.asarray(x, self._dtype) for x in (before, after)], axis=2),
-            jnp.stack([jnp.asarray(x, jnp.float32) for x in columns], axis=2),
+            jnp.concatenate([jnp.asarray(x, jnp.float32).reshape(*discounts.shape, -1) for x in columns], axis=2),
         )
 
     def _windows(self, observations: jax.Array, scalars: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The n-step transitions that start at all but the last n_step − 1 of these single steps."""
         steps = len(scalars) - (self._n_step - 1)
-        actions, rewards, discounts, ended = jnp.unstack(scalars[:steps], axis=2)
+        rewards, discounts, ended = (scalars[:steps, :, column] for column in (_REWARD, _DISCOUNT, _ENDED))
         going, reached = ended == 0, observations[:steps, :, 1]
         for ahead in range(1, self._n_step):
             step = scalars[ahead : ahead + steps]
@@ -156,7 +159,7 @@ class ArrayStore:
             reached = _where(going, observations[ahead : ahead + steps, :, 1], reached)
             going &= step[..., _ENDED] == 0
         pairs = jnp.stack([observations[:steps, :, 0], reached], axis=2)
-        return pairs, jnp.stack([actions, rewards, discounts], axis=2)
+        return pairs, jnp.dstack([rewards, discounts, scalars[:steps, :, _ACTION:]])
 
     def _write(
         self, state: ArrayState, places: jax.Array, observations: jax.Array, scalars: jax.Array, masses: jax.Array
@@ -186,8 +189,8 @@ class ArrayStore:
             for ring in (state.observations, state.scalars)
         )
         before, after = jnp.unstack(pairs, axis=len(shape))
-        actions, rewards, discounts = jnp.unstack(scalars, axis=-1)
-        return Batch(before, actions.astype(jnp.int32), rewards, discounts, after, weights, slots)
+        actions = scalars[..., _ACTION:].reshape(*shape, *self._action_shape).astype(self._action_dtype)
+        return Batch(before, actions, scalars[..., _REWARD], scalars[..., _DISCOUNT], after, weights, slots)
 
     def chances(self, state: ArrayState, indices: Array) -> jax.Array:
         masses = state.tree[0].at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

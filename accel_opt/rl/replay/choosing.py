@@ -1,4 +1,4 @@
-"""Which store a DQN's replay goes to, and whether there is room for it."""
+"""Which store an agent's replay goes to, and whether there is room for it."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from accel_opt.rl.replay.frames import FrameStore
 from accel_opt.rl.replay.store import Store
 from accel_opt.rl.settings import AgentSettings
 from accel_opt.rl.settings.dqn import DqnSettings
+from accel_opt.rl.settings.off_policy import TwinCriticSettings
 from accel_opt.sync import world
 
 
@@ -19,11 +20,13 @@ def suits_the_host(spaces: Spaces) -> bool:
 
 def make_store(settings: AgentSettings, spaces: Spaces, n_envs: int, round_length: int, *, on_host: bool) -> Store[Any]:
     agent, count = settings.agent, settings.env.count
-    assert isinstance(agent, DqnSettings)
+    assert isinstance(agent, DqnSettings | TwinCriticSettings)
     capacity = agent.replay_size * n_envs // count
     options: dict[str, Any] = {
         "observation_shape": spaces.observation_shape,
         "dtype": spaces.observation_dtype,
+        "action_shape": spaces.action_shape,
+        "action_dtype": spaces.action_dtype,
         "n_envs": n_envs,
         "n_step": agent.n_step,
         "gamma": agent.gamma,

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,6 +37,8 @@ class FrameStore:
         capacity: int,
         observation_shape: tuple[int, ...],
         dtype: DTypeLike = np.float32,
+        action_shape: tuple[int, ...] = (),
+        action_dtype: DTypeLike = np.int32,
         n_envs: int = 1,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -44,6 +47,7 @@ class FrameStore:
     ) -> None:
         self._size = n_envs * ring_length(capacity, n_envs, n_step, observation_shape[0] if stacked else 1)
         self._shape, self._dtype, self._stacked = tuple(observation_shape), dtype, stacked
+        self._action_shape, self._action_dtype = tuple(action_shape), action_dtype
         self._n_envs, self._n_step, self._gamma = n_envs, n_step, gamma
         self._alpha = None if alpha is None else _checks.real("alpha", alpha)
 
@@ -55,6 +59,8 @@ class FrameStore:
             self._size,
             self._shape,
             dtype=self._dtype,
+            action_shape=self._action_shape,
+            action_dtype=self._action_dtype,
             n_envs=self._n_envs,
             stacked=self._stacked,
             n_step=self._n_step,
@@ -67,13 +73,14 @@ class FrameStore:
         # Pages that are never written cost nothing, and an episode takes a few frames more than its steps.
         used = self._size if steps is None else min(self._size, 2 * steps)
         kind = Replay if self._alpha is None else PrioritizedReplay
-        return kind.bytes_needed(used, self._shape, dtype=self._dtype, stacked=self._stacked)
+        actions: dict[str, Any] = {"action_shape": self._action_shape, "action_dtype": self._action_dtype}
+        return kind.bytes_needed(used, self._shape, dtype=self._dtype, stacked=self._stacked, **actions)
 
     def init(self) -> None:
         return None
 
     def add(self, state: None, transitions: Transitions) -> None:
-        check_shapes(transitions, self._n_envs, self._shape)
+        check_shapes(transitions, (len(transitions.observations), self._n_envs), self._shape, self._action_shape)
         for step in zip(*map(np.asarray, transitions), strict=True):
             self._replay.add(*step)
 

@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from accel_opt import _checks, _portions
-from accel_opt.rl.replay.store import Batch, ring_length
+from accel_opt.rl.replay.store import Batch, Transitions, check_shapes, ring_length
 from accel_opt.rl.replay.sum_tree import SumTree
 from accel_opt.rl.state import State
-
-_STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "valid")
 
 
 def _unchanged_as(dtype: np.dtype, column: np.ndarray, name: str) -> np.ndarray:
@@ -30,18 +28,20 @@ def _unchanged_as(dtype: np.dtype, column: np.ndarray, name: str) -> np.ndarray:
     if np.count_nonzero(changed):
         fix = "Make the replay with their dtype." if name.endswith("observations") else "Check the arguments' order."
         if name == "actions":
-            fix = "It is for discrete actions."
+            fix = "For continuous actions, make it with action_dtype=np.float32."
         raise ValueError(f"The replay keeps {name} as {dtype}, which cannot hold {column[changed][0]}. {fix}")
     return cast
 
 
 class Replay:
-    """Uniform replay of discrete-action transitions from ``n_envs`` environments.
+    """Uniform replay of transitions from ``n_envs`` environments.
 
     Args:
         capacity: Frames to keep, over all environments.
         observation_shape: With ``stacked``, its first axis runs over frames, oldest first.
         dtype: That of the observations; uint8 for pixels.
+        action_shape: That of one action. By default an action is one integer.
+        action_dtype: float32 for continuous actions.
         stacked: Whether each observation is the previous one, shifted by a frame.
         seed: A seed or numpy Generator for sampling.
     """
@@ -52,6 +52,8 @@ class Replay:
         observation_shape: tuple[int, ...],
         *,
         dtype: Any = np.float32,
+        action_shape: tuple[int, ...] = (),
+        action_dtype: Any = np.int32,
         n_envs: int = 1,
         stacked: bool = False,
         n_step: int = 1,
@@ -63,7 +65,7 @@ class Replay:
         self._ring = ring_length(capacity, n_envs, n_step, self._depth)
         size = self._ring * n_envs
         self._frames = np.zeros((size, *self._shape[stacked:]), dtype)
-        self._actions, self._rewards = np.zeros(size, np.int32), np.zeros(size, np.float32)
+        self._actions, self._rewards = np.zeros((size, *action_shape), action_dtype), np.zeros(size, np.float32)
         self._terminated, self._ended, self._ready = (np.zeros(size, bool) for _ in range(3))
         stored = self._frames, self._actions, self._rewards, self._terminated, self._ended, self._frames
         self._dtypes = [column.dtype for column in stored]
@@ -78,10 +80,18 @@ class Replay:
 
     @classmethod
     def bytes_needed(
-        cls, capacity: int, observation_shape: tuple[int, ...], *, dtype: Any = np.float32, stacked: bool = False
+        cls,
+        capacity: int,
+        observation_shape: tuple[int, ...],
+        *,
+        dtype: Any = np.float32,
+        action_shape: tuple[int, ...] = (),
+        action_dtype: Any = np.int32,
+        stacked: bool = False,
     ) -> int:
         """The memory of a full replay."""
-        return capacity * (math.prod(observation_shape[stacked:]) * np.dtype(dtype).itemsize + 11)
+        frame = math.prod(observation_shape[stacked:]) * np.dtype(dtype).itemsize
+        return capacity * (frame + math.prod(action_shape) * np.dtype(action_dtype).itemsize + 7)
 
     def __len__(self) -> int:
         """The number of transitions that can be drawn."""
@@ -105,19 +115,19 @@ class Replay:
         """
         n_envs = len(self._bases)
         given = (observations, actions, rewards, terminated, truncated, next_observations)
-        columns = list(map(np.asarray, given if valid is None else (*given, valid)))
-        for name, column in zip(_STEP, columns, strict=False):
-            if column.shape != (wanted := (n_envs, *self._shape) if name.endswith("observations") else (n_envs,)):
-                raise ValueError(f"{name} must have shape {wanted}, not {column.shape}.")
+        columns = list(map(np.asarray, given))
+        check_shapes(columns, (n_envs,), self._shape, self._actions.shape[1:])
+        if valid is not None and np.shape(valid) != (n_envs,):
+            raise ValueError(f"valid must have shape {(n_envs,)}, not {np.shape(valid)}.")
         self._trusted |= valid is not None
         if not self._trusted:
             self._refuse_a_reset(*columns)
         envs: Any = slice(None)
         if valid is not None:
-            envs = _unchanged_as(np.dtype(bool), columns.pop(), "valid")
+            envs = _unchanged_as(np.dtype(bool), np.asarray(valid), "valid")
             columns = [column[envs] for column in columns]
         observations, actions, rewards, terminated, truncated, next_observations = map(
-            _unchanged_as, self._dtypes, columns, _STEP
+            _unchanged_as, self._dtypes, columns, Transitions._fields
         )
         stacks, age = (len(actions), self._depth, *self._frames.shape[1:]), self._age[envs] + 1
         if 1 in age.tolist():

@@ -1,6 +1,6 @@
 """What an agent asks of a replay, wherever the transitions are kept."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -45,7 +45,7 @@ class Batch(NamedTuple):
 
 
 class Store(Protocol[S]):
-    """A ring of discrete-action transitions for each environment, with a state of type ``S``."""
+    """A ring of transitions for each environment, with a state of type ``S``."""
 
     def bytes_needed(self, steps: int | None = None) -> int:
         """The memory in use once ``steps`` transitions have been added, or when full. Asking allocates nothing."""
@@ -88,11 +88,13 @@ def ring_length(capacity: int, n_envs: int, n_step: int, depth: int = 1) -> int:
     return ring
 
 
-def check_shapes(transitions: Transitions, n_envs: int, observation_shape: tuple[int, ...]) -> None:
-    leading = (*np.shape(transitions.observations)[:1], n_envs)
-    for name, column in zip(transitions._fields, transitions, strict=True):
-        wanted = leading + observation_shape if name.endswith("observations") else leading
-        if np.shape(column) != wanted:
+def check_shapes(
+    step: Sequence[Array], leading: tuple[int, ...], observation_shape: tuple[int, ...], action_shape: tuple[int, ...]
+) -> None:
+    """``step`` has the columns of ``Transitions``, behind the ``leading`` axes."""
+    shapes = {"observations": observation_shape, "actions": action_shape, "next_observations": observation_shape}
+    for name, column in zip(Transitions._fields, step, strict=True):
+        if np.shape(column) != (wanted := leading + shapes.get(name, ())):
             raise ValueError(f"{name} must have shape {wanted}, not {np.shape(column)}.")
 
 
