@@ -3,10 +3,9 @@
 import importlib.resources
 import math
 import re
-import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
@@ -16,7 +15,7 @@ from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.optim.rules import make_rule
 from accel_opt.rl.env_ids import is_atari
 from accel_opt.rl.settings.env import STICKINESS
-from accel_opt.rl.settings.fields import Section
+from accel_opt.rl.settings.mistakes import describe, locate
 
 MOST_FILES = 16
 # The keys inside are the user's own, and keep their letter case and their dots.
@@ -198,7 +197,7 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
     try:
         config = Config.model_validate(migrate.config(data))
     except pydantic.ValidationError as error:
-        lines = (f"{origin(_locate(item, Config)[0])}: {describe(item, Config)}" for item in error.errors())
+        lines = (f"{origin(locate(item, Config)[0])}: {describe(item, Config)}" for item in error.errors())
         raise ConfigError("\n".join(lines)) from None
     try:
         if not config.optimizer.has_own_rule:
@@ -220,39 +219,3 @@ def _unwritable(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, s
     elif isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _unwritable(item, (*path, str(name)))
-
-
-def sections_in(annotation: Any) -> Iterator[type[Section]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        yield annotation
-    for argument in typing.get_args(annotation):
-        yield from sections_in(argument)
-
-
-def _locate(error: Any, section: type[Section]) -> tuple[str, type[Section]]:
-    """The dotted key of one of pydantic's errors, and the innermost section on the way to it."""
-    path, rest = [], iter(error["loc"])
-    for part in rest:
-        path.append(str(part))
-        if part in section.model_fields and (inner := list(sections_in(section.model_fields[part].annotation))):
-            # After a key that takes one of several sections, pydantic puts the name of the one chosen.
-            name = next(rest, None) if len(inner) > 1 else None
-            section = next((s for s in inner if name and s.model_fields["name"].annotation == Literal[name]), inner[0])
-    return ".".join(path), section
-
-
-def describe(error: Any, root: type[Section]) -> str:
-    """One of pydantic's errors, in terms of dotted keys."""
-    key, section = _locate(error, root)
-    if error["type"] == "extra_forbidden":
-        parent = key.removesuffix(str(error["loc"][-1]))
-        return _checks.unknown("key", key, [parent + name for name in section.model_fields])
-    if error["type"] == "missing":
-        return f"{key} is missing."
-    if error["type"].startswith("union_tag"):
-        kinds = sections_in(root.model_fields[key].annotation)
-        *others, last = sorted(typing.get_args(kind.model_fields["name"].annotation)[0] for kind in kinds)
-        return f"{key}.name must be {', '.join(others)} or {last}, not {error['input'].get('name')!r}."
-    message = error["msg"].removeprefix("Value error, ")
-    value = "" if isinstance(error["input"], dict) else f" is {error['input']!r:.200}"
-    return f"{key}{value}: {message}." if key else f"{message}."

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pydantic.json_schema import JsonSchemaValue
 
 from accel_opt.experiment.config import Config
-from accel_opt.experiment.loading import sections_in
 from accel_opt.rl.settings.fields import MOST_STEPS, Section
+from accel_opt.rl.settings.mistakes import sections_in, tag_of
 
 _INTRODUCTION = """# Config keys
 
@@ -37,8 +37,7 @@ def _tables(section: type[Section], title: str) -> Iterator[str]:
         rows.append(f"| `{name}` | {default} | {field.description}{listed}{limit} |")
     yield "\n".join([f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows])
     for name, kind in inner:
-        tag = typing.get_args(kind.model_fields["name"].annotation) if "name" in kind.model_fields else ()
-        yield from _tables(kind, f"`{name}`" + "".join(f", with `name: {value}`" for value in tag))
+        yield from _tables(kind, f"`{name}`, with `name: {tag_of(kind)}`" if name == "agent" else f"`{name}`")
 
 
 def page() -> str:

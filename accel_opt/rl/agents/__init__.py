@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 
+from accel_opt.rl.agents.adapter import Adapter
 from accel_opt.rl.agents.agent import Agent
 from accel_opt.rl.envs import make_groups
 from accel_opt.rl.envs.interface import Spaces
@@ -14,7 +15,8 @@ __all__ = ["Agent", "idle_agent", "make_agent"]
 
 def make_agent(settings: AgentSettings, spaces: Spaces, group: Group) -> Agent:
     """The agent named `ppo` is the class `Ppo` in ppo.py."""
-    name = settings.agent.name
+    if ":" in (name := settings.agent.name):
+        return Adapter(settings, spaces, group)
     return getattr(importlib.import_module(f"{__name__}.{name}"), name.capitalize())(settings, spaces, group)
 
 

@@ -1,25 +1,36 @@
 """The sections of a config that describe an agent. Counts are global, over all ranks."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
 
 import pydantic
-from pydantic import Field
 
+from accel_opt.rl.settings.algorithm import AlgorithmSettings
 from accel_opt.rl.settings.dqn import DqnSettings
 from accel_opt.rl.settings.env import EnvSettings
 from accel_opt.rl.settings.fields import AnyCase, Count, Section, Whole
 from accel_opt.rl.settings.impala import ImpalaSettings
+from accel_opt.rl.settings.mistakes import OWN, tag_of
 from accel_opt.rl.settings.network import NetworkSettings
 from accel_opt.rl.settings.off_policy import SacSettings, Td3Settings
 from accel_opt.rl.settings.optimizer import OptimizerSettings
+from accel_opt.rl.settings.own_agent import OwnAgentSettings
 from accel_opt.rl.settings.policy_gradient import A2cSettings, AcktrSettings, PpoSettings
 from accel_opt.rl.settings.pqn import PqnSettings
 
 __all__ = ["AgentSettings", "EnvSettings", "NetworkSettings", "OptimizerSettings"]
 
-_BuiltIn = (
-    A2cSettings | AcktrSettings | PpoSettings | ImpalaSettings | DqnSettings | PqnSettings | SacSettings | Td3Settings
-)
+_KINDS = [A2cSettings, AcktrSettings, PpoSettings, ImpalaSettings, DqnSettings, PqnSettings, SacSettings, Td3Settings]
+
+
+def _kind_of(section: Any) -> str:
+    name = str(section.get("name") if isinstance(section, dict) else getattr(section, "name", None))
+    return OWN if ":" in name else name
+
+
+if TYPE_CHECKING:
+    _Algorithm = AlgorithmSettings
+else:
+    _Algorithm = Union[*(Annotated[kind, pydantic.Tag(tag_of(kind))] for kind in [*_KINDS, OwnAgentSettings])]
 
 
 class AgentSettings(Section):
@@ -33,13 +44,13 @@ class AgentSettings(Section):
     """auto is sync on several ranks, and single on one."""
     env: EnvSettings
     network: NetworkSettings = NetworkSettings()
-    agent: Annotated[_BuiltIn, Field(discriminator="name")]
+    agent: Annotated[_Algorithm, pydantic.Discriminator(_kind_of)]
     optimizer: OptimizerSettings
 
     @pydantic.field_validator("agent", mode="before")
     @classmethod
     def _any_case(cls, section: Any) -> Any:
-        named = isinstance(section, dict) and isinstance(section.get("name"), str)
+        named = isinstance(section, dict) and isinstance(section.get("name"), str) and ":" not in section["name"]
         return section | {"name": section["name"].lower()} if named else section
 
     @pydantic.field_serializer("optimizer", mode="wrap")

@@ -39,6 +39,8 @@ class AlgorithmSettings(Section):
     #: The keys of the `optimizer` section that this agent does not use.
     unused: ClassVar[frozenset[str]] = frozenset()
 
+    name: str
+
     def check(self, config: Surroundings) -> None:
         """Raise ValueError if the other sections do not suit this agent."""
 
