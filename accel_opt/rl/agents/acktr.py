@@ -16,7 +16,9 @@ _PER_LAYER = {"separate_bias", "spatial_average", "channel_factorization"}
 class Acktr(A2c):
     options: AcktrSettings
 
-    def _make_optimizer(self, strategy: Strategy, inputs: list[Variable], loss: Variable) -> KfacOptimizer:
+    def _make_optimizer(
+        self, strategy: Strategy, inputs: list[Variable], loss: Variable, figures: Variable
+    ) -> KfacOptimizer:
         options = self.optimizer_options(strategy)
         del options["update_method"], options["update_method_args"]
         optimizer = KfacOptimizer(**options, **self.options.kfac.model_dump(exclude=_PER_LAYER))
@@ -25,9 +27,8 @@ class Acktr(A2c):
             observations = observations.reshape((-1, *self.spaces.observation_shape))
         policy, values, _ = self.network(observations, *memory)
         fisher_loss = nn.fisher_loss(policy, values, noise=self.graph_stream(Stream.NOISE))
-        optimizer.initialize(
-            inputs, loss, None, self.network, fisher_loss=fisher_loss, layers=self._layers(self.options.kfac)
-        )
+        layers = self._layers(self.options.kfac)
+        optimizer.initialize(inputs, loss, None, self.network, fisher_loss=fisher_loss, layers=layers, outputs=figures)
         return optimizer
 
     def _layers(self, kfac: KfacSettings) -> list[KfacLayer]:

@@ -30,10 +30,10 @@ from accel_opt.rl.state import State
 # What every row of the log has.
 _TAKEN = {
     "steps",
-    "updates",
-    "skipped",
     "seconds",
-    "steps_per_second",
+    "updates",
+    "skipped_updates",
+    "episodes",
     "return_mean",
     "length_mean",
     "loss",

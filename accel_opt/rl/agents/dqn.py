@@ -16,7 +16,7 @@ from accel_opt.optim.optimizers import DqnOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import choices, exploration, keys, losses, support
-from accel_opt.rl.agents.agent import Acted, Agent, Chosen, Figures, Placement, Plan, Rollout
+from accel_opt.rl.agents.agent import Acted, Agent, Chosen, Figures, Placement, Plan, Rollout, namespace
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
@@ -76,12 +76,12 @@ class Dqn(Agent[DqnState]):
     def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
         return Chosen(self._choice_graph(observations, None), memory)
 
-    def _loss_graph(self, noise: Any) -> tuple[list[Variable], Variable, Variable]:
-        """The inputs, in the order of replay's ``Batch``; the loss; and the priorities."""
+    def _loss_graph(self, noise: Any) -> tuple[list[Variable], Variable, Variable, Variable]:
+        """The inputs, in the order of replay's ``Batch``; the loss; the priorities; and the vector of figures."""
         spaces, before, after = self.spaces, self.observations_input(), self.observations_input("next_observations")
         actions, rewards = self.actions_input(), T.fvector("rewards")
         discounts, weights = T.fvector("discounts"), T.fvector("weights")
-        _, predicted = self.network(before, noise)
+        values, predicted = self.network(before, noise)
         next_values, next_predicted = self.target(after, noise)
         best = self._choice_graph(after, noise) if self.options.double else choices.best(spaces, next_values, after)
         of = choices.log_probs_of if self.options.categorical else choices.value_of
@@ -90,16 +90,22 @@ class Dqn(Agent[DqnState]):
             each, priorities = losses.q_learning(*transition, self.options.huber)
         else:
             each, priorities = losses.categorical_q_learning(*transition, self.network.atoms)
-        return [before, actions, rewards, discounts, after, weights], T.mean(weights * each), priorities
+        value, next_value = choices.value_of(spaces, values, actions), choices.value_of(spaces, next_values, best)
+        figures = T.stack([value, abs(rewards + discounts * next_value - value)]).mean(axis=1)
+        return [before, actions, rewards, discounts, after, weights], T.mean(weights * each), priorities, figures
+
+    @property
+    def figure_names(self) -> list[str]:
+        return [*super().figure_names, "q_mean", "td_error"]
 
     def start(self, strategy: Strategy, placement: Placement) -> None:
         self._on_host = placement.replay_on_host
         self.replay = make_store(self.settings, self.spaces, self.n_envs, self.round_length, on_host=self._on_host)
         noise = self.graph_stream(Stream.NOISE) if self.options.noisy else None
-        inputs, loss, priorities = self._loss_graph(noise)
+        inputs, loss, priorities, figures = self._loss_graph(noise)
         scale_conv = self.options.dueling and bool(self.network.encoder.convs)
         self.optimizer = DqnOptimizer(scale_conv_grads=scale_conv, **self.optimizer_options(strategy))
-        self.optimizer.initialize(inputs, loss, self.network, priorities)
+        self.optimizer.initialize(inputs, loss, self.network, priorities, outputs=figures)
         self.learner = learner = self.optimizer._agent_learner()
         self._choose = learner.function([seen := self.observations_input()], self._choice_graph(seen, noise))
         copy = learner.function([], updates=zip(self.target.get_params(), self.network.get_params(), strict=True))
@@ -187,9 +193,10 @@ class Dqn(Agent[DqnState]):
         if self.options.noisy:
             learner = self._reseed(learner, for_noise)
         picks, weights = np.arange(updates, dtype=np.int32), np.full(updates, self._batch_size, np.float32)
-        learner, (loss, priorities, norms) = self.learner.steps(learner, batch[:-1], picks, weights, plan["rate"])
+        learner, (loss, priorities, own, norms) = self.learner.steps(learner, batch[:-1], picks, weights, plan["rate"])
         replay = self.replay.update_priorities(replay, batch.indices, priorities)
-        totals = figures.totals + self.step_figures(loss, norms, weights)  # type: ignore[arg-type]
+        xp, means = namespace(loss), self.step_figures(loss, norms, weights)  # type: ignore[arg-type]
+        totals = figures.totals + xp.hstack([means, xp.asarray(own).mean(axis=0)])
         return DqnState(learner, moments, replay, watch), Figures(totals, figures.terms + 1)
 
     def _trace_reweighed(

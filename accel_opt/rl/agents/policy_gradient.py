@@ -77,7 +77,6 @@ class PolicyGradient(Agent[PolicyState]):
         # A critic of its own is cheaper in one batch after the rollout than beside each action.
         self._values_while_acting = self.recurrent or settings.network.shared
         self.notes_size = 2 if self._values_while_acting else 1
-        self._drops = isinstance(self.options, FirstOrderSettings) and self.options.grad_drop
 
     # The graphs
 
@@ -91,8 +90,8 @@ class PolicyGradient(Agent[PolicyState]):
         action, _, _, following = self._step_graph(observations, noise, memory, first)
         return Chosen(action, following)
 
-    def _loss_graph(self) -> tuple[list[Variable], Variable, Variable | None]:
-        """The inputs, in the order of ``Batch``; the mean loss over the valid steps; and GradDrop's mean mask."""
+    def _loss_graph(self) -> tuple[list[Variable], Variable, dict[str, Variable]]:
+        """The inputs, in the order of ``Batch``; and the means over the valid steps of the loss and of its figures."""
         lead = 2 if self.recurrent else 1
         steps = [
             self.observations_input(axes=lead),
@@ -105,14 +104,25 @@ class PolicyGradient(Agent[PolicyState]):
         )
         features, options = self.network.features(observations, *memory)[0], self.options
         policy, values = self.network.heads(features, observations)
-        acting, scalars = self._objective(policy.log_prob(actions), old_log_probs, advantages)
-        parts = acting - options.entropy_coef * policy.entropy(), options.value_coef * (values - returns) ** 2
-        means = [(valid * each).sum() / T.maximum(valid.sum(), 1) for each in parts]
+        log_probs, entropy, errors = policy.log_prob(actions), policy.entropy(), (values - returns) ** 2
+        acting, scalars = self._objective(log_probs, old_log_probs, advantages)
+
+        def mean(each: Variable) -> Variable:
+            return (valid * each).sum() / T.maximum(valid.sum(), 1)
+
+        figures = {"entropy": entropy, "value_loss": errors} | self._policy_figures(log_probs - old_log_probs, *scalars)
+        figures = {name: mean(each) for name, each in figures.items()}
+        means = [mean(acting - options.entropy_coef * entropy), mean(options.value_coef * errors)]
         inputs = [*steps, *memory, *scalars]
         if not (isinstance(options, FirstOrderSettings) and options.grad_drop):
-            return inputs, means[0] + means[1], None
+            return inputs, means[0] + means[1], figures
         leaks, stream = [options.policy_leak, options.value_leak], self.graph_stream(Stream.GRAD_DROP)
-        return inputs, *grad_drop(features[0], means, leaks=leaks, stream=stream)
+        loss, mask = grad_drop(features[0], means, leaks=leaks, stream=stream)
+        return inputs, loss, figures | {"grad_drop_mask": mask}
+
+    def _policy_figures(self, log_ratios: Variable, *scalars: Variable) -> dict[str, Variable]:
+        """For each step, given the log of its action's probability over that when it was taken."""
+        return {}
 
     @abc.abstractmethod
     def _objective(
@@ -120,17 +130,19 @@ class PolicyGradient(Agent[PolicyState]):
     ) -> tuple[Variable, list[Variable]]:
         """The policy's loss for each step, and any scalar inputs of that."""
 
-    def _make_optimizer(self, strategy: Strategy, inputs: list[Variable], loss: Variable) -> A2cOptimizer:
+    def _make_optimizer(
+        self, strategy: Strategy, inputs: list[Variable], loss: Variable, figures: Variable
+    ) -> A2cOptimizer:
         optimizer = A2cOptimizer(**self.optimizer_options(strategy))
-        optimizer.initialize(inputs, loss, None, self.network)
+        optimizer.initialize(inputs, loss, None, self.network, outputs=figures)
         return optimizer
 
     def start(self, strategy: Strategy, placement: Placement) -> None:
-        inputs, loss, mask = self._loss_graph()
-        self.optimizer = self._make_optimizer(strategy, inputs, loss)
+        inputs, loss, figures = self._loss_graph()
+        self._loss_figures = list(figures)
+        self.optimizer = self._make_optimizer(strategy, inputs, loss, T.stack(list(figures.values())))
         self.learner = learner = self.optimizer._agent_learner()
         self._step = learner.function(given := self.policy_inputs(), self._step_graph(*given))
-        self._mask = learner.function(inputs, mask) if self._drops else None
         self._prepare = learner.jit(self._trace_prepare, donate_argnums=0)
         self._observed = learner.jit(self.observed, donate_argnums=0)
 
@@ -151,22 +163,28 @@ class PolicyGradient(Agent[PolicyState]):
         return Acted(actions, memory, jnp.stack([log_probs, values][: self.notes_size], axis=1))
 
     def learn(self, state: PolicyState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[PolicyState, Figures]:
-        state, minibatches, masks = self._prepare(state, rollout, plan, key)
-        learner, results = self.learner.steps(state.learner, *minibatches, plan["rate"])
+        state, minibatches, explained = self._prepare(state, rollout, plan, key)
+        learner, means = self._update(state.learner, minibatches, plan)
         state = state._replace(learner=learner)
         if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
             state = self._observed(state, rollout.observations)
-        means = self.step_figures(results[0], results[-1], minibatches.weights)
-        return state, Figures(namespace(means).hstack([means, *masks]), np.float32(1))  # type: ignore[arg-type]
+        return state, Figures(namespace(means).hstack([explained, means]), np.float32(1))  # type: ignore[arg-type]
+
+    def _update(self, learner: LearnerState, minibatches: Minibatches, plan: Plan) -> tuple[LearnerState, jax.Array]:
+        """It also returns the figures of its steps."""
+        learner, (losses, figures, norms) = self.learner.steps(learner, *minibatches, plan["rate"])
+        xp, weights = namespace(losses), minibatches.weights
+        means = xp.where(xp.asarray(weights)[:, None] > 0, xp.asarray(figures), 0).T @ (weights / weights.sum())
+        return learner, xp.hstack([self.step_figures(losses, norms, weights), means])
 
     def _trace_prepare(
         self, state: PolicyState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[PolicyState, Minibatches, list[jax.Array]]:
+    ) -> tuple[PolicyState, Minibatches, jax.Array]:
         state, batch = self.batch(state, rollout)
+        explained = _explained_variance(batch)
         state, minibatches = self._minibatches(state, batch, plan, keys.typed(key))
         learner = self.learner.reseed(state.learner, keys.typed(keys.nth(key, 0)))
-        masks = [self._mask(learner, *minibatches.arrays)[1]] if self._mask else []
-        return state._replace(learner=learner), minibatches, masks
+        return state._replace(learner=learner), minibatches, explained
 
     @abc.abstractmethod
     def _minibatches(
@@ -175,7 +193,7 @@ class PolicyGradient(Agent[PolicyState]):
 
     @property
     def figure_names(self) -> list[str]:
-        return super().figure_names + (["grad_drop_mask"] if self._drops else [])
+        return ["explained_variance", *super().figure_names, *self._loss_figures]
 
     def batch(self, state: PolicyState, rollout: Rollout) -> tuple[PolicyState, Batch]:
         ended = rollout.terminated | rollout.truncated
@@ -241,6 +259,12 @@ class PolicyGradient(Agent[PolicyState]):
 
     def cut_short(self, state: PolicyState, env: int) -> PolicyState:
         return state if state.discounted is None else state._replace(discounted=state.discounted.at[env].set(0))
+
+
+def _explained_variance(batch: Batch) -> jax.Array:
+    """Of the returns by the values. Returns that barely vary would give any figure, so it stops at −1."""
+    unexplained, whole = jnp.stack([batch.advantages.ravel(), batch.returns.ravel()]).var(axis=1)
+    return jnp.where(unexplained > 0, jnp.maximum(1 - unexplained / whole, -1), 1)
 
 
 def _flat(steps: jax.Array) -> jax.Array:

@@ -124,6 +124,8 @@ class PpoSettings(FirstOrderSettings):
     """How far the probability ratio may move from 1."""
     clip_schedule: Decay = "constant"
     """How that falls to 0 over `total_steps`."""
+    target_kl: Positive | None = None
+    """Skip a batch's other epochs once an epoch's mean `approx_kl`, over all ranks, is above this."""
 
     def check(self, config: Surroundings) -> None:
         super().check(config)
