@@ -68,7 +68,7 @@ def test_double_dqn_lets_the_online_network_choose(double):
     for network, advantages, value in [(agent.network, [1, 3], 5), (agent.target, [20, 0], 30)]:
         for param, setting in zip(network.get_params(), [[[0, 0]], advantages, [[0]], [value]], strict=True):
             param.set_value(np.float32(setting))
-    priorities, _ = agent.optimizer.optimize([[[0]], [0], [1], [0.5], [[1]], [1]])
+    priorities, *_ = agent.optimizer.optimize([[[0]], [0], [1], [0.5], [[1]], [1]])
     assert priorities[0] == pytest.approx(1 + 0.5 * (20 if double else 40) - 4)  # Q = (4, 6), Q⁻ = (40, 20).
 
 

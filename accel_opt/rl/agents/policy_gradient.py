@@ -173,8 +173,9 @@ class PolicyGradient(Agent[PolicyState]):
     def _update(self, learner: LearnerState, minibatches: Minibatches, plan: Plan) -> tuple[LearnerState, jax.Array]:
         """It also returns the figures of its steps."""
         learner, (losses, figures, norms) = self.learner.steps(learner, *minibatches, plan["rate"])
-        xp, weights = namespace(losses), minibatches.weights
-        means = xp.where(xp.asarray(weights)[:, None] > 0, xp.asarray(figures), 0).T @ (weights / weights.sum())
+        xp = namespace(losses)
+        weights = xp.asarray(minibatches.weights)
+        means = xp.where(weights[:, None] > 0, xp.asarray(figures), 0).T @ (weights / weights.sum())
         return learner, xp.hstack([self.step_figures(losses, norms, weights), means])
 
     def _trace_prepare(
