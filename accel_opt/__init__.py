@@ -14,6 +14,8 @@ _aesara_import.skip_blas_probe()
 _aesara_import.keep_mpi_unstarted()
 
 _HOMES = {
+    "train": "accel_opt.experiment.calling",
+    "ConfigError": "accel_opt.experiment.config",
     "compile_function": "accel_opt.graph",
     "recompute_grad": "accel_opt.backprop",
     "A2cOptimizer": "accel_opt.optim.optimizers",
@@ -45,6 +47,8 @@ if _typing.TYPE_CHECKING:
     from accel_opt import schedules as schedules
     from accel_opt.backprop import recompute_grad as recompute_grad
     from accel_opt.channel import Channel as Channel
+    from accel_opt.experiment.calling import train as train
+    from accel_opt.experiment.config import ConfigError as ConfigError
     from accel_opt.graph import compile_function as compile_function
     from accel_opt.optim.faults import NonFiniteError as NonFiniteError
     from accel_opt.optim.kfac import KfacLayer as KfacLayer

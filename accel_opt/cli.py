@@ -2,16 +2,19 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import json
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import accel_opt
+
+if TYPE_CHECKING:
+    from accel_opt.experiment.training import Run
 
 _INTERRUPTED = 130
 
@@ -25,12 +28,12 @@ def main() -> None:
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
+    from accel_opt.experiment.borrowing import working_folder_on_path
     from accel_opt.experiment.config import ConfigError, InUseError
 
-    # A config may name modules in the working folder. It comes last, so that no file there hides one that we need.
-    sys.path.append(str(Path.cwd()))
     try:
-        yield
+        with working_folder_on_path():
+            yield
     except InUseError as error:
         click.echo(f"Error: {error}", err=True)
         raise SystemExit(error.STATUS) from error  # All ranks end so, and the launcher passes the status on.
@@ -67,14 +70,15 @@ def _report(summary: dict[str, Any]) -> None:
     score = summary["eval_return_mean"]
     result = "" if score is None else f", greedy return {score:.1f}"
     click.echo(f"{summary['status'].capitalize()}: {summary['steps']:,} steps in {summary['seconds']:.1f} s{result}")
+    if "best_steps" in summary:
+        click.echo("Best: greedy return {best_eval_return_mean:.1f} at step {best_steps:,}".format(**summary))
     if summary["status"] != "done":
         click.echo("The same command resumes it.")
         raise SystemExit(_INTERRUPTED)  # Every rank is ending in order, which sys.exit would turn into an abort.
 
 
-def _report_finished(folder: Path, summary: dict[str, Any]) -> None:
+def _say_finished(folder: Path) -> None:
     click.echo(f"{folder} holds this run, finished. A larger total_steps extends it, and another --out repeats it.")
-    _report(summary)
 
 
 @main.command()
@@ -90,24 +94,30 @@ def train(
 ) -> None:
     """Train from CONFIG, a YAML file or the name of a shipped config. The same command again resumes the run."""
     with _plain_errors():
-        from accel_opt.experiment import display
         from accel_opt.experiment.loading import load_config
 
         settings = load_config(config, overrides)
 
-        from accel_opt.experiment.training import Run
+        from accel_opt.experiment.calling import run_config
 
-        run = Run(settings, Path(config).stem, out, connect, keys)
-    if run.world.size > 1:
-        from accel_opt.sync.ending import bound_the_exit
-
-        atexit.register(bound_the_exit)
-    if run.world.rank:
         with _plain_failures():
-            run.train()
-        return
-    if run.finished:
-        _report_finished(run.folder.path, run.train())
+            display = functools.partial(_shown, progress)
+            summary, _ = run_config(settings, Path(config).stem, out, display=display, connect=connect, keys=keys)
+    if accel_opt.world().rank == 0:
+        _report(summary)
+
+
+@contextlib.contextmanager
+def _shown(progress: bool | None, run: "Run") -> Iterator[Callable[[dict[str, Any]], None]]:
+    from accel_opt.experiment import display
+    from accel_opt.sync.ending import bound_the_exit
+
+    if run.world.size > 1:
+        atexit.register(bound_the_exit)
+    if run.finished and run.world.rank == 0:
+        _say_finished(run.folder.path)
+    if run.finished or run.world.rank:
+        yield lambda row: None
         return
     resuming = f", from step {run.steps:,}" if run.steps else ""
     click.echo(f"Training on {run.world.size} x {run.world.device.platform}, into {run.folder.path}{resuming}")
@@ -115,9 +125,8 @@ def train(
         click.echo(f"The environments step on the host: {run.why_on_host}.")
     if run.world.size > 1:
         click.echo(f"Transport: {run.agent.optimizer.transport}")
-    with _plain_failures(), display.progress(settings.total_steps, progress) as show:
-        summary = run.train(show)
-    _report(summary)
+    with display.progress(run.config.total_steps, progress) as show:
+        yield show
 
 
 @main.command()
@@ -135,11 +144,12 @@ def serve(
         settings = load_config(config, overrides)
         run = ServedRun(settings, Path(config).stem, out, bind, keys)
     if run.finished:
-        _report_finished(run.folder.path, run.serve())
+        _say_finished(run.folder.path)
+        _report(run.serve())
         return
     resuming = f", from step {run.steps:,}" if run.steps else ""
     click.echo(f"Serving at {run.address} into {run.folder.path}{resuming}")
-    with _plain_failures(), display.progress(settings.total_steps, progress) as show:
+    with _plain_errors(), _plain_failures(), display.progress(settings.total_steps, progress) as show:
         summary = run.serve(show)
     click.echo("Workers: {workers_joined} joined, {workers_finished} finished, {workers_lost} lost".format(**summary))
     _report(summary)

@@ -1,8 +1,8 @@
 """The loop of an async worker, which waits for no other until the end."""
 
 import contextlib
-from collections.abc import Callable
 
+from accel_opt.experiment.audience import Audience
 from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.experiment.locks import try_lock
@@ -14,7 +14,9 @@ from accel_opt.experiment.recording import Recorder, Snapshot
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.working import Worker, own_checkpoints
 from accel_opt.rl.faults import DataError, UnfitError
+from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
+from accel_opt.rl.state import State
 from accel_opt.sync import World
 from accel_opt.sync.bulletin import Bulletin
 from accel_opt.sync.flag import Flag
@@ -24,6 +26,8 @@ class AsyncLoop(Loop):
     """A ``standalone`` worker is a job by itself. The run's log is then its server's, and its own has its episodes."""
 
     def __init__(self, config: Config, world: World, placed: Placed, *, standalone: bool) -> None:
+        if standalone:  # Its server evaluates.
+            config = config.model_copy(update={"eval": config.eval.model_copy(update={"every_steps": None})})
         super().__init__(config, world, placed)
         self._standalone, self._stop_flag = standalone, Flag(world)
         self._times = Bulletin(world, len(ACTIVITIES))
@@ -43,7 +47,7 @@ class AsyncLoop(Loop):
             self._worker.report(0, {})
             self.steps = self.centre.steps
 
-    def train(self, stop: list[int], on_row: Callable[[Record], None]) -> DataError | None:
+    def train(self, audience: Audience) -> DataError | None:
         driver, centre, config = self._driver, self.centre, self._config
         stopping, failure = self.steps >= config.total_steps, self._agent.objection(driver.state)
         self._start_clock()
@@ -59,21 +63,34 @@ class AsyncLoop(Loop):
             self._worker.report(driver.steps_per_round, chunk.figures)
             if self._standalone:
                 for row in self._rows(chunk, before, [centre.steps], began):
-                    self.recorder.log(row | staleness_figures(self._agent.optimizer.staleness), on_row)
-            elif self._world.rank == 0 and periods_passed(before, centre.steps, config.log.every_steps):
-                self.recorder.log(centre.take_row(self.clock.seconds), on_row)
+                    self.recorder.log(row | staleness_figures(self._agent.optimizer.staleness), audience.tell)
+            elif self._world.rank == 0:
+                failure = self._log_centre(before, audience, failure)
             self.steps = centre.steps
             saving = periods_passed(before, self.steps, config.checkpoint.every_steps)
             if self._wants_times() or saving:  # A run that goes on from a checkpoint keeps the times up to it.
                 self._tell_times()
-            if stop or failure:
+            if audience.wants_a_stop or failure:
                 self._stop_flag.set()
             stopping = self._stop_flag.is_set() or self.steps >= config.total_steps
             if saving and not stopping:
                 self._save_centre(before)
                 self._own_recorder.save_if_due(before, self.steps, named=driver.own_steps)
+            audience.give_way()
         self.clock.stop()
-        self._finish(on_row)
+        return self._finish(audience, failure)
+
+    def _log_centre(self, before: int, audience: Audience, failure: DataError | None) -> DataError | None:
+        """Rank 0 evaluates by itself, while the others go on. The last row waits until they have all finished."""
+        steps, config = self.centre.steps, self._config
+        due = periods_passed(before, steps, config.log.every_steps) or self.evaluator.is_due(before, steps)
+        if due and steps < config.total_steps:
+            row = self.centre.take_row(self.clock.seconds)
+            self.steps = row["steps"]
+            if self.evaluator.is_due(before, self.steps) and self.steps < config.total_steps:
+                figures, failure = self._evaluate(audience, self._group, failure)
+                row |= figures
+            self.recorder.log(row, audience.tell)
         return failure
 
     def _tell_times(self) -> None:
@@ -93,7 +110,7 @@ class AsyncLoop(Loop):
                     stack.enter_context(lock)
             self.recorder.save_if_due(before, self.steps)
 
-    def _finish(self, on_row: Callable[[Record], None]) -> None:
+    def _finish(self, audience: Audience, failure: DataError | None) -> DataError | None:
         """Every rank ends with the same parameters and normalizers, and those are saved."""
         centre, world = self.centre, self._world
         self._worker.flush()
@@ -101,14 +118,22 @@ class AsyncLoop(Loop):
         self._worker.report(0, {})
         self.steps, done = centre.steps, centre.steps >= self._config.total_steps
         self._gather_times()
-        if done and world.rank == 0 and not self._standalone and centre.has_unlogged_steps:
-            self.recorder.log(centre.take_row(self.clock.seconds), on_row)
+        if done and not self._standalone and world.gather(centre.has_unlogged_steps, name="the last row")[0]:
+            figures: Record = {}
+            if self.evaluator.is_due(self.steps, self.steps):
+                figures, failure = self._evaluate(audience, Group(world, world.rank), failure)
+            if world.rank == 0:
+                self.recorder.log(centre.take_row(self.clock.seconds) | figures, audience.tell)
         self._agent.commit(self._driver.state)
         self._agent.optimizer.close()
         if world.rank == 0:
             self.recorder.save(self.steps)
         world.barrier(name="the saving of the central state")  # A worker that cannot save ends the job.
         self._own_recorder.save(self._driver.own_steps)
+        return failure
+
+    def _common(self) -> State:
+        return self.centre.state()
 
     def _snapshot(self) -> Snapshot:
         return self.centre.snapshot(self._world.size, self.clock.mean_over(self._group))

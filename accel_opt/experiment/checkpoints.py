@@ -10,7 +10,7 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -48,6 +48,10 @@ class _Placement(pydantic.BaseModel, strict=True, extra="forbid"):
     replay_on_host: bool
 
 
+class _Evaluation(pydantic.BaseModel, strict=True):
+    eval_return_mean: float
+
+
 class _Manifest(pydantic.BaseModel, strict=True):
     """What a run relies on. The seal shows only that the file is as its writer left it."""
 
@@ -56,6 +60,8 @@ class _Manifest(pydantic.BaseModel, strict=True):
     time: dict[str, Annotated[float, pydantic.Field(ge=0, lt=1e12)]]
     fingerprint: str
     placement: _Placement
+    #: Only a best policy has it.
+    eval: _Evaluation | None = None
     parts: dict[Annotated[str, pydantic.Field(pattern=r"^(team|(rank|env)_[0-9]{1,9})$")], Any]
 
 
@@ -131,6 +137,10 @@ class Checkpoint:
         return state
 
 
+def steps_of(path: Path) -> int:
+    return int(path.name.removeprefix("step_"))
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -164,10 +174,17 @@ class Checkpoints:
                 shutil.rmtree(aside := path.with_name(f"damaged_{path.name}"), ignore_errors=True)
                 path.rename(aside)
 
+    def keep_only(self, steps: Container[int]) -> None:
+        for path in self.paths():
+            if steps_of(path) not in steps:
+                _discard(path)
+
     def _path(self, steps: int) -> Path:
         return self.folder / f"step_{steps:014d}"
 
-    def save(self, steps: int, parts: Iterable[tuple[str, State]], notes: State, group: Group, keep: int) -> None:
+    def save(
+        self, steps: int, parts: Iterable[tuple[str, State]], notes: State, group: Group, keep: int | None
+    ) -> None:
         """Every member calls this with its own parts. If one cannot write, all raise SaveError and nothing changes."""
         path, leads = self._path(steps), group.size == 1 or group.number == 0
         partial = path.with_name(f".{path.name}.partial")
@@ -182,7 +199,7 @@ class Checkpoints:
         if failure := group.gather(failure, "the naming of a checkpoint")[0]:
             raise SaveError(f"Cannot save {path} ({failure}). The earlier checkpoints are intact.")
 
-    def _commit(self, partial: Path, path: Path, manifest: State, keep: int) -> None:
+    def _commit(self, partial: Path, path: Path, manifest: State, keep: int | None) -> None:
         if missing := [name for name in manifest["parts"] if not (partial / f"{name}.safetensors").exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}: the run's folder must be on a file system that all share")
         (partial / _MANIFEST).write_text(json.dumps(manifest | {"sha256": _seal(manifest)}, indent=1) + "\n")
@@ -192,7 +209,7 @@ class Checkpoints:
             _discard(path)
         partial.rename(path)
         flush_to_disk(self.folder)
-        for old in [other for other in self.paths() if other <= path][:-keep]:
+        for old in [other for other in self.paths() if other <= path][:-keep] if keep else ():
             _discard(old)
 
 

@@ -5,11 +5,14 @@ import os
 from pathlib import Path
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from accel_opt._cache import private_folder
 
 # JAX looks at every entry whenever it adds one, so a larger cache makes each new program slower to store.
 _MOST_BYTES = 64 << 20
+#: Those of JAX that ``use_compile_cache`` sets. JAX reads them once, and again only after ``reset_cache``.
+SETTINGS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs", "jax_compilation_cache_max_size")
 
 
 def _remove_unfinished_entries(folder: Path) -> None:
@@ -25,7 +28,7 @@ def _remove_unfinished_entries(folder: Path) -> None:
 
 
 def use_compile_cache() -> None:
-    """Call it before anything is compiled. A folder or a size that the user has given JAX is left as it is."""
+    """A folder or a size that the user has given JAX is left as it is."""
     if os.environ.get("JAX_COMPILATION_CACHE_DIR") or jax.config.values["jax_compilation_cache_dir"]:
         return
     folder = private_folder("xla")
@@ -37,3 +40,4 @@ def use_compile_cache() -> None:
     # With a limit JAX also locks the folder, so that no process reads an entry while another writes it.
     if jax.config.values["jax_compilation_cache_max_size"] == -1:
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+    reset_cache()

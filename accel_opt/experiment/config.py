@@ -65,9 +65,17 @@ class LogSettings(Section):
 
 class EvalSettings(Section):
     episodes: Annotated[int, pydantic.Field(ge=0, le=1 << 20), Integer] = 20
-    """Greedy episodes played at the end."""
+    """Greedy episodes in an evaluation, such as the one at the end."""
     max_steps: Count | None = None
     """Score only so many steps of each episode. null: whole episodes."""
+    every_steps: Count | None = None
+    """Steps between evaluations during training, which also keep the best policy. null: only at the end."""
+
+    @pydantic.model_validator(mode="after")
+    def _plays(self) -> Self:
+        if self.every_steps and not self.episodes:
+            raise ValueError("every_steps has nothing to play: set eval.episodes to 1 or more")
+        return self
 
 
 class SyncSettings(Section):

@@ -23,13 +23,15 @@ def progress(total_steps: int, bar: bool | None) -> Iterator[Callable[[dict[str,
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     display = Progress(*columns, console=console, auto_refresh=False)
     task, latest, tenths = display.add_task("", total=total_steps), None, 0
-    drawn = -math.inf
+    drawn, greedy = -math.inf, None
 
     def show(row: dict[str, Any]) -> None:
-        nonlocal latest, tenths, drawn
+        nonlocal latest, tenths, drawn, greedy
         latest = latest if row.get("return_mean") is None else row["return_mean"]
+        greedy = row.get("eval_return_mean", greedy)
         text = f"{row['steps'] / max(row['seconds'], 1e-3):,.0f} steps/s"
         text += "" if latest is None else f", return {latest:.1f}"
+        text += "" if greedy is None else f", greedy {greedy:.1f}"
         if console.is_terminal:
             due = time.monotonic() - drawn > _SECONDS_BETWEEN_FRAMES  # Drawing takes as long as a thousand steps.
             display.update(task, completed=row["steps"], description=text, refresh=due)

@@ -43,7 +43,8 @@ class Heartbeat:
 
     def __init__(self, path: Path) -> None:
         self._stopped = threading.Event()
-        threading.Thread(target=self._beat, args=[path.absolute()], name="accel-opt heartbeat", daemon=True).start()
+        self._thread = threading.Thread(None, self._beat, "accel-opt heartbeat", [path.absolute()], daemon=True)
+        self._thread.start()
 
     def _beat(self, path: Path) -> None:
         while not self._stopped.wait(_BEAT_SECONDS):
@@ -52,6 +53,7 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._thread.join()
 
 
 class Pulse:

@@ -1,7 +1,8 @@
 """Pools what the ranks saw between two rows of the log, and where their time went."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,16 @@ class Clock:
 
     def stop(self) -> None:
         self._banked, self._start = self.own(), None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        running = self._start is not None
+        self.stop()
+        try:
+            yield
+        finally:
+            if running:
+                self.start()
 
     def own(self) -> np.ndarray:
         """This process's seconds by activity, without the earlier ones."""

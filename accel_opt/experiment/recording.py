@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints, SaveError
+from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints, SaveError, steps_of
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.rl.agents.agent import Placement
@@ -27,6 +27,12 @@ class Snapshot(NamedTuple):
     parts: Iterable[tuple[str, State]]
 
 
+def notes_of(snapshot: Snapshot, config: Config) -> State:
+    """What a run adds to a checkpoint's manifest."""
+    notes = {"ranks": snapshot.ranks, "time": snapshot.time, "fingerprint": config.fingerprint()}
+    return notes | {"placement": dataclasses.asdict(snapshot.placement)}
+
+
 class Recorder:
     """Every member of ``group`` saves together, and its first keeps the log. ``into`` is by default the run's own."""
 
@@ -44,18 +50,16 @@ class Recorder:
         self._leads, self._saved = group.size == 1 or group.number == 0, start.steps if start else None
 
     def log(self, row: Record, show: Callable[[Record], None]) -> None:
-        self._folder.log(row)
+        row = self._folder.log(row)
         with contextlib.suppress(OSError):  # Output to a full disk or a closed pipe is no reason to lose the run.
             show(row)
 
     def save(self, steps: int) -> None:
         """Raises SaveError on every member if one cannot write."""
         if self._saved != steps:
-            ranks, time, placement, parts = self._snapshot()
-            notes = {"ranks": ranks, "time": time, "fingerprint": self._config.fingerprint()}
-            notes["placement"] = dataclasses.asdict(placement)
-            keep = self._config.checkpoint.keep
-            self._checkpoints.save(steps, self._after_the_log(parts), notes, self._group, keep)
+            snapshot, keep = self._snapshot(), self._config.checkpoint.keep
+            notes = notes_of(snapshot, self._config)
+            self._checkpoints.save(steps, self._after_the_log(snapshot.parts), notes, self._group, keep)
             self._saved = steps
 
     def _after_the_log(self, parts: Iterable[tuple[str, State]]) -> Iterator[tuple[str, State]]:
@@ -70,7 +74,7 @@ class Recorder:
     def is_overdue(self, steps: int) -> bool:
         """Whether the checkpoint before the latest that was due is missing too."""
         every, paths = self._config.checkpoint.every_steps, self._checkpoints.paths()
-        return periods_passed(int(paths[-1].name.removeprefix("step_")) if paths else 0, steps, every) > 1
+        return periods_passed(steps_of(paths[-1]) if paths else 0, steps, every) > 1
 
     def save_if_due(self, before: int, steps: int, *, named: int | None = None) -> None:
         """``named`` is the checkpoint's own count of steps, if that is not the run's."""

@@ -1,4 +1,4 @@
-"""A run's folder: config.yaml, metrics.jsonl, checkpoints/ and summary.json."""
+"""A run's folder: config.yaml, metrics.jsonl, checkpoints/, best/ and summary.json."""
 
 import contextlib
 import glob
@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
@@ -22,6 +23,8 @@ from accel_opt.experiment.tensorboard_log import TensorboardLog
 
 #: The version of the summary and the metrics. The config and the checkpoints have their own.
 FORMAT = 1
+
+BEST = "best"
 
 Record = dict[str, Any]
 
@@ -62,7 +65,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
-        self.lock_file = path / ".lock"
+        self.best, self.lock_file = Checkpoints(path / BEST), path / ".lock"
         self._lock: IO[bytes] | None = None
         self._heartbeat: Heartbeat | None = None
         self._made: list[Path] = []
@@ -81,7 +84,7 @@ class RunFolder:
             except OSError as error:
                 raise ConfigError(f"Cannot write the run to {path}: {error}. Choose another --out.") from None
             try:
-                obstacle = folder._obstacle(config)
+                obstacle = folder._obstacle(config, "serve" if name.endswith("-server") else "train")
             except BaseException:
                 folder.release()
                 raise
@@ -130,7 +133,7 @@ class RunFolder:
                 found[file.parent] = stored.total_steps
         return sorted(found, key=lambda path: found[path] != config.total_steps)
 
-    def _obstacle(self, config: Config) -> str | None:
+    def _obstacle(self, config: Config, command: str) -> str | None:
         if not self._lock:
             return f"{self.path} is in use by a run that is still going. Wait for it, or choose another --out."
         if not (self.path / "config.yaml").exists():
@@ -140,7 +143,11 @@ class RunFolder:
             return f"{self.path} holds a config.yaml that is not a run's, and would lose it. Choose another --out."
         if changes := config.changes_from(self.config()):
             lines = "".join(f"\n  {key}: {old!r} there, {new!r} now" for key, (old, new) in changes.items())
-            return f"{self.path} holds a run with another config:{lines}\nNothing was changed. Choose another --out."
+            again = shlex.join(["accel-opt", command, str(self.path / "config.yaml"), "--out", str(self.path)])
+            return (
+                f"{self.path} holds a run with another config:{lines}\nNothing was changed. Choose another --out, "
+                f"or go on with the run as it was: {again}"
+            )
         return None
 
     def release(self) -> None:
@@ -191,24 +198,44 @@ class RunFolder:
         return checkpoint
 
     def begin(self, config: Config, steps: int) -> None:
-        """Make the folder that of a run at ``steps``. Later rows of the log go, as the run will write them again."""
+        """Make the folder that of a run at ``steps``. Later rows and bests go, as the run will write them again."""
         clear_partials(self.path)  # First, as they may be what fills the disk.
         self.checkpoints.go_back_to(steps)
+        self.best.keep_only(range(steps + 1))
+        self.best.go_back_to(steps)
         rows = [row for row in self.rows() if row["steps"] <= steps]
         if config.log.tensorboard:
             self._board = TensorboardLog(self.path / "tensorboard", rows)
-        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+        self._write_rows(rows)
         write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump()).encode())
         self.checkpoints.folder.mkdir(exist_ok=True)
         (self.path / "summary.json").unlink(missing_ok=True)
 
-    def log(self, row: Record) -> None:
+    def _write_rows(self, rows: list[Record]) -> None:
+        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def log(self, row: Record) -> Record:
+        """Returns the row as the log has it."""
         row = _plain(row)
         self._unwritten += json.dumps(row).encode() + b"\n"
         with contextlib.suppress(OSError):  # On a full disk the rows wait, and the next save reports it.
             self._append()
             if self._board:
                 self._board.add(row)
+        return row
+
+    def lacks(self, steps: int, name: str) -> bool:
+        """Whether the last row is of these steps, and is without that figure."""
+        return any(row["steps"] == steps and name not in row for row in self.rows()[-1:])
+
+    def amend(self, steps: int, figures: Record) -> None:
+        """Give the last row figures that it lacks."""
+        if all(self.lacks(steps, name) for name in figures):
+            *rows, last = self.rows()
+            with contextlib.suppress(OSError):
+                self._write_rows([*rows, last | _plain(figures)])
+                if self._board:
+                    self._board.add({"steps": steps} | _plain(figures))
 
     def _append(self) -> None:
         with (self.path / "metrics.jsonl").open("ab", buffering=0) as file:
@@ -243,6 +270,9 @@ class RunFolder:
         texts = all(isinstance(summary.get(key, ""), str) for key in ("status", "error"))
         return summary if _is_count(summary["steps"]) and figures and texts else None
 
+    def stamped(self, summary: Record) -> Record:
+        """As the file has it."""
+        return {"format": FORMAT} | _plain(summary) | {"folder": str(self.path.absolute())}
+
     def write_summary(self, summary: Record) -> None:
-        text = json.dumps({"format": FORMAT} | _plain(summary), indent=2) + "\n"
-        write_atomically(self.path / "summary.json", text.encode())
+        write_atomically(self.path / "summary.json", (json.dumps(self.stamped(summary), indent=2) + "\n").encode())

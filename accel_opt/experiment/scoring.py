@@ -42,7 +42,7 @@ def score_checkpoint(
         agent.load_policy(state)
         if video and world().rank == 0:
             _record(agent, config, video)
-    return {"steps": checkpoint.steps} | greedy_scores(agent, config, Group(world(), world().rank))
+    return {"steps": checkpoint.steps} | greedy_scores(agent.greedy_policy, config, Group(world(), world().rank))
 
 
 def _open(path: Path) -> tuple[Config, Checkpoint]:

@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from accel_opt.experiment.centre import Centre
+from accel_opt.experiment.centre import PLACEMENT, Centre
 from accel_opt.experiment.config import Config, ConfigError, setting_up
+from accel_opt.experiment.evaluating import Evaluator, best_figures
 from accel_opt.experiment.metrics import staleness_figures
 from accel_opt.experiment.placing import for_agent
 from accel_opt.experiment.recording import Recorder, Snapshot
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
-from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
+from accel_opt.experiment.summary import params_sha256, summarize
 from accel_opt.optim.serving import ParameterServer
 from accel_opt.rl.agents import idle_agent
+from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.state import inside
@@ -64,6 +66,7 @@ class ServedRun:
         self._cleanup.callback(self._server.close)
         self._centre = Centre(self._agent, self._server._report, self._server.state_dict)
         self._recorder = Recorder(self.folder, config, Group(None), self._snapshot, checkpoint)
+        self._evaluator = Evaluator(config, self._agent, self.folder, PLACEMENT)
         if checkpoint:
             self.steps, self._seconds = checkpoint.steps, sum(checkpoint.manifest["time"].values())
             self._server.load_state_dict(inside("optimizer", checkpoint.read("team")))
@@ -84,7 +87,8 @@ class ServedRun:
         return summarize(status, self.steps, state.joined, self._seconds) | _figures(state)
 
     def _serve(self, on_row: Callable[[Record], None]) -> Record:
-        config, last = self.config, time.perf_counter()
+        config, evaluator, last = self.config, self._evaluator, time.perf_counter()
+        failures: list[DataError] = []
 
         def advance(state: ServerSummary) -> None:
             nonlocal last
@@ -92,16 +96,27 @@ class ServedRun:
             self._centre.refresh()
             self.steps, self._seconds = state.tally, self._seconds + (last - earlier) * bool(state.joined)
 
-        def log(state: ServerSummary) -> None:
-            self._recorder.log(self._centre.take_row(self._seconds) | _workers(state), on_row)
+        def log(before: int, state: ServerSummary) -> None:
+            """The workers wait during an evaluation."""
+            nonlocal last
+            row = self._centre.take_row(self._seconds) | _workers(state)
+            if evaluator.is_due(before, self.steps):
+                try:
+                    row |= evaluator.evaluate(self.steps, self._centre.state(), Group(None), lambda: bool(stop))
+                except DataError as error:
+                    failures.append(error)
+                    self._server.stop()
+                last = time.perf_counter()
+            self._recorder.log(row, on_row)
 
         def on_progress(state: ServerSummary) -> None:
             if stop:
                 self._server.stop()
             before = self.steps
             advance(state)
-            if periods_passed(before, self.steps, config.log.every_steps):
-                log(state)
+            due = periods_passed(before, self.steps, config.log.every_steps) or evaluator.is_due(before, self.steps)
+            if due and self.steps < config.total_steps:  # The last row waits until the workers have left.
+                log(before, state)
             self._recorder.save_if_due(before, self.steps)
 
         with stop_requests() as stop:
@@ -109,14 +124,16 @@ class ServedRun:
             advance(state)
             done, scores = self.steps >= config.total_steps, Record()
             if done and self._centre.has_unlogged_steps:
-                log(state)
+                log(self.steps, state)
             self._recorder.save(self.steps)
+            if failures:
+                raise failures[0]
             if done:
                 self._agent.load_policy(self._centre.state())
-                done = bool(scores := greedy_scores(self._agent, config, Group(None), lambda: bool(stop)))
+                done = bool(scores := evaluator.conclude(self.steps, self._agent, Group(None), lambda: bool(stop)))
             status = "done" if done else "interrupted"
             summary = summarize(status, self.steps, state.joined, self._seconds, params_sha256([vector]))
-            self._recorder.conclude(summary := summary | scores | _figures(state))
+            self._recorder.conclude(summary := summary | scores | best_figures(self.folder) | _figures(state))
         return summary
 
     def _snapshot(self) -> Snapshot:

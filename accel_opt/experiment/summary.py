@@ -7,9 +7,9 @@ import numpy as np
 
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.run_folder import Record
-from accel_opt.rl.agents import Agent
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.group import Group
+from accel_opt.rl.sampler import Policy
 
 
 def params_sha256(arrays: Iterable[np.ndarray]) -> str:
@@ -31,10 +31,12 @@ def summarize(
     }
 
 
-def greedy_scores(agent: Agent, config: Config, group: Group, stopped: Callable[[], bool] = bool) -> Record:
+def greedy_scores(
+    make_policy: Callable[[int], Policy], config: Config, group: Group, stopped: Callable[[], bool] = bool
+) -> Record:
     """Empty if any member was ``stopped`` on the way."""
     options = config.eval
-    scores = evaluate(agent.greedy_policy, config.env, config.seed, options.episodes, options.max_steps, group, stopped)
+    scores = evaluate(make_policy, config.env, config.seed, options.episodes, options.max_steps, group, stopped)
     if any(group.gather(stopped(), "the end of the evaluation")):
         return {}
     return {"eval_return_mean": float(np.mean(scores)) if scores else None, "eval_returns": scores}

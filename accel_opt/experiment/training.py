@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from accel_opt.experiment.async_loop import AsyncLoop
+from accel_opt.experiment.audience import Audience, Callback
 from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.compile_cache import use_compile_cache
 from accel_opt.experiment.config import Config, ConfigError, InUseError, setting_up
+from accel_opt.experiment.evaluating import best_figures
 from accel_opt.experiment.loop import Loop, SyncLoop
 from accel_opt.experiment.placing import place
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
-from accel_opt.experiment.summary import greedy_scores, params_sha256, summarize
+from accel_opt.experiment.summary import params_sha256, summarize
 from accel_opt.experiment.working import claim_folder
 from accel_opt.optim.strategies import Async
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.faults import raise_together
 from accel_opt.rl.group import Group
-from accel_opt.sync import world
+from accel_opt.sync import RankError, world
 
 
 class Run:
@@ -33,6 +35,7 @@ class Run:
     Attributes:
         finished: The summary, if the folder holds this run complete. There is then no agent.
         why_on_host: Why `env.on_device: auto` has not taken the device, if it has not.
+        signals: Once it has trained, those that any rank has had.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class Run:
         self.config = RunFolder.as_begun(out, f"{name}-worker" if self._standalone else name, config)
         self.folder = RunFolder(Path())
         self.finished: Record | None = None
+        self.signals: list[int] = []
         with contextlib.ExitStack() as self._cleanup:
             self._cleanup.callback(lambda: self.folder.release())
             with setting_up():
@@ -121,6 +125,8 @@ class Run:
         self.world.use_device(config.device)
         placed = place(config, strategy, self.group, checkpoint, self._cleanup)
         self.driver, self.agent, self.why_on_host = placed.driver, placed.driver.agent, placed.why_on_host
+        self._cleanup.callback(self.driver.close)
+        self._cleanup.callback(self.agent.optimizer.__exit__, Exception)  # If it is still open, the run has failed.
         self._on_device = placed.placement.on_device
         self._loop: Loop
         if asynchronous:
@@ -128,39 +134,54 @@ class Run:
         else:
             self._loop = SyncLoop(config, self.world, placed)
 
-    def train(self, on_row: Callable[[Record], None] = lambda row: None) -> Record:
-        """Train, evaluate, and return the summary. On rank 0, ``on_row`` gets each row of the log."""
+    def close(self) -> None:
+        """``train`` ends with this."""
+        self._cleanup.close()
+
+    def train(self, on_row: Callable[[Record], None] = lambda row: None, callback: Callback | None = None) -> Record:
+        """Train, evaluate, and return the summary. On rank 0, ``on_row`` and ``callback`` get each row of the log."""
         with self._cleanup:
             if self.finished:
-                return self.finished
-            with self._loop.recorder.noting_failure(self._unfinished):
-                return self._train(on_row)
+                return self.folder.stamped(self.finished)
+            with self._loop.recorder.noting_failure(self._unfinished), stop_requests() as signals:
+                audience = Audience(signals, on_row, callback, self._loop.clock)
+                summary = self._train(audience)
+                everyones = self.world.gather(signals, name="the end of the run")
+        self.signals = list(dict.fromkeys(number for numbers in [signals, *everyones] for number in numbers))
+        if audience.error:
+            raise audience.error
+        if "error" in summary:
+            raise RankError(f"The callback on rank 0 raised {summary['error']}. The run is saved.")
+        return self.folder.stamped(summary)
 
     def _unfinished(self, status: str) -> Record:
         return summarize(status, self.steps, self.world.size, self._loop.clock.seconds, on_device=self._on_device)
 
-    def _train(self, on_row: Callable[[Record], None]) -> Record:
-        optimizer = self.agent.optimizer
-        with stop_requests() as stop, optimizer:
-            failure = self._loop.train(stop, on_row)
+    def _train(self, audience: Audience) -> Record:
+        with self.agent.optimizer as optimizer:
+            failure = self._loop.train(audience)
             optimizer.close()
             self.driver.close()  # A simulator may allow no more copies than training had.
             raise_together(Group(self.world, self.world.rank), failure, "the end of training")
-            summary = self._conclude(stop)
+            summary = self._conclude(audience)
             if self.world.rank == 0:
                 self._loop.recorder.conclude(summary)
-            self.world.barrier(name="the end of the run")
         return summary
 
-    def _conclude(self, stop: list[int]) -> Record:
+    def _conclude(self, audience: Audience) -> Record:
         digest = params_sha256(param.get_value() for param in self.agent.network.get_params())
         self.world.require_same(digest, name="the final parameters")
-        everyone, scores = Group(self.world, self.world.rank), None
+        everyone, scores = Group(self.world, self.world.rank), Record()
         if self.steps >= self.config.total_steps:
-            scores = greedy_scores(self.agent, self.config, everyone, lambda: bool(stop))
+            scores = self._loop.evaluator.conclude(self.steps, self.agent, everyone, audience.interrupts)
         time = self._loop.clock.mean_over(everyone)
         status = "done" if scores else "interrupted"
         summary = summarize(status, self.steps, everyone.size, sum(time.values()), digest, on_device=self._on_device)
-        slow = self._loop.slow_rank()
-        slow_rank = everyone.gather(dataclasses.asdict(slow) if slow else None, "the slow rank")[0]
-        return summary | {"time": time, "slow_rank": slow_rank} | (scores or {})
+        slow, error = self._loop.slow_rank(), audience.error
+        own: Record = {"slow_rank": dataclasses.asdict(slow) if slow else None}
+        if self.world.rank == 0:
+            own |= best_figures(self.folder)
+        if error:
+            status = "failed" if isinstance(error, Exception) else "interrupted"
+            own |= {"status": status, "error": f"{type(error).__name__}: {error}"}
+        return summary | {"time": time} | scores | everyone.gather(own, "the summary")[0]

@@ -1,0 +1,64 @@
+"""Training as one call, for Python and for the command."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from accel_opt.experiment import python_values, stopping
+from accel_opt.experiment.audience import Callback
+from accel_opt.experiment.borrowing import borrowed_process, working_folder_on_path
+from accel_opt.experiment.config import Config, ConfigError, setting_up
+from accel_opt.experiment.run_folder import Record
+from accel_opt.experiment.training import Run
+
+#: It goes around a run that is set up, and yields a function that shows a row.
+Display = Callable[[Run], contextlib.AbstractContextManager[Callable[[Record], None]]]
+
+
+def train(
+    config: python_values.Source,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    callback: Callback | None = None,
+) -> Record:
+    """Run what ``accel-opt train`` runs, and return the summary. The same call again resumes the run.
+
+    Under mpirun every rank makes the call. After Ctrl-C the run is saved, and then KeyboardInterrupt is raised.
+
+    Args:
+        config: The name of a shipped config, the path of a YAML file, or a dict with what such a file holds.
+        overrides: Values by dotted key, such as ``{"optimizer.learning_rate": 1e-3}``.
+        out: The run's folder. By default it is one under runs/, and the summary names it under "folder".
+        callback: Gets each row of the log, on rank 0. If it returns False, the run is saved and stops.
+    """
+    if not (callback is None or callable(callback)):
+        raise ConfigError(f"callback must be a function that takes a row of the log, not {callback!r:.200}.")
+    if not isinstance(out, str | os.PathLike | None):
+        raise ConfigError(f"out must be the path of a folder, not {out!r:.200}.")
+    with working_folder_on_path():
+        settings, name = python_values.read(config, overrides)
+        folder = None if out is None else Path(out).expanduser()
+        summary, signals = run_config(settings, name, folder, callback=callback)
+    stopping.pass_on(signals, f"The run in {summary['folder']} is saved at step {summary['steps']:,}.")
+    return summary
+
+
+def run_config(
+    config: Config,
+    name: str,
+    out: Path | None,
+    *,
+    callback: Callback | None = None,
+    display: Display = lambda run: contextlib.nullcontext(lambda row: None),
+    connect: str | None = None,
+    keys: Path | None = None,
+) -> tuple[Record, list[int]]:
+    """The summary, and the signals that any rank has had."""
+    with contextlib.ExitStack() as stack:
+        with setting_up():
+            stack.enter_context(borrowed_process())
+        run = stack.enter_context(contextlib.closing(Run(config, name, out, connect, keys)))
+        return run.train(stack.enter_context(display(run)), callback), run.signals
