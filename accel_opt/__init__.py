@@ -28,6 +28,7 @@ _HOMES = {
     "save_parameters": "accel_opt.optim.parameter_files",
     "NonFiniteError": "accel_opt.optim.faults",
     "Channel": "accel_opt.channel",
+    "Agent": "accel_opt.rl.agents.own",
     "DeviceEnv": "accel_opt.rl.envs.device_env",
     "ParameterServer": "accel_opt.optim.serving",
     "create_keys": "accel_opt.sync.stores.access",
@@ -63,6 +64,7 @@ if _typing.TYPE_CHECKING:
     from accel_opt.optim.strategies import Async as Async
     from accel_opt.optim.strategies import Single as Single
     from accel_opt.optim.strategies import Sync as Sync
+    from accel_opt.rl.agents.own import Agent as Agent
     from accel_opt.rl.envs.device_env import DeviceEnv as DeviceEnv
     from accel_opt.sync import RankError as RankError
     from accel_opt.sync import world as world

@@ -24,7 +24,7 @@ CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every", "agent.c
 AS_BEGUN = ("channels", "rescale_actions", "scale_parts", "factor_actions", "mask_actions", "strict")
 # What a server and each of its workers may choose for themselves, beside the circumstances.
 _A_WORKERS_OWN: tuple[str, ...] = ("seed", "strategy", "sync.", "asynchronous.")
-_A_WORKERS_OWN += tuple(f"env.{key}" for key in ("count", "workers", "overlap", "on_device", *AS_BEGUN))
+_A_WORKERS_OWN += tuple(f"env.{key}" for key in ("count", "workers", "on_device", *AS_BEGUN))
 
 
 class ConfigError(ValueError):
@@ -136,6 +136,12 @@ class Config(AgentSettings):
             needs["sync."] = "strategy=sync or auto, without a server"
         return {key: need for key in self.non_defaults() for start, need in needs.items() if key.startswith(start)}
 
+    def own_code(self) -> list[tuple[str, str]]:
+        """Each ``module:name`` in it, after its key."""
+        names = [("env.id", self.env.id), *(("env.wrappers", wrapper.name) for wrapper in self.env.wrappers)]
+        names += [("agent.name", self.agent.name), ("network.builder", self.network.builder or "")]
+        return [pair for pair in [*names, ("optimizer.update_method", self.optimizer.update_method)] if ":" in pair[1]]
+
     def fault_on(self, ranks: int, *, served: bool = False) -> str | None:
         """What keeps it from running on so many ranks."""
         for key, need in self.idle_keys(served=served).items():
@@ -147,8 +153,15 @@ class Config(AgentSettings):
                 f"devices is {self.devices}, which is for one process that steps by itself. Leave it out to use "
                 "several ranks, a server, strategy=sync or async, or sync.accumulate."
             )
-        counts = {"env.count": self.env.count}
-        counts |= {f"agent.{key}": value for key, value in self.agent if key in ("batch_size", "minibatch_size")}
+        for key, name in self.own_code():
+            if self.env.workers and key.startswith("env.") and name.startswith("__main__:"):
+                return (
+                    f"{key} is {name}, which is defined in this script or notebook, where no process of env.workers "
+                    "could find it. Move it into a module, or set env.workers=0."
+                )
+        counts, divided = {"env.count": self.env.count}, ("batch_size", "minibatch_size")
+        if ":" not in self.agent.name:
+            counts |= {f"agent.{key}": value for key, value in self.agent if key in divided}
         for key, count in counts.items():
             if count < ranks and self.strategy != "async":
                 return (
@@ -180,8 +193,9 @@ class Config(AgentSettings):
         env |= {
             key: old for key in ("kwargs", "wrappers") if (old := getattr(stored.env, key)) == getattr(self.env, key)
         }
-        optimizer = stored.optimizer if stored.optimizer == self.optimizer else self.optimizer
-        return self.model_copy(update={"env": self.env.model_copy(update=env), "optimizer": optimizer})
+        sections = ("optimizer", "network", "agent")
+        same = {key: old for key in sections if (old := getattr(stored, key)) == getattr(self, key)}
+        return self.model_copy(update={"env": self.env.model_copy(update=env)} | same)
 
     def spellings(self) -> Iterator[Self]:
         """The configs that can continue a run of this one: itself, with any of ``AS_BEGUN`` at ``auto``."""
@@ -193,30 +207,32 @@ class Config(AgentSettings):
         """The values that are not defaults, by dotted key. Keys that a later release adds do not change it."""
         return by_dotted_key(self.model_dump(mode="json", exclude_defaults=True))
 
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
+        """What stays the same as long as a run could be resumed, or extended."""
         kept = {key: value for key, value in self.non_defaults().items() if not key.startswith(CIRCUMSTANCES)}
         kept["env.id"] = caseless(self.env.id)
         # Single and sync take the same steps, and a run may resume on another number of ranks.
         return kept | {"strategy": "async" if self.strategy == "async" else None, "total_steps": None}
 
     def fingerprint(self) -> str:
-        """A hash that stays the same as long as a run could be resumed, or extended."""
-        return hashlib.sha256(json.dumps(self._identity(), sort_keys=True).encode()).hexdigest()
+        return digest(self.identity())
 
     def changes_from(self, earlier: Self) -> dict[str, tuple[Any, Any]]:
         """The old and new value of each key that keeps a run of ``earlier`` from going on with this config."""
-        before, after = earlier._identity(), self._identity()
+        before, after = earlier.identity(), self.identity()
         keys = [key for key in before | after if (key in before, before.get(key)) != (key in after, after.get(key))]
         keys += ["total_steps"] * (self.total_steps < earlier.total_steps)
         old, new = (by_dotted_key(config.model_dump(mode="json")) for config in (earlier, self))
         return {key: (old.get(key), new.get(key)) for key in keys}
 
 
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
 def _short(value: object) -> str:
     text = json.dumps(value, sort_keys=True)
-    return (
-        text if len(text) <= 200 else f"{text[:160]}... with the hash {hashlib.sha256(text.encode()).hexdigest()[:16]}"
-    )
+    return text if len(text) <= 200 else f"{text[:160]}... with the hash {digest(value)[:16]}"
 
 
 def by_dotted_key(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """From a name or a path to a valid config: ``extends``, overrides, and errors that name the file and the key."""
 
+import dataclasses
 import importlib.resources
+import io
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pydantic
 
@@ -23,6 +25,19 @@ _VERBATIM = {"kwargs", "update_method_args"}
 
 #: Which file or override set each dotted key.
 Origins = dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """A config's YAML, which stands for a file in the working folder."""
+
+    text: str
+
+    def open(self, mode: str) -> IO[bytes]:
+        return io.BytesIO(self.text.encode(errors="surrogatepass"))
+
+    def __str__(self) -> str:
+        return "The config"
 
 
 def shipped(*subfolders: str) -> dict[str, Any]:
@@ -48,10 +63,10 @@ def find(source: str | Path, beside: Path | None = None, *, sweep: bool = False)
     return file
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(source: str | Path | Text, overrides: Sequence[str] = ()) -> Config:
     """``source`` is a path or a shipped config's name; each override is ``dotted.key=value``."""
     origins: Origins = {}
-    data = read_config(find(source), origins)
+    data = read_config(source if isinstance(source, Text) else find(source), origins)
     changes = list(map(_read_override, overrides))
     leave_atari(data, {key: value for _, key, value in changes}.get("env.id"))
     for label, key, value in changes:
@@ -194,8 +209,14 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
 
     if fault := next(_unwritable(data), None):
         raise ConfigError(f"{origin(fault[0])}: {ascii(fault[0])[1:-1]} {fault[1]}.")
+    data = migrate.config(data)
+    if isinstance(data, dict) and isinstance(data.get("env"), dict) and "overlap" in data["env"]:
+        raise ConfigError(
+            f"{origin('env.overlap')}: env.overlap has been removed. Leave it out, which changes no result. "
+            "To act while the agent learns, set env.actor_learner=true, with ppo or impala."
+        )
     try:
-        config = Config.model_validate(migrate.config(data))
+        config = Config.model_validate(data)
     except pydantic.ValidationError as error:
         lines = (f"{origin(locate(item, Config)[0])}: {describe(item, Config)}" for item in error.errors())
         raise ConfigError("\n".join(lines)) from None

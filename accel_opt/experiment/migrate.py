@@ -7,6 +7,7 @@ A config of format 1 differs from 2 in these ways:
 * An image's channels were on the shorter of its outer axes. Continuous actions were only clipped, and cast.
 * A Dict or a Tuple was scaled as one array. Observations were cast unchecked, and any wrapper was taken.
 * In ``kwargs`` and a rule's arguments, ``None`` and ``no`` were text.
+* It has ``env.overlap``, which changed no result.
 
 A checkpoint of format 1 differs from 2 in these ways:
 
@@ -25,7 +26,7 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from accel_opt.experiment.config import AS_BEGUN, Config
+from accel_opt.experiment.config import AS_BEGUN, Config, digest
 from accel_opt.rl import support
 from accel_opt.rl.normalization import with_rests
 from accel_opt.rl.settings.env import STICKINESS
@@ -44,6 +45,7 @@ def config(stored: dict[str, Any], *, served: bool | None = None) -> dict[str, A
     data: dict[str, Any] = stored | {"format": 2}
     if not data.keys() >= _ALWAYS_WRITTEN:  # No run wrote it, so it means what it would without its format.
         return data
+    data = _without_overlap(data)
     try:
         parsed = Config.model_validate(data)
     except pydantic.ValidationError:  # The caller reports it.
@@ -59,15 +61,21 @@ def config(stored: dict[str, Any], *, served: bool | None = None) -> dict[str, A
     return data
 
 
+def _without_overlap(data: dict[str, Any]) -> dict[str, Any]:
+    env = data.get("env")
+    return data | {"env": {key: env[key] for key in env if key != "overlap"}} if isinstance(env, dict) else data
+
+
 def belongs_to(manifest: dict[str, Any], stored: dict[str, Any], migrated: Config) -> bool:
     """Whether a checkpoint is of the run whose config.yaml holds ``stored``."""
     if manifest["format"] != 1:
         return manifest["fingerprint"] == migrated.fingerprint()
     if stored.get("format") != 1:  # The run that wrote the file anew had compared the two.
         return True
-    parsed = Config.model_validate(stored | {"format": 2})
+    parsed = Config.model_validate(_without_overlap(stored) | {"format": 2})
     env = parsed.env.model_copy(update={"kwargs": stored["env"].get("kwargs", {})})
-    return manifest["fingerprint"] == parsed.model_copy(update={"env": env}).fingerprint()
+    removed = {"env.overlap": True} if stored["env"].get("overlap") else {}
+    return manifest["fingerprint"] == digest(parsed.model_copy(update={"env": env}).identity() | removed)
 
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:

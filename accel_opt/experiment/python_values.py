@@ -1,37 +1,22 @@
 """A config and its overrides as Python gives them. They become text, and are read as the command reads them."""
 
-import dataclasses
 import inspect
-import io
 import json
 import math
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from pydantic import JsonValue
 
 from accel_opt.experiment import yaml_reader
 from accel_opt.experiment.config import Config, ConfigError
-from accel_opt.experiment.loading import Origins, assign, load_config, read_config, validate
+from accel_opt.experiment.loading import Text, load_config
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Text:
-    """Stands for a file in the working folder."""
-
-    text: str
-
-    def open(self, mode: str) -> IO[bytes]:
-        return io.BytesIO(self.text.encode(errors="surrogatepass"))
-
-    def __str__(self) -> str:
-        return "The config"
 
 
 def read(config: Source, overrides: Mapping[str, Any] | None) -> tuple[Config, str]:
@@ -42,14 +27,9 @@ def read(config: Source, overrides: Mapping[str, Any] | None) -> tuple[Config, s
         raise ConfigError(
             f"overrides must be a dict such as {{'optimizer.learning_rate': 1e-3}}, not {overrides!r:.200}."
         )
-    values = _plain_dict(overrides or {}, ())
+    changes = [f"{key}={_as_yaml(value)}" for key, value in _plain_dict(overrides or {}, ()).items()]
     if isinstance(config, Mapping):
-        origins: Origins = {}
-        data = read_config(text := _Text(yaml_reader.dump(_plain_dict(config, ()))), origins)
-        for key, value in values.items():
-            origins[assign(data, key, value)] = f"The override of {key}"
-        return validate(data, str(text), origins), "run"
-    changes = [f"{key}={_as_yaml(value)}" for key, value in values.items()]
+        return load_config(Text(yaml_reader.dump(_plain_dict(config, ()))), changes), "run"
     return load_config(os.fspath(config), changes), Path(config).stem
 
 

@@ -24,11 +24,9 @@ def check(config: Config, ranks: int, source: str) -> None:
 
 def _fault_in_modules(config: Config) -> str | None:
     """The user's own modules are found but not imported, since they may start anything."""
-    names = [("env.id", config.env.id), ("optimizer.update_method", config.optimizer.update_method)]
-    for key, name in names + [("env.wrappers", wrapper.name) for wrapper in config.env.wrappers]:
+    for key, name in config.own_code():
         try:
-            if ":" in name:
-                _user_code.require_module(name.partition(":")[0])
+            _user_code.require_module(name.partition(":")[0])
         except ValueError as error:
             return f"{key} names {name!r}, but {error}"
     return None
