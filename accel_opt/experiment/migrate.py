@@ -40,8 +40,11 @@ _FIRST_ENV = dict.fromkeys(AS_BEGUN, False) | {"channels": "shorter"}
 
 def config(stored: dict[str, Any], *, served: bool | None = None) -> dict[str, Any]:
     """A config's data in the present format. ``served`` says whether its run had a server, if that is known."""
-    if not isinstance(stored, dict) or stored.get("format") != 1:
+    if not isinstance(stored, dict):
         return stored
+    if stored.get("format") != 1:  # The first runs of format 2 still wrote the key's default.
+        is_default = isinstance(stored.get("env"), dict) and stored["env"].get("overlap") is False
+        return _without_overlap(stored) if is_default and stored.keys() >= _ALWAYS_WRITTEN else stored
     data: dict[str, Any] = stored | {"format": 2}
     if not data.keys() >= _ALWAYS_WRITTEN:  # No run wrote it, so it means what it would without its format.
         return data

@@ -20,7 +20,8 @@ from tests import ranks
 pytestmark = pytest.mark.graphless
 
 STICKY = "env.kwargs.repeat_action_probability"
-#: What release 0.1.0 gave as the fingerprint of a2c_pong.
+#: What release 0.1.0 gave as the fingerprint of a2c_pong, and of that with env.overlap.
+OVERLAPPING_PONG = "7c827e2a8be7a67078243a017ce3df7fadadfd96ad2310b59550490071695a6e"
 PONG = "a5b6b4868c6b8524710779fe3460ca0d410c4723af94822f2f0da7180ff63dcd"
 
 
@@ -61,6 +62,25 @@ def test_a_stored_atari_run_has_no_sticky_actions_and_keeps_its_folder():
         claimed("a2c_pong", "env.kwargs={}", out=path)
     manifest = {"format": 1, "fingerprint": PONG}
     assert migrate.belongs_to(manifest, data, config) and not migrate.belongs_to(manifest, data | {"seed": 1}, config)
+
+
+def test_a_stored_run_or_trial_with_overlap_goes_on_without_and_a_users_config_is_told_what_to_do():
+    data = released("a2c_pong")
+    data["env"]["overlap"] = True
+    path = store(Path(f"runs/a2c_pong-{OVERLAPPING_PONG[:8]}"), data)
+    config = RunFolder(path).config()
+    assert config == load_config("a2c_pong") == load_config(path / "config.yaml") and claimed("a2c_pong") == path
+    belongs = [migrate.belongs_to({"format": 1, "fingerprint": own}, data, config) for own in (OVERLAPPING_PONG, PONG)]
+    assert belongs == [True, False]
+
+    folder, stored = SweepFolder(Path("sweep")), "0123456789ab"
+    store(folder.trial(stored).path, data, "trial.yaml")
+    trials = {stored: {"seed": 0, "ranks": 1, "values": {}}}
+    Path("sweep/sweep.json").write_text(json.dumps({"format": 1, "name": "sweep", "trials": trials}))
+    Path("sweep.yaml").write_text("base: a2c_pong")
+    assert folder.with_stored_ids(load_plan("sweep.yaml")).trials[0].id == stored
+    with pytest.raises(ConfigError, match="'env.overlap=true': env.overlap has been removed. .*env.actor_learner"):
+        load_config("a2c_pong", ["env.overlap=true"])
 
 
 def test_a_file_that_no_run_wrote_is_not_migrated():

@@ -165,6 +165,26 @@ def test_each_ranks_time_is_shown_and_a_slow_one_named_also_while_the_run_goes(t
     assert any(attrs.get("src", "").endswith(png) for _, attrs in page.tags)
 
 
+def test_evaluations_and_all_other_figures_are_drawn_from_the_rows_that_have_them(tmp_path):
+    for seed in (0, 1):
+        make_run(tmp_path / str(seed), f"seed={seed}")
+        rows = [
+            {"steps": 100, "entropy": 1 + seed, "skipped_updates": 0, "eval_return_mean": 10 * seed},
+            {"steps": 200, "entropy": None, "skipped_updates": 0} | ({"episode/$won": 0.0} if seed else {}),
+            {"steps": 300, "entropy": 0.5, "eval_return_mean": 30},
+        ]
+        (tmp_path / f"{seed}/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    page = Page(write_report(tmp_path).page)
+    assert read(tmp_path / "evaluation.csv", "steps", "iqm") == [("100", "5.0"), ("300", "30.0")]
+    assert read(tmp_path / "figures.csv", "figure", "steps", "iqm", "seeds") == [
+        ("entropy", "100", "1.5", "2"),
+        ("entropy", "300", "0.5", "2"),
+        ("episode/$won", "200", "0.0", "1"),
+    ]
+    embedded = [base64.b64decode(attrs["src"].partition(",")[2]) for _, attrs in page.tags if "src" in attrs]
+    assert embedded == [(tmp_path / f"{name}.png").read_bytes() for name in ("evaluation", "figures")]
+
+
 def test_a_sweeps_report_knows_the_trials_that_never_began(tmp_path, undrawn):
     folder = SweepFolder(tmp_path / "out")
     for rates in ["[0.5]", "[0.1, 0.2]"]:  # The first is dropped before it has run.

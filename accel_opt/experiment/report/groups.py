@@ -20,6 +20,8 @@ _INERT = ("checkpoint.", "log.", "eval.")
 # With more differences than this, a label has only as many as it takes to tell the groups apart.
 _MOST_KEYS_IN_FULL = 3
 _TELLING = ("base", "agent.name", "strategy", "ranks", "total_steps", "optimizer.learning_rate")
+#: Of each environment, only so many of the best groups have their other figures shown.
+MOST_WITH_FIGURES = 8
 METRICS = {"eval_return": "greedy return", "train_return": "return in the last tenth of training"}
 
 
@@ -56,6 +58,18 @@ class Group:
     def curve(self) -> Curve | None:
         return learning_curve([run.returns for run in self.runs])
 
+    @functools.cached_property
+    def evaluation(self) -> Curve | None:
+        return learning_curve([run.evaluations for run in self.runs])
+
+    @functools.cached_property
+    def figures(self) -> dict[str, Curve]:
+        """A curve for each of the log's other figures."""
+        logs = [run.figures() for run in self.runs]
+        names = dict.fromkeys(name for log in logs for name, columns in log.items() if _tells(name, columns))
+        curves = {name: learning_curve([log[name] for log in logs if name in log]) for name in names}
+        return {name: curve for name, curve in curves.items() if curve}
+
     @property
     def time(self) -> dict[str, float]:
         """Mean seconds by activity, over the finished runs that recorded them."""
@@ -71,6 +85,11 @@ class Group:
     def steps_per_second(self) -> float | None:
         rates = [run.steps_per_second for run in self.runs if run.state == "done" and run.steps_per_second]
         return float(np.mean(rates)) if rates else None
+
+
+def _tells(name: str, columns: np.ndarray) -> bool:
+    """A count of skipped updates that stays at 0 is no news, but a rate of success is."""
+    return name.startswith("episode/") or bool(columns[:, 1].any())
 
 
 def rank_runs(runs: Sequence[Run]) -> dict[str, list[Group]]:

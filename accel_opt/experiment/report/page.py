@@ -103,6 +103,10 @@ def render(
 
     _add(body, "h2", "Learning curves")
     _picture(body, pictures["curves"], "Training return against steps", "No run has logged an episode.")
+    _picture(body, pictures["evaluation"], "Greedy return against steps", "No run has eval.every_steps.")
+
+    _add(body, "h2", "Diagnostics")
+    _picture(body, pictures["figures"], "The log's other figures against steps", "No run has logged another figure.")
 
     _add(body, "h2", "Where the time went")
     _picture(body, pictures["time"], "Each setting's time by activity", "No finished run has recorded its time.")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,18 @@ import numpy as np
 from accel_opt.experiment import loading, yaml_reader
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.rank_times import ACTIVITIES, RankTimes, read_rank_times
+from accel_opt.experiment.run_folder import Record
 from accel_opt.experiment.sweep.folder import SweepFolder, TrialFolder
+
+# These say where a run stands, or have a picture of their own.
+_NOT_FIGURES = {"steps", "seconds", "updates", "episodes", "return_mean", "eval_return_mean"}
 
 
 @dataclasses.dataclass
 class Run:
     #: Its folder, from the report's.
     name: str
+    folder: TrialFolder
     state: str
     error: str
     config: dict[str, Any]
@@ -29,11 +34,19 @@ class Run:
     steps: int
     #: Columns of steps, mean return and episodes, for the rows of the log that have an episode.
     returns: np.ndarray
+    #: The same columns for the evaluations during training.
+    evaluations: np.ndarray
     eval_return: float | None
     steps_per_second: float | None
     #: Seconds by activity, if the run recorded them.
     time: dict[str, float]
     rank_times: RankTimes
+
+    def figures(self) -> dict[str, np.ndarray]:
+        """Those columns for all else in the log. They are read anew, as a large sweep's would fill the memory."""
+        rows = self.folder.rows()
+        names = dict.fromkeys(name for row in rows for name in row if name not in _NOT_FIGURES)
+        return {name: _columns(rows, name) for name in names}
 
     @property
     def train_return(self) -> float | None:
@@ -82,6 +95,14 @@ def _number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
+def _columns(rows: Iterable[Record], name: str) -> np.ndarray:
+    """Steps, value and weight. A mean over episodes weighs as much as it has of them."""
+    by_episodes = name in ("return_mean", "length_mean") or name.startswith("episode/")
+    having = {row["steps"]: row for row in rows if _number(row.get(name)) is not None}
+    points = [(n, row[name], (row.get("episodes") or 1) if by_episodes else 1) for n, row in sorted(having.items())]
+    return np.array(points, float).reshape(-1, 3)
+
+
 def _read(folder: TrialFolder, name: str, entry: dict[str, Any]) -> Run:
     file = folder.path / "config.yaml"
     config = yaml_reader.read(file if file.exists() else folder.config_file)
@@ -91,18 +112,18 @@ def _read(folder: TrialFolder, name: str, entry: dict[str, Any]) -> Run:
     with contextlib.suppress(ConfigError):
         config = (folder.config() if file.exists() else loading.validate(config, name)).model_dump(mode="json")
     summary, status = folder.summary() or {}, folder.status()
-    scored = {row["steps"]: row for row in folder.rows() if _number(row.get("return_mean")) is not None}
-    returns = [(steps, row["return_mean"], row.get("episodes") or 1) for steps, row in sorted(scored.items())]
-    time = summary.get("time") or {}
+    rows, time = folder.rows(), summary.get("time") or {}
     return Run(
         name=name,
+        folder=folder,
         state=status.state,
         error=status.note,
         config=config,
         swept=entry.get("values", {}),
         ranks=summary.get("ranks", entry.get("ranks")),
         steps=int(summary.get("steps") or status.steps),
-        returns=np.array(returns, float).reshape(-1, 3),
+        returns=_columns(rows, "return_mean"),
+        evaluations=_columns(rows, "eval_return_mean"),
         eval_return=_number(summary.get("eval_return_mean")),
         steps_per_second=_number(summary.get("steps_per_second")),
         time={activity: _number(time.get(activity)) or 0.0 for activity in ACTIVITIES} if time else {},

@@ -1,5 +1,6 @@
 """A report's figures as CSV."""
 
+import collections
 import csv
 import io
 import math
@@ -7,8 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from accel_opt.experiment.rank_times import ACTIVITIES
-from accel_opt.experiment.report.groups import Group
+from accel_opt.experiment.report.curves import Curve
+from accel_opt.experiment.report.groups import MOST_WITH_FIGURES, Group
 from accel_opt.experiment.sweep import labels
+
+_POINT = "steps", "iqm", "low", "high", "seeds"
 
 
 def _cell(value: Any) -> Any:
@@ -41,13 +45,28 @@ def ranking(groups: Sequence[Group]) -> bytes:
     return _csv([*header, "steps_per_second", *keys], rows)
 
 
+def _points(curve: Curve | None) -> Iterable[Sequence[float]]:
+    columns = (curve.steps.astype(int), curve.centre, curve.low, curve.high, curve.runs) if curve else ()
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
 def curves(groups: Sequence[Group]) -> bytes:
-    rows = []
+    rows = [[group.env, group.label, *point] for group in groups for point in _points(group.curve)]
+    return _csv(["env", "label", *_POINT], rows)
+
+
+def evaluation(groups: Sequence[Group]) -> bytes:
+    rows = [[group.env, group.label, *point] for group in groups for point in _points(group.evaluation)]
+    return _csv(["env", "label", *_POINT], rows)
+
+
+def figures(groups: Sequence[Group]) -> bytes:
+    rows, seen = [], collections.Counter[str]()
     for group in groups:
-        if curve := group.curve:
-            columns = curve.steps.astype(int), curve.centre, curve.low, curve.high, curve.runs
-            rows += [[group.env, group.label, *point] for point in zip(*(c.tolist() for c in columns), strict=True)]
-    return _csv(["env", "label", "steps", "iqm", "low", "high", "seeds"], rows)
+        seen[group.env] += 1
+        for name, curve in group.figures.items() if seen[group.env] <= MOST_WITH_FIGURES else ():
+            rows += [[group.env, group.label, name, *point] for point in _points(curve)]
+    return _csv(["env", "label", "figure", *_POINT], rows)
 
 
 def time(groups: Sequence[Group]) -> bytes:

@@ -52,8 +52,8 @@ def write_report(folder: Path) -> Report:
     rankings = rank_runs(runs)
     groups = [group for ranked in rankings.values() for group in ranked]
     notes += [*_doubts(groups), *_slow_ranks(runs)]
-    draws = pictures.ranking, pictures.curves, pictures.time, pictures.ranks
-    makes = tables.ranking, tables.curves, tables.time, tables.ranks, tables.runs
+    draws = pictures.ranking, pictures.curves, pictures.evaluation, pictures.figures, pictures.time, pictures.ranks
+    makes = tables.ranking, tables.curves, tables.evaluation, tables.figures, tables.time, tables.ranks, tables.runs
     drawn = {draw.__name__: draw(rankings) for draw in draws}
     files = {f"{name}.png": png for name, png in drawn.items()}
     files |= {f"{make.__name__}.csv": make(groups) for make in makes}
