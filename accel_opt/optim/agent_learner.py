@@ -1,6 +1,8 @@
 """The learner as the built-in agents use it, under every strategy."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from accel_opt._count import Count
+from accel_opt.graph.library import Variable
+from accel_opt.graph.residency import Container
 from accel_opt.optim.learner import Learner, Results
 from accel_opt.optim.stages import Arrays, over_minibatches
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Engine
 from accel_opt.optim.strategies.workers import Worker
 from accel_opt.sync.stores import Reply
+
+_Result = TypeVar("_Result")
 
 
 class AgentLearner(Learner):
@@ -22,6 +28,8 @@ class AgentLearner(Learner):
 
     def __init__(self, engine: Engine, results: Results) -> None:
         super().__init__(engine, results)
+        #: The agent's other learners. They step within this one's programs, and lend its loss their parameters.
+        self.others: list[AgentLearner] = []
         #: This one's number among the ranks that step together.
         self.rank = engine.parts.world.rank if engine.stages.ranks.size > 1 else 0
         #: For a function that holds no collective, and so need not come from ``jit``.
@@ -31,6 +39,48 @@ class AgentLearner(Learner):
         #: Within a function from ``jit``, it divides arrays among this process's devices.
         self.split = engine.stages.ranks.split
         self._steps = self.jit(self._trace_steps, donate_argnums=0)
+
+    def _outermost(self, function: Callable[..., _Result], **options: Any) -> Callable[..., _Result]:
+        own = super()._outermost(function, **options)
+        if not self._stages.ranks.needs_watching:
+            return own
+
+        def watched(*arguments: Any) -> _Result:
+            with contextlib.ExitStack() as stack:
+                for other in self.others:
+                    stack.enter_context(other._stages.ranks.watching())
+                results = own(*arguments)
+            for other in self.others:
+                other._stages.ranks.raise_failure()
+            return results
+
+        return watched
+
+    def holds(self, variable: Variable) -> bool:
+        return self._variables.holds(Container.of(variable))
+
+    def init(self) -> LearnerState:
+        """Without the others' parameters, which have one place in an agent's state."""
+        state, lent = super().init(), {container for other in self.others for container in other._parameters}
+        containers = self._variables.containers
+        return state._replace(shared={key: x for key, x in state.shared.items() if containers[key] not in lent})
+
+    def step_beside(
+        self,
+        state: LearnerState,
+        others: Sequence[LearnerState],
+        arrays: Arrays,
+        weight: ArrayLike,
+        rate: ArrayLike,
+    ) -> tuple[LearnerState, list[jax.Array]]:
+        """One step, given the states of ``others``. It is for traced code, and has the results of ``steps``."""
+        theirs = {}
+        for other, own in zip(self.others, others, strict=True):
+            theirs |= other._variables.scope(own)
+        lent = {key: theirs[c.number] for key, c in self._variables.containers.items() if key not in state.shared}
+        numbers = (jnp.asarray(number, self._engine.dtype) for number in (weight, rate))
+        stepped, results, _ = self._stages.step(state._replace(shared=state.shared | lent), arrays, *numbers)
+        return stepped._replace(shared={key: stepped.shared[key] for key in state.shared}), results
 
     def steps(
         self,
@@ -63,8 +113,11 @@ class AgentLearner(Learner):
         """Between rounds, given the state's numbers: raise its fault, and compare the replicas if that is due."""
         self._engine.parts.progress.note_skipped(skipped, steps)
         if fault:
-            self._engine.raise_fault(fault)
+            self.raise_fault(fault)
         self._engine.check_replicas(lambda: state.params, steps)
+
+    def raise_fault(self, fault: int) -> None:
+        self._engine.raise_fault(fault)
 
 
 class AsyncLearner(AgentLearner):

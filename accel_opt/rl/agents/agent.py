@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
@@ -18,6 +19,7 @@ from accel_opt.optim.optimizer import Optimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.optim.vector import Layout
+from accel_opt.rl.agents.learners import ACTING, Learners
 from accel_opt.rl.arguments import arguments_for
 from accel_opt.rl.encoder import input_variable
 from accel_opt.rl.envs.interface import Spaces
@@ -72,7 +74,7 @@ class Rollout(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """For the log: the total of each of ``figure_names``, and the number of terms in it."""
+    """For the log: the total of each of ``figure_names``, and the number of terms in each, or in all alike."""
 
     totals: jax.Array
     terms: jax.Array
@@ -105,6 +107,7 @@ class Agent(abc.ABC, Generic[S]):
     ``traceable``: so whatever that computes goes into parts from ``learner.jit``.
     """
 
+    #: Those that act. An agent with more overrides ``networks``, and sets ``learners`` in ``start``.
     network: nn.Layer
     optimizer: Optimizer
     learner: AgentLearner
@@ -129,6 +132,18 @@ class Agent(abc.ABC, Generic[S]):
 
     @abc.abstractmethod
     def start(self, strategy: Strategy, placement: Placement) -> None: ...
+
+    @property
+    def networks(self) -> list[nn.Layer]:
+        """All that learn. Target networks are not among them."""
+        return [self.network]
+
+    def parameters(self) -> list[Variable]:
+        return [param for network in self.networks for param in network.get_params()]
+
+    @functools.cached_property
+    def learners(self) -> Learners:
+        return Learners({ACTING: (self.optimizer, self.learner)})
 
     @property
     def traceable(self) -> bool:
@@ -211,17 +226,25 @@ class Agent(abc.ABC, Generic[S]):
 
     @property
     def figure_names(self) -> list[str]:
-        names = [param.name for param in self.network.get_params()]
-        norms = ["step_norm", *(f"{kind}/{name}" for kind in ("grad_norm", "step_norm") for name in names)]
-        return ["loss", "grad_norm", *(norms if self.settings.optimizer.statistics else [])]
+        return self.step_names(self.network)
 
-    def step_figures(self, losses: jax.Array, norms: jax.Array, weights: jax.Array) -> jax.Array:
-        """The values of those names: the means over the steps that had any weight."""
+    def step_names(self, network: nn.Layer, prefix: str = "") -> list[str]:
+        """Those of the figures of a learner's step."""
+        names = [param.name for param in network.get_params()]
+        norms = [f"{prefix}step_norm", *(f"{kind}/{name}" for kind in ("grad_norm", "step_norm") for name in names)]
+        return [f"{prefix}loss", f"{prefix}grad_norm", *(norms if self.settings.optimizer.statistics else [])]
+
+    def step_figures(self, losses: jax.Array, norms: jax.Array, weights: jax.Array, *others: jax.Array) -> jax.Array:
+        """The values of those names, and then of ``others``: the means over the steps that had any weight.
+
+        Each argument has a row, or a number, for each step.
+        """
         xp = namespace(losses)
         losses, norms, weights = map(xp.asarray, (losses, norms, weights))
         columns = [losses[:, None], norms[:, :1]]
         if self.settings.optimizer.statistics:
             columns += [xp.linalg.norm(norms[:, 1 + norms.shape[1] // 2 :], axis=1, keepdims=True), norms[:, 1:]]
+        columns += [xp.asarray(other).reshape(len(losses), -1) for other in others]
         counted = (weights > 0)[:, None]
         return xp.where(counted, xp.concatenate(columns, axis=1), 0).sum(axis=0) / counted.sum()
 
@@ -250,19 +273,19 @@ class Agent(abc.ABC, Generic[S]):
 
     def _normalizing(self, state: S, moments: Moments) -> S:
         assert self.normalizer
-        statistics = {self.normalizer.statistics: jnp.stack([moments.mean, moments.deviation])}
-        return state._replace(learner=self.learner.set_values(state.learner, statistics), observations=moments)
+        statistics = jnp.stack([moments.mean, moments.deviation])
+        return self.learners.set_value(state, self.normalizer.statistics, statistics)._replace(observations=moments)
 
     def commit(self, state: S) -> None:
-        """Bring the shared variables and the optimizer up to date."""
-        self.learner.commit(state.learner)
+        """Bring the shared variables and the optimizers up to date."""
+        self.learners.commit(state)
         if self.normalizer and state.observations:
             self.normalizer.load(state.observations.to_state())
 
     def common_state(self, state: S) -> State:
         """What the whole group has in common. Every member makes this call."""
         self.commit(state)
-        common = nested("optimizer", self.optimizer.state_dict())
+        common = self.learners.state_dict()
         for name, moments in self.moments(state).items():
             common |= nested(name, moments.to_state())
         return common
@@ -273,8 +296,7 @@ class Agent(abc.ABC, Generic[S]):
 
     def restored(self, common: State, envs: Iterator[State] | None) -> S:
         """The state that was saved. Without ``envs``, the environments' part of it is new."""
-        if saved := inside("optimizer", common):  # A standalone worker has its server's.
-            self.optimizer.load_state_dict(saved)
+        self.learners.load_state_dict(common)
         moments = {name: Moments.from_state(own) for name in self.moment_shapes if (own := inside(name, common))}
         return self.with_moments(self.init(), moments) if moments else self.init()
 
