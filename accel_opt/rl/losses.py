@@ -1,4 +1,4 @@
-"""Losses as pure functions of graph variables, with a value for each sample.
+"""Losses as pure functions of graph variables, with a value for each sample; and their targets, in JAX.
 
 Names ending in ``_tm1`` are from before the transition and those in ``_t`` from after it. ``discount_t`` is
 γᵏ for a k-step reward, or 0 where the episode terminated.
@@ -71,11 +71,54 @@ def advantages(
 
     ``next_values`` are those of the observations that the steps truly reached, also at a time limit.
     """
+    errors = _one_step(rewards, next_values, terminated, gamma) - values
+    return _summed_back(errors, jnp.where(ended, 0, gamma * lam))
+
+
+def lambda_returns(
+    rewards: jax.Array, next_values: jax.Array, terminated: jax.Array, ended: jax.Array, gamma: float, lam: float
+) -> jax.Array:
+    """Gₜ = r + γ[(1 − λ)V(s′) + λGₜ₊₁], from arrays like those of ``advantages``. With V = max Q it is Peng's Q(λ).
+
+    Where an episode or the rollout ends, λ is 0.
+    """
+    traces = jnp.where(jnp.asarray(ended).at[-1].set(True), 0, lam)
+    return _summed_back(_one_step(rewards, (1 - traces) * next_values, terminated, gamma), gamma * traces)
+
+
+def vtrace(
+    rewards: jax.Array,
+    values: jax.Array,
+    next_values: jax.Array,
+    terminated: jax.Array,
+    ended: jax.Array,
+    log_ratios: jax.Array,
+    gamma: float,
+    lam: float,
+    *,
+    rho_clip: float = 1.0,
+    trace_clip: float = 1.0,
+) -> tuple[jax.Array, jax.Array]:
+    """V-trace's advantages, and its targets for the values, from arrays like those of ``advantages``.
+
+    ``log_ratios`` are log w = log π − log μ, of the policy that learns and the one that acted. With ρ = min(ρ̄, w),
+    c = λ·min(c̄, w) and the one-step error δ, the target is V + Δ, where Δₜ = ρδ + γcΔₜ₊₁. The advantage is
+    ρ(δ + γλΔₜ₊₁).
+    """
+    ratios, carried = jnp.exp(log_ratios), jnp.where(ended, 0, gamma * lam)
+    rhos, errors = jnp.minimum(ratios, rho_clip), _one_step(rewards, next_values, terminated, gamma) - values
+    corrections = _summed_back(rhos * errors, carried * jnp.minimum(ratios, trace_clip))
+    return rhos * (errors + carried * jnp.pad(corrections[1:], [(0, 1), (0, 0)])), values + corrections
+
+
+def _one_step(rewards: jax.Array, next_values: jax.Array, terminated: jax.Array, gamma: float) -> jax.Array:
+    return rewards + gamma * jnp.where(terminated, 0, next_values)
+
+
+def _summed_back(terms: jax.Array, factors: jax.Array) -> jax.Array:
+    """xₜ = termₜ + factorₜ·xₜ₊₁, with 0 past the end."""
 
     def back(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         return (estimate := step[0] + step[1] * later), estimate
 
-    errors = rewards + gamma * jnp.where(terminated, 0, next_values) - values
-    return jax.lax.scan(
-        back, jnp.zeros_like(errors[0]), (errors, jnp.where(ended, 0, gamma * lam)), reverse=True, unroll=cpu.unrolled()
-    )[1]
+    return jax.lax.scan(back, jnp.zeros_like(terms[0]), (terms, factors), reverse=True, unroll=cpu.unrolled())[1]
