@@ -58,6 +58,11 @@ def clipped_surrogate(log_prob: Variable, old_log_prob: Variable, advantage: Var
     return -T.switch(plain <= clipped, plain, clipped)
 
 
+def approx_kl(log_ratio: Variable) -> Variable:
+    """Schulman's estimate (r − 1) − log r of KL(old ‖ new), which is never negative. r is new over old."""
+    return T.exp(log_ratio) - 1 - log_ratio
+
+
 def advantages(
     rewards: jax.Array,
     values: jax.Array,
@@ -95,9 +100,8 @@ def vtrace(
     log_ratios: jax.Array,
     gamma: float,
     lam: float,
-    *,
-    rho_clip: float = 1.0,
-    trace_clip: float = 1.0,
+    rho_clip: float,
+    trace_clip: float,
 ) -> tuple[jax.Array, jax.Array]:
     """V-trace's advantages, and its targets for the values, from arrays like those of ``advantages``.
 

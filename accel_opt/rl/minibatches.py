@@ -1,4 +1,4 @@
-"""Cuts a batch into minibatches, in JAX. All ranks need the same number of them, whatever their shares of the rows."""
+"""Cuts a batch into minibatches. All ranks need the same number of them, whatever their shares of the rows."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from accel_opt.graph import T
+from accel_opt.graph.library import Variable
 
 
 class Minibatches(NamedTuple):
@@ -29,6 +32,11 @@ def shuffled(batch: Any, key: jax.Array, epochs: int, count: int) -> Minibatches
     picks = _permutations(key, epochs, size * count).reshape(-1, size)
     weights = (picks < rows).sum(axis=1, dtype=np.float32) * batch.valid[0].size
     return Minibatches(jax.tree.leaves(batch), picks, weights)
+
+
+def valid_mean(valid: Variable, each: Variable) -> Variable:
+    """In a loss's graph: the mean of ``each`` without the padding."""
+    return (valid * each).sum() / T.maximum(valid.sum(), 1)
 
 
 def _permutations(key: jax.Array, count: int, length: int) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from accel_opt.rl.agents import policy_gradient
+from accel_opt.rl.agents import rollout_agent
 from tests.rl.driving import both_drivers, figures, make, run, train, watch_batches
 
 RAINBOW = {"double": True, "dueling": True, "n_step": 3, "prioritized": True, "categorical": True, "noisy": True}
@@ -21,7 +21,7 @@ def sample(driver, rows):
 @both_drivers
 @pytest.mark.parametrize(("truncate", "expected", "on_cpu"), [(True, 5.5, True), (False, 1, True), (True, 5.5, False)])
 def test_a_time_limit_bootstraps_from_the_final_observation(on_device, truncate, expected, on_cpu, monkeypatch):
-    monkeypatch.setattr(policy_gradient, "cpu", SimpleNamespace(in_use=lambda: on_cpu))  # A GPU has its own way.
+    monkeypatch.setattr(rollout_agent, "cpu", SimpleNamespace(in_use=lambda: on_cpu))  # A GPU has its own way.
     options = {"name": "a2c", "gamma": 0.9, "rollout_steps": 4}
     driver = make("Counter", options, {"hidden": []}, on_device=on_device, kwargs={"truncate": truncate})
     driver.agent.network.value_head.W.set_value(np.float32([[-95 / 3]]))  # V(0) = 100 and V(3) = 5.

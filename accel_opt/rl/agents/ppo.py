@@ -12,7 +12,8 @@ from accel_opt.graph.library import Variable
 from accel_opt.optim.state import LearnerState
 from accel_opt.rl import losses
 from accel_opt.rl.agents.agent import Plan, namespace
-from accel_opt.rl.agents.policy_gradient import Batch, Minibatches, PolicyGradient, PolicyState
+from accel_opt.rl.agents.policy_gradient import Batch, PolicyGradient
+from accel_opt.rl.minibatches import Minibatches, shuffled
 from accel_opt.rl.normalization import pooled
 from accel_opt.rl.repeating import repeat
 from accel_opt.rl.settings.fields import decay
@@ -42,9 +43,8 @@ class Ppo(PolicyGradient):
         return losses.clipped_surrogate(log_probs, old_log_probs, advantages, clip), [clip]
 
     def _policy_figures(self, log_ratios: Variable, *scalars: Variable) -> dict[str, Variable]:
-        """The estimate of KL(old ‖ new) is Schulman's (r − 1) − log r, which is never negative."""
-        change = T.exp(log_ratios) - 1
-        return {"approx_kl": change - log_ratios, "clip_fraction": (abs(change) > scalars[0]).astype("float32")}
+        clipped = abs(T.exp(log_ratios) - 1) > scalars[0]
+        return {"approx_kl": losses.approx_kl(log_ratios), "clip_fraction": clipped.astype("float32")}
 
     @property
     def figure_names(self) -> list[str]:
@@ -77,29 +77,11 @@ class Ppo(PolicyGradient):
         return end.learner, namespace(end.totals).hstack([end.totals / end.done, end.done], dtype=np.float32)
 
     def _minibatches(
-        self, state: PolicyState, batch: Batch, plan: Plan, key: jax.Array
-    ) -> tuple[PolicyState, Minibatches]:
-        """Every rank needs the same number of them, so a batch that does not divide is padded and masked."""
-        learner, sample = pooled(self.learner, state.learner, batch.advantages.ravel(), self.shares)
+        self, learner: LearnerState, batch: Batch, plan: Plan, key: jax.Array
+    ) -> tuple[LearnerState, Minibatches]:
+        learner, sample = pooled(self.learner, learner, batch.advantages.ravel(), self.shares)
         if sample.rows > 1:  # A lone advantage would become 0.
             batch = batch._replace(advantages=(batch.advantages - sample.mean) / sample.deviation)
-        count, rows = self.round_updates // self.options.epochs, len(batch.valid)
-        size = math.ceil(rows / count)
-        if padding := size * count - rows:
-            batch = jax.tree.map(lambda x: jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1), "wrap"), batch)
-            batch = batch._replace(valid=batch.valid.at[rows:].set(0))
-        picks = _permutations(key, self.options.epochs, size * count).reshape(-1, size)
-        weights = (picks < rows).sum(axis=1, dtype=np.float32) * batch.valid[0].size
-        return state._replace(learner=learner), Minibatches([*jax.tree.leaves(batch), plan["clip"]], picks, weights)
-
-
-def _permutations(key: jax.Array, count: int, length: int) -> jax.Array:
-    """Sorting one array is five times faster than sorting one by another, so the index goes into the low bits.
-
-    Rows that draw the same high bits stay in their order. Up to this length that touches only next neighbours.
-    """
-    if length > 1 << 16:
-        return jax.vmap(lambda key: jax.random.permutation(key, length))(jax.random.split(key, count))
-    low = np.uint32((1 << (length - 1).bit_length()) - 1)
-    marked = jax.random.bits(key, (count, length), np.uint32) & ~low | jnp.arange(length, dtype=np.uint32)
-    return (jax.lax.sort(marked, is_stable=False) & low).astype(np.int32)
+        epochs = self.options.epochs
+        arrays, picks, weights = shuffled(batch, key, epochs, self.round_updates // epochs)
+        return learner, Minibatches([*arrays, plan["clip"]], picks, weights)

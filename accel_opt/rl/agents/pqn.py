@@ -1,5 +1,6 @@
 """PQN (Gallici et al. 2025): Q(λ) on fresh rollouts. Layer norm takes the place of a replay and a target network."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -15,12 +16,12 @@ from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import choices, exploration, keys, losses
-from accel_opt.rl.agents.agent import Acted, Chosen, Figures, Placement, Plan, Rollout, namespace
-from accel_opt.rl.agents.rollout_agent import RolloutAgent, RolloutState, flat, reached_values
+from accel_opt.rl.agents.agent import Acted, Chosen, Placement, Plan, Rollout
+from accel_opt.rl.agents.rollout_agent import RolloutAgent, ends, flat, reached_values
 from accel_opt.rl.encoder import ACTIVATIONS, Encoder
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
-from accel_opt.rl.minibatches import Minibatches, shuffled
+from accel_opt.rl.minibatches import Minibatches, shuffled, valid_mean
 from accel_opt.rl.normalization import ObservationNormalizer
 from accel_opt.rl.settings import AgentSettings, NetworkSettings
 from accel_opt.rl.settings.pqn import PqnSettings
@@ -102,16 +103,13 @@ class Pqn(RolloutAgent):
         inputs = [self.observations_input(), self.actions_input(), T.fvector("returns"), T.fvector("valid")]
         observations, actions, returns, valid = inputs
         taken = choices.value_of(self.spaces, self.network(observations), actions)
-
-        def mean(each: Variable) -> Variable:
-            return (valid * each).sum() / T.maximum(valid.sum(), 1)
-
-        return inputs, mean((returns - taken) ** 2 / 2), T.stack([mean(taken), mean(abs(returns - taken))])
+        errors, mean = returns - taken, functools.partial(valid_mean, valid)
+        return inputs, mean(errors**2 / 2), T.stack([mean(taken), mean(abs(errors))])
 
     def start(self, strategy: Strategy, placement: Placement) -> None:
-        inputs, loss, diagnostics = self._loss_graph()
+        inputs, loss, figures = self._loss_graph()
         optimizer = A2cOptimizer(**self.optimizer_options(strategy))
-        optimizer.initialize(inputs, loss, None, self.network, outputs=diagnostics)
+        optimizer.initialize(inputs, loss, None, self.network, outputs=figures)
         self.use_optimizer(optimizer)
         self._best = self.learner.function([seen := self.observations_input()], self._best_graph(seen))
         self._minibatches = self.learner.jit(self._trace_minibatches)
@@ -139,21 +137,14 @@ class Pqn(RolloutAgent):
         _, (greedy, values) = self._best(learner, observations)
         return Acted(exploration.actions(self.spaces, greedy, noise, observations), memory, values[:, None])
 
-    def _update(
-        self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[RolloutState, Figures]:
-        minibatches = self._minibatches(state.learner, rollout, key)
-        learner, (loss, diagnostics, norms) = self.learner.steps(state.learner, *minibatches, plan["rate"])
-        xp, weights = namespace(loss), minibatches.weights
-        means = [self.step_figures(loss, norms, weights), xp.average(xp.asarray(diagnostics), 0, xp.asarray(weights))]
-        return state._replace(learner=learner), Figures(xp.hstack(means), np.float32(1))  # type: ignore[arg-type]
+    def _learn(
+        self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[LearnerState, jax.Array]:
+        return self._update(learner, self._minibatches(learner, rollout, key), plan)
 
     def _trace_minibatches(self, learner: LearnerState, rollout: Rollout, key: jax.Array) -> Minibatches:
-        return shuffled(self.batch(learner, rollout), keys.typed(key), self.options.epochs, self._per_epoch)
-
-    def batch(self, learner: LearnerState, rollout: Rollout) -> Batch:
         """The returns are worked out once, and stay as they are through the epochs."""
         next_values = reached_values(rollout, rollout.notes[..., 0], lambda seen, _: self._best(learner, seen)[1][1])
-        ends = rollout.terminated, rollout.terminated | rollout.truncated
-        returns = losses.lambda_returns(rollout.rewards, next_values, *ends, self.gamma, self.options.q_lambda)
-        return Batch(*map(flat, (rollout.observations, rollout.actions, returns, jnp.ones_like(returns))))
+        returns = losses.lambda_returns(rollout.rewards, next_values, *ends(rollout), self.gamma, self.options.q_lambda)
+        batch = Batch(*map(flat, (rollout.observations, rollout.actions, returns, jnp.ones_like(returns))))
+        return shuffled(batch, keys.typed(key), self.options.epochs, self._per_epoch)

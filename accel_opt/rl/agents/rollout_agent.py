@@ -11,7 +11,8 @@ import numpy as np
 from accel_opt.graph import cpu
 from accel_opt.optim.optimizer import Optimizer
 from accel_opt.optim.state import LearnerState
-from accel_opt.rl.agents.agent import Agent, Figures, Plan, Rollout
+from accel_opt.rl.agents.agent import Agent, Figures, Plan, Rollout, namespace
+from accel_opt.rl.minibatches import Minibatches
 from accel_opt.rl.normalization import CLIP, Moments, pooled
 from accel_opt.rl.state import State
 
@@ -41,18 +42,27 @@ class RolloutAgent(Agent[RolloutState]):
 
     def learn(self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[RolloutState, Figures]:
         if state.rewards:
-            state, rewards = self._scaled(state, rollout.rewards, rollout.terminated | rollout.truncated)
+            state, rewards = self._scaled(state, rollout.rewards, ends(rollout)[1])
             rollout = rollout._replace(rewards=rewards)
-        state, figures = self._update(state, rollout, plan, key)
+        learner, means = self._learn(state.learner, rollout, plan, key)
+        state = state._replace(learner=learner)
         if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
             state = self._observed(state, rollout.observations)
-        return state, figures
+        return state, Figures(means, np.float32(1))  # type: ignore[arg-type]
 
     @abc.abstractmethod
-    def _update(
-        self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[RolloutState, Figures]:
-        """The learner's steps on a rollout, whose rewards are scaled already."""
+    def _learn(
+        self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[LearnerState, jax.Array]:
+        """The steps on a rollout whose rewards are scaled already. It also returns the values of ``figure_names``."""
+
+    def _update(self, learner: LearnerState, minibatches: Minibatches, plan: Plan) -> tuple[LearnerState, jax.Array]:
+        """It also returns the figures of its steps, and then the means of the optimizer's vector of ``outputs``."""
+        learner, (losses, figures, norms) = self.learner.steps(learner, *minibatches, plan["rate"])
+        xp = namespace(losses)
+        weights = xp.asarray(minibatches.weights)
+        means = xp.where(weights[:, None] > 0, xp.asarray(figures), 0).T @ (weights / weights.sum())
+        return learner, xp.hstack([self.step_figures(losses, norms, weights), means])
 
     def _trace_scaled(
         self, state: RolloutState, rewards: jax.Array, ended: jax.Array
@@ -91,6 +101,11 @@ class RolloutAgent(Agent[RolloutState]):
 def flat(steps: jax.Array) -> jax.Array:
     """With one axis for time and environment."""
     return steps.reshape(steps.shape[0] * steps.shape[1], *steps.shape[2:])
+
+
+def ends(rollout: Rollout) -> tuple[jax.Array, jax.Array]:
+    """Whether each step terminated its episode, and whether it ended it in any way."""
+    return rollout.terminated, rollout.terminated | rollout.truncated
 
 
 def reached_values(
