@@ -1,14 +1,14 @@
-# purejaxql's settings. Needs the extra `gymnax`.
+# purejaxql's settings, on a dense network, which trains five times as fast on a CPU. For purejaxql's own, set
+# network.conv=minatar and network.hidden=[128]. Needs the extra `gymnax`.
 seed: 0
-total_steps: 4_000_000
+total_steps: 6_000_000
 strategy: auto
 device: auto
 env:
   id: gymnax/Breakout-MinAtar
   count: 128
 network:
-  conv: minatar
-  hidden: [128]
+  hidden: [128, 128]
   activation: relu
 agent:
   name: pqn
@@ -17,7 +17,7 @@ agent:
   minibatch_size: 128
   q_lambda: 0.65
   epsilon_end: 0.05
-  epsilon_steps: 400_000
+  epsilon_steps: 600_000
 optimizer:
   learning_rate: 5.0e-4
   schedule: linear
