@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import make_envs
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.rl.state import State
@@ -48,7 +48,7 @@ def main() -> None:
     print("| A step waits | Steps into the episode | Seconds | Episodes that go on |\n|---|---|---|---|")
     for wait, lengths in LENGTHS.items():
         settings = EnvSettings(id="benchmarks.long_episode:Endless", kwargs={"wait": wait}, workers=WORKERS)
-        with contextlib.closing(Sampler(make_groups(settings, range(COUNT)))) as sampler:
+        with contextlib.closing(Sampler(make_envs(settings, range(COUNT)))) as sampler:
             for steps in lengths:
                 began = time.perf_counter()
                 lost = sampler.restore([state_after(steps)] * COUNT)

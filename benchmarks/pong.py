@@ -1,6 +1,6 @@
 """Steps per second of every Pong config on real ALE frames, on 1 and 2 ranks with a core each.
 
-Arguments are overrides, such as env.overlap=true. Learning starts at once, and compilation is left out.
+Arguments are overrides, such as env.count=32. Learning starts at once, and compilation is left out.
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 from accel_opt.experiment.centre import ledger_of
 from accel_opt.experiment.checkpoints import Checkpoint
@@ -13,7 +14,7 @@ from accel_opt.rl.agents.agent import Agent, Placement
 from accel_opt.rl.drivers.device import DeviceDriver
 from accel_opt.rl.drivers.driver import Driver
 from accel_opt.rl.drivers.host import HostDriver
-from accel_opt.rl.envs import device, make_groups
+from accel_opt.rl.envs import device, make_envs
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
 from accel_opt.rl.memory import require_room_for_round
@@ -49,9 +50,14 @@ def for_agent(strategy: Async, config: Config, agent: Agent) -> Async:
 
 
 def place(
-    config: Config, strategy: Strategy, group: Group, checkpoint: Checkpoint | None, cleanup: contextlib.ExitStack
+    config: Config,
+    strategy: Strategy,
+    group: Group,
+    checkpoint: Checkpoint | None,
+    cleanup: contextlib.ExitStack,
+    prepare: Callable[[Agent], None] = lambda agent: None,
 ) -> Placed:
-    """Collective. A run that goes on from a checkpoint stays where it was."""
+    """Collective. A run that goes on from a checkpoint stays where it was. ``prepare`` precedes ``agent.start``."""
     start, earlier = (checkpoint.steps, Placement(**checkpoint.manifest["placement"])) if checkpoint else (0, None)
     asynchronous, why = group.world is None, None
     if config.env.on_device is not False:
@@ -63,15 +69,17 @@ def place(
     if config.env.on_device is not False and not why:
         env, placement = device.load(config.env), Placement(on_device=True, replay_on_host=False)
         agent = _make_agent(config, env.spaces, group)
+        prepare(agent)
         agent.start(strategy, placement)
         return Placed(DeviceDriver(agent, start, env), placement, None)
     # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
     path = [start] if checkpoint and not checkpoint.has("env_0") else []
     seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *path) for n in group.share(config.env.count)]
-    sampler = cleanup.enter_context(contextlib.closing(Sampler(make_groups(config.env, seeds))))
+    sampler = cleanup.enter_context(contextlib.closing(Sampler(make_envs(config.env, seeds))))
     placement = earlier or Placement(on_device=False, replay_on_host=asynchronous or suits_the_host(sampler.spaces))
     agent = _make_agent(config, sampler.spaces, group)
     if isinstance(strategy, Async):
         strategy = for_agent(strategy, config, agent)
+    prepare(agent)
     agent.start(strategy, placement)
     return Placed(HostDriver(agent, start, sampler), placement, why)

@@ -12,7 +12,7 @@ from accel_opt.experiment.config import Config, ConfigError, EvalSettings, setti
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.summary import greedy_scores
 from accel_opt.rl.agents import Agent, idle_agent
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import make_envs
 from accel_opt.rl.envs.local import LocalEnvs
 from accel_opt.rl.evaluation import play
 from accel_opt.rl.group import Group
@@ -77,7 +77,7 @@ def _camera(config: Config) -> tuple[Sampler, Callable[[], np.ndarray], float]:
     """A sampler of one environment, a function that takes its picture, and the pictures per second."""
     settings, seeds = config.env, [derive_seed(config.seed, Stream.EVALUATION_ENV, 0)]
     if settings.is_atari:  # ale-py's vector environment cannot render, so this is what the agent sees.
-        sampler = Sampler(make_groups(settings, seeds, training=False))
+        sampler = Sampler(make_envs(settings, seeds, training=False))
         return sampler, lambda: sampler.observations[0, -1].repeat(4, 0).repeat(4, 1), _ATARI_STEPS_PER_SECOND
     envs = LocalEnvs(settings.model_copy(update={"kwargs": settings.kwargs | {"render_mode": "rgb_array"}}), seeds)
-    return Sampler([envs]), envs.picture, envs.pictures_per_second
+    return Sampler(envs), envs.picture, envs.pictures_per_second

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import make_envs
 from accel_opt.rl.envs.making import is_self_contained
 from accel_opt.rl.envs.screening import UnfitValueError
 from accel_opt.rl.faults import DataError, raise_together
@@ -39,7 +39,7 @@ def evaluate(
         for start in range(0, len(mine), most):
             numbers = mine[start : start + most]
             seeds = [derive_seed(seed, Stream.EVALUATION_ENV, number) for number in numbers]
-            with contextlib.closing(Sampler(make_groups(env, seeds, training=False))) as sampler:
+            with contextlib.closing(Sampler(make_envs(env, seeds, training=False))) as sampler:
                 scores += play(sampler, make_policy(len(seeds)), max_steps, env.id, numbers, stopped)
             if stopped():
                 break

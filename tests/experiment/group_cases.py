@@ -14,7 +14,7 @@ from accel_opt.experiment import loop, rank_times
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.metrics import Metrics
 from accel_opt.experiment.training import Run
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import make_envs
 from accel_opt.rl.group import Group
 from accel_opt.rl.normalization import Moments, pooled
 from accel_opt.rl.settings import EnvSettings
@@ -86,7 +86,7 @@ def case_one_rank_is_told_to_stop(world):
 
 def case_one_rank_gets_notice(world):
     run = make_run("a2c_cartpole", "env.count=3", "agent.rollout_steps=32")
-    seeds = [seed for group, _ in run.driver.sampler._groups for seed in group._seeds]
+    seeds = run.driver.sampler._envs._seeds
     summary = train_until_signal(run, world, signal.SIGUSR1)
     world.barrier()
     checkpoint = run.folder.checkpoints.latest()
@@ -124,7 +124,7 @@ def case_environment_worker(world):
     """What a worker has started or could start, once its rank has started both MPI and JAX."""
     assert world.device and sys.modules["mpi4py.MPI"].Is_initialized()
     if world.rank:
-        [group] = make_groups(EnvSettings(id="tests.envs:Echo-v0", workers=1), [1])
+        group = make_envs(EnvSettings(id="tests.envs:Echo-v0", workers=1), [1])
         with contextlib.closing(group):
             return group.reset()[0, 2:]
     return None

@@ -57,7 +57,7 @@ def figures(chunks):
 def train(driver):
     """The greedy policy's mean score at the end."""
     agent, settings = driver.agent, driver.agent.settings
-    with agent.optimizer:
+    with agent.learners:
         run(driver, -(-settings.total_steps // driver.steps_per_round))
         agent.commit(driver.state)
     return np.mean(evaluate(agent.greedy_policy, settings.env, 0, 96, 10, Group(None)))

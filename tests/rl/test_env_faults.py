@@ -8,7 +8,7 @@ import socket
 import numpy as np
 import pytest
 
-from accel_opt.rl.envs import make_groups, remote
+from accel_opt.rl.envs import make_envs, remote
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.graphless
 
 
 def sampler_of(env_id, **settings):
-    return contextlib.closing(Sampler(make_groups(EnvSettings(id=env_id, **settings), [1])))
+    return contextlib.closing(Sampler(make_envs(EnvSettings(id=env_id, **settings), [1])))
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
@@ -50,7 +50,7 @@ def test_large_finite_values_pass_unchanged():
 
 def test_a_worker_killed_between_two_steps_is_named():
     with sampler_of("CartPole-v1", workers=1) as sampler:
-        process = sampler._groups[0][0]._workers[0]._process
+        process = sampler._envs._workers[0]._process
         process.kill()
         process.wait()
         with pytest.raises(RuntimeError, match="worker for CartPole-v1 was ended by signal 9"):
@@ -71,17 +71,16 @@ def test_a_peer_that_stalls_halfway_through_a_message_is_timed_out(monkeypatch):
 
 HANGING = """
 import os, numpy as np
-from accel_opt.rl.envs import make_groups, watchdog
+from accel_opt.rl.envs import make_envs, watchdog
 from accel_opt.rl.settings import EnvSettings
 from tests.chaos import processes, switchboard
 
-[envs] = make_groups(EnvSettings(id="tests.chaos.env:Walk-v0", workers={workers}), [1])
+envs = make_envs(EnvSettings(id="tests.chaos.env:Walk-v0", workers={workers}), [1])
 envs.reset()
 board = switchboard.Switchboard(".")
 board.target = next((p.pid for p in processes.of(os.getcwd()) if p.role == "environment"), os.getpid())
 with watchdog.on_hang(lambda error: print("heard", type(error).__name__, flush=True)):
-    envs.send(np.zeros(1, int))
-    envs.receive()
+    envs.step(np.zeros(1, int))
 """
 
 

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from accel_opt.rl.envs import atari, make_groups
+from accel_opt.rl.envs import atari, make_envs
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
@@ -16,8 +16,8 @@ from accel_opt.rl.settings import EnvSettings
 pytestmark = pytest.mark.graphless
 
 
-def collect(steps, policy=lambda t, rows, observations, first: 0, seeds=(1, 2, 3), training=True, **settings):
-    with contextlib.closing(Sampler(make_groups(EnvSettings(**settings), seeds, training=training))) as sampler:
+def collect(steps, policy=lambda t, observations, first: 0, seeds=(1, 2, 3), training=True, **settings):
+    with contextlib.closing(Sampler(make_envs(EnvSettings(**settings), seeds, training=training))) as sampler:
         return sampler.collect(policy, steps), sampler.take_episodes()
 
 
@@ -30,19 +30,19 @@ def test_resets_take_no_step_and_keep_the_final_observation(truncate):
     assert [(episode.score, episode.length) for episode in episodes] == [(3, 3)] * 6
 
 
-def test_overlapping_workers_give_what_one_process_does():
-    def policy(t, rows, observations, first):
+def test_workers_give_what_one_process_does():
+    def policy(t, observations, first):
         return observations[:, 0] > 0
 
     here, _ = collect(40, policy, id="CartPole-v1")
-    there, _ = collect(40, policy, id="CartPole-v1", workers=2, overlap=True)
+    there, _ = collect(40, policy, id="CartPole-v1", workers=2)
     assert here.finals
     np.testing.assert_equal(dataclasses.asdict(there), dataclasses.asdict(here))
 
 
 def test_workers_have_neither_mpi_nor_a_gpu_and_spaces_are_adapted(monkeypatch):
     monkeypatch.setenv("PMI_RANK", "0")
-    rollout, _ = collect(1, lambda *_: [0, 2, 5], id="tests.envs:Echo-v0", workers=1)
+    rollout, _ = collect(1, lambda *_: [[0, 0], [0, 2], [1, 2]], id="tests.envs:Echo-v0", workers=1)
     assert rollout.observations[1].tolist() == [[0, 1, 0, 0, 0], [0, 3, 0, 0, 0], [1, 3, 0, 0, 0]]
 
 
@@ -81,10 +81,10 @@ def test_an_environment_that_cannot_be_made_is_named(settings, message):
 
 
 def test_atari_clips_rewards_and_ends_episodes_with_lives_but_scores_whole_games(rng):
-    def policy(t, rows, observations, first):
+    def policy(t, observations, first):
         return rng.integers(6, size=len(first))
 
-    rollout, games = collect(1000, policy, seeds=(1, 2), id="ALE/SpaceInvaders-v5", overlap=True)
+    rollout, games = collect(1000, policy, seeds=(1, 2), id="ALE/SpaceInvaders-v5")
     game = next(game for game in games if game.env == 1)
     rewards = rollout.rewards[: game.length, 1]
     assert rewards.max() == 1 and game.score >= 5 * rewards.sum() > 0
@@ -119,7 +119,8 @@ def test_ataris_actions_are_sticky_as_in_gymnasium():
 def test_atari_takes_no_more_threads_than_it_has_cores_and_games(cores, threads, monkeypatch):
     monkeypatch.setattr(atari, "allowed_cores", lambda: cores)
     with mock.patch("ale_py.vector_env.AtariVectorEnv") as made:
-        make_groups(EnvSettings(id="ALE/Pong-v5"), [1, 2])
+        made().ale.get_action_set.return_value, made().single_observation_space.shape = [0, 1], (4, 84, 84)
+        make_envs(EnvSettings(id="ALE/Pong-v5"), [1, 2])
     assert made.call_args.kwargs["num_threads"] == threads
 
 

@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from accel_opt.experiment.config import ConfigError, setting_up
 from accel_opt.graph import compile_function
 from accel_opt.rl.encoder import Encoder, input_variable
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import make_envs
 from accel_opt.rl.envs.adapting import adapt
 from accel_opt.rl.envs.making import make_env
 from accel_opt.rl.evaluation import evaluate
@@ -59,7 +59,7 @@ def mine(monkeypatch):
 
 
 def opened(settings, seeds=(1, 2)):
-    return contextlib.closing(Sampler(make_groups(settings, seeds)))
+    return contextlib.closing(Sampler(make_envs(settings, seeds)))
 
 
 def scores(settings, episodes=1):
@@ -184,7 +184,7 @@ def test_an_evaluation_opens_no_more_environments_than_training(mine):
 
 
 def spaces_of(settings):
-    return adapt(make_env(settings), settings)[0]
+    return adapt(make_env(settings), settings)
 
 
 @graphless

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from accel_opt.rl.drivers.host import HostDriver
-from accel_opt.rl.envs import atari, make_groups
+from accel_opt.rl.envs import atari, make_envs
 from accel_opt.rl.journal import Journal
 from accel_opt.rl.replay import PrioritizedReplay
 from accel_opt.rl.sampler import Sampler
@@ -19,7 +19,7 @@ from tests.rl.driving import everything, figures, make, run
 def play(sampler, seed, rounds, steps):
     rng, spaces = np.random.default_rng(seed), sampler.spaces
 
-    def policy(t, rows, observations, first):
+    def policy(t, observations, first):
         size = len(first)
         return rng.integers(spaces.action_size, size=size) if spaces.discrete else rng.normal(size=(size, 1))
 
@@ -32,7 +32,7 @@ def play(sampler, seed, rounds, steps):
     ("settings", "rounds", "steps"),
     [
         ({"id": "cartpole-v1"}, 300, 1),
-        ({"id": "Pendulum-v1", "workers": 2, "overlap": True}, 3, 90),
+        ({"id": "Pendulum-v1", "workers": 2}, 3, 90),
         ({"id": "ALE/Breakout-v5"}, 3, 170),
     ],
 )
@@ -40,7 +40,7 @@ def test_environments_come_back_mid_episode(settings, rounds, steps, monkeypatch
     monkeypatch.setattr(atari, "_STEPS_PER_SEED", 300)
     with contextlib.ExitStack() as stack:
         first, second = (
-            stack.enter_context(contextlib.closing(Sampler(make_groups(EnvSettings(**settings), [1, 2, 3]))))
+            stack.enter_context(contextlib.closing(Sampler(make_envs(EnvSettings(**settings), [1, 2, 3]))))
             for _ in range(2)
         )
         play(first, 0, rounds, steps)
@@ -53,7 +53,7 @@ def test_environments_come_back_mid_episode(settings, rounds, steps, monkeypatch
 
 @pytest.mark.graphless
 def test_an_environment_that_ignores_its_seed_begins_anew():
-    first, second = (Sampler(make_groups(EnvSettings(id="tests.envs:Wild-v0"), [1, 2])) for _ in range(2))
+    first, second = (Sampler(make_envs(EnvSettings(id="tests.envs:Wild-v0"), [1, 2])) for _ in range(2))
     play(first, 0, 1, 6)
     assert second.restore([first.env_state(env) for env in range(2)]) == [0, 1]
     [rollout], episodes = play(second, 0, 1, 4)
@@ -69,7 +69,7 @@ def plodded(steps):
 def test_a_workers_episode_may_take_longer_than_the_timeout_and_one_of_hours_begins_anew(monkeypatch):
     monkeypatch.setenv("ACCEL_OPT_TIMEOUT", "1")
     settings = EnvSettings(id="tests.envs:Plodding", workers=1, resume_seconds=15)
-    with contextlib.closing(Sampler(make_groups(settings, [1, 2]))) as sampler:
+    with contextlib.closing(Sampler(make_envs(settings, [1, 2]))) as sampler:
         began = time.monotonic()
         assert sampler.restore([plodded(1_000_000), plodded(150)]) == [0]
         assert time.monotonic() - began < 10

@@ -5,7 +5,7 @@ import importlib
 
 from accel_opt.rl.agents.adapter import Adapter
 from accel_opt.rl.agents.agent import Agent
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import make_envs
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
 from accel_opt.rl.settings import AgentSettings
@@ -22,5 +22,5 @@ def make_agent(settings: AgentSettings, spaces: Spaces, group: Group) -> Agent:
 
 def idle_agent(settings: AgentSettings) -> Agent:
     """An agent with a network, but neither environments nor an optimizer."""
-    with contextlib.closing(make_groups(settings.env, [0])[0]) as envs:
+    with contextlib.closing(make_envs(settings.env, [0])) as envs:
         return make_agent(settings, envs.spaces, Group(None))

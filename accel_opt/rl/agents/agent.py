@@ -207,8 +207,8 @@ class Agent(abc.ABC, Generic[S]):
         noise = np.zeros((n_envs, self.spaces.action_size), np.float32)
         memory = np.zeros((n_envs, self.memory_size), np.float32)
 
-        def policy(t: int, rows: slice, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
-            actions, memory[rows] = step(observations, noise[rows], memory[rows], first)
+        def policy(t: int, observations: np.ndarray, first: np.ndarray) -> np.ndarray:
+            actions, memory[:] = step(observations, noise, memory, first)
             return actions
 
         return policy

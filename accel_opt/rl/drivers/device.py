@@ -18,7 +18,8 @@ from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
 from accel_opt.rl.drivers import games
 from accel_opt.rl.drivers.driver import Chunk, Driver, record
 from accel_opt.rl.envs.device import CheckedEnv
-from accel_opt.rl.faults import UnfitError, raise_together, unfit_error
+from accel_opt.rl.envs.masks import no_action
+from accel_opt.rl.faults import UnfitError, raise_together, unfit_error, unfit_message
 from accel_opt.rl.repeating import repeat
 from accel_opt.rl.seeds import Stream
 from accel_opt.rl.state import State
@@ -30,8 +31,6 @@ _MOST_ROUNDS = 4096
 # On a GPU a call has about so many steps and updates in a row, which is enough to hide its launch.
 _STEPS_PER_CALL = 128
 _MOST_PARTS = 16
-# A round's record ends with its episodes' three totals.
-_OWN_COLUMNS = 3
 
 
 class _Words(NamedTuple):
@@ -61,6 +60,8 @@ class DeviceDriver(Driver):
     def __init__(self, agent: Agent, start: int, env: CheckedEnv) -> None:
         super().__init__(agent, start)
         self._env, self._fixed = env, not cpu.in_use()
+        #: A round's record ends with so many totals of its episodes.
+        self._own_columns = 3 + 2 * len(env.reported)
         self._streams = _Words(self._acting_words, self._words(Stream.TRAINING_ENV), self._learning_words)
         self.envs_per_part = math.ceil(len(self.envs) / _MOST_PARTS)
         begin = jax.jit(lambda words: games.begin(env, keys.typed(words), agent.memory_size))
@@ -83,14 +84,14 @@ class DeviceDriver(Driver):
     ) -> _Carry:
         agent, state = self.agent, carry.state
         after, rollout, episodes = self._trace_play(state, carry.games, words, plan, counter)
-        fit = games.is_fit(rollout, after)
+        fit = games.is_fit(agent.spaces, rollout, after)
         if agent.group.size > 1:
             learner, everyone = agent.learner.gather(state.learner, fit.astype(np.float32))
             state, fit = state._replace(learner=learner), everyone.all()
 
         def learn(_: jax.Array, carry: _Carry) -> _Carry:
             state, figures = agent.learn(carry.state, rollout, plan, words.learning ^ counter)
-            row = jnp.concatenate([record(state, figures), episodes])
+            row = jnp.concatenate([record(agent, state, figures), episodes])
             records = jax.lax.dynamic_update_index_in_dim(carry.records, row, carry.rounds, 0)
             return _Carry(state, after, carry.fit, carry.rounds + 1, records)
 
@@ -116,7 +117,7 @@ class DeviceDriver(Driver):
             plan, counter = jax.tree.map(lambda rows: rows[carry.rounds], (plans, counters))
             return self._trace_round(carry, goes_on(carry) if self._fixed else True, words, plan, counter)
 
-        records = jnp.zeros((len(counters), self._record_length + _OWN_COLUMNS), np.float32)
+        records = jnp.zeros((len(counters), self._record_length + self._own_columns), np.float32)
         carry = _Carry(state, start, fit, jnp.int32(0), records)
         if self._fixed:
             with no_branches():
@@ -150,7 +151,8 @@ class DeviceDriver(Driver):
             raise UnfitError(f"{self.agent.settings.env.id} gave NaN or infinity just after step {steps:,}.")
         affordable = int(rounds * _SECONDS_PER_CHUNK / (time.monotonic() - began))
         self._pace = max(1, min(affordable, 8 * self._pace, _MOST_ROUNDS))
-        chunk = self._chunk(records[:, :-_OWN_COLUMNS], plans, records[:, -_OWN_COLUMNS:].T)
+        learned, episodes = np.hsplit(records, [self._record_length])
+        chunk = self._chunk(learned, plans, episodes.T, self._env.reported)
         if warming and self.own_steps + self.steps_per_round >= self.agent.warm_up:
             self._pace = 1
         return chunk
@@ -158,14 +160,19 @@ class DeviceDriver(Driver):
     def _unfit(self, steps: int, plan: Plan, counter: np.ndarray) -> UnfitError | None:
         """Plays the round again to find the place, so that the rounds that go well need not look for it."""
 
-        def find(*arguments: Any) -> games.Unfit:
+        def find(*arguments: Any) -> tuple[games.Unfit, jax.Array | None]:
             after, rollout, _ = self._trace_play(*arguments)
-            return games.first_unfit(rollout, after)
+            return games.first_unfit(rollout, after), games.allowing(spaces, rollout, after) if spaces.mask else None
 
-        found = self.agent.learner.jit(find)(self.state, self.games, self._streams, plan, counter)
-        if math.isfinite(value := float(found.value)):
+        spaces, count = self.agent.spaces, self.agent.settings.env.count
+        found, allowing = self.agent.learner.jit(find)(self.state, self.games, self._streams, plan, counter)
+        value = float(found.value)
+        for t, env, factor in [] if allowing is None else np.argwhere(~np.asarray(allowing)).tolist():
+            if math.isfinite(value) or t < found.time:
+                return UnfitError(unfit_message(self._env_name(env), *no_action(spaces, factor), steps + t * count))
+        if math.isfinite(value):
             return None
-        who, step = self._env_name(int(found.env)), steps + int(found.time) * self.agent.settings.env.count
+        who, step = self._env_name(int(found.env)), steps + int(found.time) * count
         if self._env.may_wrap and math.isnan(value) and not found.is_observation:
             return UnfitError(
                 f"{who} gave an integer observation that its space's dtype cannot hold, or the reward nan, at step "

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -14,8 +14,8 @@ from accel_opt.rl.agents.agent import Agent, AgentState, Figures, Plan, namespac
 from accel_opt.rl.seeds import Stream, derive_words
 from accel_opt.rl.state import State, inside, nested
 
-# The numbers in a record before the figures' totals.
-_COUNTS = 5
+# The numbers in a record before the figures' totals and terms.
+_COUNTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Chunk:
     skipped: np.ndarray
 
 
-def record(state: AgentState, figures: Figures) -> jax.Array:
+def record(agent: Agent, state: AgentState, figures: Figures) -> jax.Array:
     """What Python needs to know of a round's learning, as one float32 vector."""
-    learner = state.learner
-    counts = [learner.fault, learner.steps.high, learner.steps.low, learner.skipped, figures.terms]
-    return namespace(figures.totals).hstack([*counts, figures.totals], dtype=np.float32)
+    xp, (updates, skipped) = namespace(figures.totals), agent.learners.counts(state)
+    counts = [state.learner.fault, updates.high, updates.low, skipped]
+    return xp.hstack([*counts, figures.totals, xp.broadcast_to(figures.terms, figures.totals.shape)], dtype=np.float32)
 
 
 class Driver(abc.ABC):
@@ -52,7 +52,7 @@ class Driver(abc.ABC):
         #: The steps that this group has taken with its environments and its replay.
         self.own_steps = 0
         self._counter, self._names = start, agent.figure_names
-        self._record_length = _COUNTS + len(self._names)
+        self._record_length = _COUNTS + 2 * len(self._names)
         self._acting_words = self._words(Stream.ACTING)
         self._learning_words = derive_words(settings.seed, Stream.LEARNING, agent.group.number)
 
@@ -62,32 +62,35 @@ class Driver(abc.ABC):
     def _env_name(self, env: int) -> str:
         return f"Environment {self.envs[env]} of {self.agent.settings.env.id}"
 
-    def _plans(self, steps: int, rounds: int) -> tuple[Plan, np.ndarray]:
-        """For the next rounds: the plans, and the counters for their keys."""
+    def _plans(self, steps: int, rounds: int, later: int = 0) -> tuple[Plan, np.ndarray]:
+        """The plans, and the counters for their keys, for the rounds that begin so many steps ``later`` than now."""
         ahead = np.arange(rounds) * self.steps_per_round
-        plans = self.agent.plan(steps + ahead, self.own_steps + ahead)
-        counters = keys.counters(self._counter + ahead)
+        plans = self.agent.plan(steps + ahead, self.own_steps + later + ahead)
+        counters = keys.counters(self._counter + later + ahead)
         return {name: x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for name, x in plans.items()}, counters
 
     def _noise(self, words: jax.Array | np.ndarray, plan: Plan, counter: jax.Array) -> jax.Array:
         """By time and environment."""
         return jax.vmap(self.agent.noise, (0, None), 1)(keys.typed(words ^ counter), plan)
 
-    def _chunk(self, records: np.ndarray, plans: Plan, episodes: np.ndarray) -> Chunk:
-        """``episodes`` has the number that ended in each round, their total return and their total length.
+    def _chunk(self, records: np.ndarray, plans: Plan, episodes: np.ndarray, reported: Sequence[str]) -> Chunk:
+        """``episodes`` has the number that ended in each round, their total return and their total length; and then for
+        each name in ``reported`` a total and its count.
 
         The steps of these rounds now count as taken.
         """
         self.own_steps += len(records) * self.steps_per_round
         self._counter += len(records) * self.steps_per_round
-        faults, high, low, skipped, counts, *totals = records.T.astype(float)
+        faults, high, low, skipped, *columns = records.T.astype(float)
+        totals, terms = columns[: len(self._names)], columns[len(self._names) :]
         if faults[-1] == Fault.OTHER_RANK and self.agent.group.world:
             self.agent.group.world.barrier(name="the failure of a rank")  # That rank knows the cause, and ends the job.
         updates = Count(high, low).exact()
-        self.agent.learner.check(self.state.learner, int(faults[-1]), int(updates[-1]), int(skipped[-1]))
-        figures = {name: (total, counts) for name, total in zip(self._names, totals, strict=True)}
+        self.agent.learners.check(self.state, int(faults[-1]), int(updates[-1]), int(skipped[-1]))
+        figures = {name: (totals[n], terms[n]) for n, name in enumerate(self._names)}
         figures |= {name: (plans[name][: len(records)], np.ones(len(records))) for name in self.agent.logged}
         figures |= {"return_mean": (episodes[1], episodes[0]), "length_mean": (episodes[2], episodes[0])}
+        figures |= {f"episode/{name}": (episodes[3 + 2 * n], episodes[4 + 2 * n]) for n, name in enumerate(reported)}
         return Chunk(figures, updates, skipped.astype(int))
 
     def pace(self) -> int:
@@ -122,6 +125,10 @@ class Driver(abc.ABC):
         self.state, self.own_steps = self.agent.restored(common, envs), own_steps
         for env in range(len(self.envs)):
             self.state = self.agent.cut_short(self.state, env)
+
+    def common_state(self) -> State:
+        """What the whole group has in common. Every member makes this call."""
+        return self.agent.common_state(self.state)
 
     def env_states(self) -> Iterator[State]:
         """All that belongs to each environment."""

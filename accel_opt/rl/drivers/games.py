@@ -10,6 +10,8 @@ import numpy as np
 from accel_opt.graph import cpu
 from accel_opt.rl.agents.agent import Acted, Rollout
 from accel_opt.rl.envs.device import CheckedEnv, PyTree
+from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.envs.masks import factor_starts
 from accel_opt.rl.keys import several
 
 
@@ -37,7 +39,7 @@ def play(
     keys: jax.Array,
     noise: jax.Array,
 ) -> tuple[Games, Rollout, jax.Array]:
-    """A step for each row of the noise. Also returns the number of episodes that ended, their score and their length.
+    """A step for each row of the noise. Also returns the totals of the episodes that ended, as ``Driver._chunk`` takes.
 
     Every step has its next episode's start drawn beforehand, as one large draw is far cheaper than many small ones.
     """
@@ -47,7 +49,7 @@ def play(
     def out_of_time(lengths: jax.Array, terminated: jax.Array) -> jax.Array:
         return lengths >= env.max_episode_steps if env.max_episode_steps else jnp.zeros_like(terminated)
 
-    def step(games: Games, given: tuple[jax.Array, jax.Array, PyTree]) -> tuple[Games, tuple[jax.Array, ...]]:
+    def step(games: Games, given: tuple[jax.Array, jax.Array, PyTree]) -> tuple[Games, PyTree]:
         (noise, keys, start), first = given, games.lengths == 0
         actions, memory, notes = act(games.observations, first, games.memory, noise)
         states, reached, rewards, terminated = jax.vmap(env.step)(keys, games.states, actions)
@@ -56,15 +58,20 @@ def play(
         following = jax.tree.map(
             lambda new, old: _where(ended, new, old), (*start, 0, 0.0), (states, reached, lengths, scores)
         )
-        seen = games.observations, actions, notes, rewards, terminated, reached, memory, lengths, scores
+        reports = jax.vmap(env.report)(states) if env.reported else None
+        seen = games.observations, actions, notes, rewards, terminated, reached, memory, lengths, scores, reports
         return Games(*following, memory), seen  # type: ignore[call-arg]
 
     after, seen = jax.lax.scan(step, games, (noise, for_steps, starts), unroll=cpu.unrolled())
-    observations, actions, notes, rewards, terminated, reached, memory, lengths, scores = seen
+    observations, actions, notes, rewards, terminated, reached, memory, lengths, scores, reports = seen
     truncated = out_of_time(lengths, terminated)
     memory = jnp.concatenate([games.memory[None], memory])
     rollout = Rollout(observations, lengths == 1, actions, notes, rewards, terminated, truncated, reached, memory)
-    episodes = jnp.stack([jnp.ones_like(scores), scores, lengths], dtype=np.float32)
+    columns = [jnp.ones_like(scores), scores, lengths]
+    for n in range(len(env.reported)):
+        is_finite = jnp.isfinite(reports[..., n])
+        columns += [jnp.where(is_finite, reports[..., n], 0), is_finite]
+    episodes = jnp.stack(columns, dtype=np.float32)
     return after, rollout, jnp.where(terminated | truncated, episodes, 0).sum(axis=(1, 2))
 
 
@@ -77,9 +84,16 @@ class Unfit(NamedTuple):
     value: jax.Array
 
 
-def is_fit(rollout: Rollout, after: Games) -> jax.Array:
+def is_fit(spaces: Spaces, rollout: Rollout, after: Games) -> jax.Array:
     arrays = [rollout.rewards, rollout.observations, rollout.reached, after.observations]
-    return jnp.isfinite(jnp.concatenate([x.ravel() for x in arrays if x.dtype.kind == "f"])).all()
+    finite = jnp.isfinite(jnp.concatenate([x.ravel() for x in arrays if x.dtype.kind == "f"])).all()
+    return finite & allowing(spaces, rollout, after).all() if spaces.mask else finite
+
+
+def allowing(spaces: Spaces, rollout: Rollout, after: Games) -> jax.Array:
+    """By time, environment and factor: whether the mask allows an action."""
+    mask = jnp.concatenate([rollout.observations[..., spaces.mask], after.observations[None, :, spaces.mask]])
+    return jnp.stack([each.any(axis=2) for each in jnp.split(mask != 0, factor_starts(spaces)[1:], axis=2)], axis=2)
 
 
 def first_unfit(rollout: Rollout, after: Games) -> Unfit:

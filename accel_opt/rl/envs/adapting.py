@@ -1,36 +1,43 @@
-"""Adapts Gymnasium's spaces to the arrays that an agent sees and gives."""
+"""Works out from Gymnasium's spaces what arrays an agent sees and gives."""
 
+import contextlib
+import dataclasses
 import itertools
-import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Iterator
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatdim
 from gymnasium.wrappers import FlattenObservation, FrameStackObservation
 
+from accel_opt.rl.envs.actions import Rescaling, combinations, counts
 from accel_opt.rl.envs.contract import layers
-from accel_opt.rl.envs.interface import Channels, Spaces
+from accel_opt.rl.envs.descriptions import to_description
+from accel_opt.rl.envs.interface import Channels, Part, Spaces
+from accel_opt.rl.envs.masks import MASK, has_mask, needed_size
 from accel_opt.rl.settings import EnvSettings
 
-if TYPE_CHECKING:
-    import jax
-
-_Array = TypeVar("_Array", np.ndarray, "jax.Array")
-_MOST_COMBINED_ACTIONS = 4096
-# Environments write a huge number, such as the largest of their dtype, for "no bound".
-_NO_BOUND = 1e9
 _MOST_COLOURS = 4
 
-#: From an agent's action to the environment's own.
-Translation = Callable[[np.ndarray], np.ndarray | int]
+
+@dataclasses.dataclass(frozen=True)
+class _Wrapping:
+    """What a user's wrappers have made of the observations."""
+
+    #: The parts that were flattened, if they were.
+    source: gym.Space | None = None
+    #: How many frames are stacked, if any are; and whether that is the last thing done to them.
+    frames: int = 0
+    stacked: bool = False
 
 
-def adapt(env: gym.Env, settings: EnvSettings) -> tuple[Spaces, Translation]:
-    """The environment's spaces as an agent sees them, and a function from an agent's action to its own."""
+_UNWRAPPED = _Wrapping()
+
+
+def adapt(env: gym.Env, settings: EnvSettings, *, adds_mask: bool = False) -> Spaces:
+    """With ``adds_mask``, the environment gives an action mask beside its observations."""
     own = [layer for layer in layers(env) if not type(layer).__module__.startswith(f"{__package__}.")]
-    stacked, source, frames = bool(own) and isinstance(own[0], FrameStackObservation), env.observation_space, 0
+    source, frames = None, 0
     for layer, inner in itertools.pairwise(layers(env)):
         if isinstance(layer, FrameStackObservation):
             frames = layer.stack_size * max(frames, 1)
@@ -39,49 +46,118 @@ def adapt(env: gym.Env, settings: EnvSettings) -> tuple[Spaces, Translation]:
             break
         elif layer.observation_space is not getattr(inner, "observation_space", None):
             break
-    if frames and len(env.observation_space.shape or ()) == 3 and settings.channels == "auto":
-        settings = settings.model_copy(update={"channels": "first"})
-    spaces = describe(env.observation_space, source, env.action_space, settings, stacked=stacked)
-    return spaces, _translation(env.action_space, settings)
+    wrapping = _Wrapping(source, frames, bool(own) and isinstance(own[0], FrameStackObservation))
+    return describe(env.observation_space, env.action_space, settings, wrapping, adds_mask=adds_mask)
 
 
 def describe(
-    observed: gym.Space, source: gym.Space, actions: gym.Space, settings: EnvSettings, *, stacked: bool = False
+    observed: gym.Space,
+    actions: gym.Space,
+    settings: EnvSettings,
+    wrapping: _Wrapping = _UNWRAPPED,
+    *,
+    adds_mask: bool = False,
 ) -> Spaces:
-    """``source`` has the parts that were flattened to ``observed``, or else is the same."""
-    if not isinstance(observed, Box):
-        raise ValueError(f"Observations in {observed} have no fixed size. Add a wrapper that makes them a Box.")
-    if isinstance(actions, Discrete):
-        discrete, size = True, int(actions.n)
-    elif isinstance(actions, Box):
-        discrete, size = False, actions.low.size
-    else:
-        discrete, size = True, len(combinations(actions))
-    return Spaces(
-        observation_shape=observed.shape,
-        observation_dtype="uint8" if observed.dtype in (np.uint8, np.bool_) else "float32",
-        observation_scales=tuple(_scales(observed if settings.scale_parts is False else source)),
-        discrete=discrete,
-        action_size=size,
-        stacked=stacked,
-        channels=_channels(observed.shape, settings, stacked=stacked),
-        rescales_actions=isinstance(actions, Box) and bool(Rescaling.of(actions, settings)),
+    spaces, source = _with_actions(actions, settings), observed if wrapping.source is None else wrapping.source
+    if adds_mask:
+        mask, own = MultiBinary(spaces.action_size), observed.items() if isinstance(observed, Dict) else None
+        observed, source = Dict([*(own or [("observation", observed)]), (MASK, mask)]), Tuple([source, mask])
+    flat, parts = _flat(observed), ()
+    masks = has_mask(observed) and settings.mask_actions is not False
+    is_bytes = flat.dtype in (np.uint8, np.bool_)
+    if isinstance(observed, Dict | Tuple):
+        parts = tuple(_parts(observed, spaces if masks else None, settings, wrapping))
+        if settings.scale_parts is not False:
+            others = (leaf for path, leaf in _leaves(observed) if not (masks and path[0] == MASK))
+            is_bytes = all(map(_fits_bytes, others))
+    scaled = flat if settings.scale_parts is False else source
+    return dataclasses.replace(
+        spaces,
+        observation_shape=flat.shape,
+        observation_dtype="uint8" if is_bytes else "float32",
+        observation_scales=tuple(_scale(leaf) for _, leaf in _leaves(scaled)),
+        stacked=wrapping.stacked and isinstance(observed, Box),
+        channels=_channels(flat.shape, settings, wrapping),
+        parts=parts,
+        observation_space=to_description(observed, bounds=False),
     )
 
 
-def _scales(space: gym.Space) -> Iterator[tuple[int, float]]:
-    if isinstance(space, Dict | Tuple):
-        for part in space.values() if isinstance(space, Dict) else space.spaces:
-            yield from _scales(part)
+def _with_actions(actions: gym.Space, settings: EnvSettings) -> Spaces:
+    """Its observations are yet to be filled in."""
+    factors, rescales = (), False
+    if isinstance(actions, Discrete):
+        size = int(actions.n)
+    elif isinstance(actions, Box):
+        size = actions.low.size
+        rescales = settings.rescale_actions is not False and not Rescaling.of(actions).is_identity
+    elif settings.factor_actions is False:
+        size = len(combinations(actions))
     else:
-        is_image = isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
-        yield gym.spaces.flatdim(space), 1 / 255 if is_image else 1.0
+        factors = tuple(counts(actions).ravel().tolist())
+        size = sum(factors)
+    discrete, description = not isinstance(actions, Box), to_description(actions)
+    return Spaces((), "", (), discrete, size, rescales_actions=rescales, factors=factors, action_space=description)
 
 
-def _channels(shape: tuple[int, ...], settings: EnvSettings, *, stacked: bool) -> Channels:
+def _flat(space: gym.Space) -> Box:
+    with contextlib.suppress(NotImplementedError):
+        if isinstance(flat := space if isinstance(space, Box) else gym.spaces.flatten_space(space), Box):
+            return flat
+    raise ValueError(f"Observations in {space} have no fixed size. Add a wrapper that makes them a Box.")
+
+
+def _leaves(space: gym.Space, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], gym.Space]]:
+    """In the order of flattening, each with its keys and indices."""
+    if isinstance(space, Dict | Tuple):
+        for key, inner in space.items() if isinstance(space, Dict) else enumerate(space.spaces):
+            yield from _leaves(inner, (*path, str(key)))
+    else:
+        yield path, space
+
+
+def _parts(space: Dict | Tuple, masked: Spaces | None, settings: EnvSettings, wrapping: _Wrapping) -> Iterator[Part]:
+    """``masked`` has the actions that the mask is for, if one is in use."""
+    for key, inner in space.items() if isinstance(space, Dict) else enumerate(space.spaces):
+        if masked and key == MASK:
+            yield from _mask_parts(inner, masked, settings.id, wrapping.frames)
+            continue
+        for path, leaf in _leaves(inner, (str(key),)):
+            shape = tuple(map(int, leaf.shape)) if isinstance(leaf, Box | MultiBinary) else (int(flatdim(leaf)),)
+            stacked = wrapping.frames > 0 and len(shape) > 1
+            yield Part(".".join(path), shape, _channels(shape, settings, wrapping), stacked=stacked)
+
+
+def _mask_parts(space: gym.Space, actions: Spaces, env_id: str, frames: int) -> Iterator[Part]:
+    """Of a stack of masks, the latest counts."""
+    size, fault = actions.action_size, None
+    if not actions.discrete:
+        fault = "is for a Box of actions, which cannot be masked"
+    elif not all(isinstance(leaf, Box | MultiBinary) for _, leaf in _leaves(space)):
+        fault = f"must be a MultiBinary or a Box, not {space}"
+    elif frames > 1 and isinstance(space, Box) and flatdim(space) == frames * size:
+        yield Part(f"earlier_{MASK}s", ((frames - 1) * size,))
+    elif flatdim(space) != size:
+        fault = f"has {flatdim(space)} entries, and {needed_size(actions)}"
+    if fault:
+        raise ValueError(f"The action mask of {env_id} {fault}. To train without it, set env.mask_actions=false.")
+    yield Part(MASK, (size,), is_mask=True)
+
+
+def _fits_bytes(leaf: gym.Space) -> bool:
+    return isinstance(leaf, Discrete | MultiDiscrete | MultiBinary) or leaf.dtype in (np.uint8, np.bool_)
+
+
+def _scale(leaf: gym.Space) -> tuple[int, float]:
+    is_image = isinstance(leaf, Box) and leaf.dtype == np.uint8 and leaf.high.max() == 255
+    return int(flatdim(leaf)), 1 / 255 if is_image else 1.0
+
+
+def _channels(shape: tuple[int, ...], settings: EnvSettings, wrapping: _Wrapping) -> Channels:
     if settings.channels in ("first", "last"):
         return settings.channels
-    if len(shape) < 3 or (stacked and len(shape) == 3):
+    is_stack = wrapping.stacked or (wrapping.frames and settings.channels == "auto")
+    if len(shape) < 3 or (is_stack and len(shape) == 3):
         return "first"
     first, middle, last = shape[-3:]
     if settings.channels == "shorter":
@@ -94,52 +170,3 @@ def _channels(shape: tuple[int, ...], settings: EnvSettings, *, stacked: bool) -
     if few <= _MOST_COLOURS < many or 4 * few <= min(middle, many):
         return "last" if last == few else "first"
     return "unclear"
-
-
-class Rescaling(NamedTuple):
-    """A Box's action is ``centre + radius * action``, rounded if the Box holds integers."""
-
-    centre: np.ndarray
-    radius: np.ndarray
-    rounds: bool
-
-    @classmethod
-    def of(cls, space: Box, settings: EnvSettings) -> "Rescaling | None":
-        """From −1 to 1 an agent's action spans the bounds, and every integer gets an equal share. None if it does."""
-        rounds = space.low.dtype.kind != "f"
-        low, high = space.low.astype(float) - rounds / 2, space.high.astype(float) + rounds / 2
-        has_low, has_high = low > -_NO_BOUND, high < _NO_BOUND
-        # Without a second bound it keeps its width, and moves only if it has to.
-        low = np.where(has_low & has_high, low, np.minimum(np.maximum(low, -1), high - 2))
-        high = np.where(has_low & has_high, high, low + 2)
-        if settings.rescale_actions is False or not (rounds or (low != -1).any() or (high != 1).any()):
-            return None
-        return cls((high + low) / 2, (high - low) / 2, rounds)
-
-    def __call__(self, action: _Array) -> _Array:
-        scaled = action * self.radius + self.centre
-        return scaled.round() if self.rounds else scaled
-
-
-def combinations(space: gym.Space) -> np.ndarray:
-    """Every action of a MultiDiscrete or MultiBinary, in the order in which an agent numbers them."""
-    if isinstance(space, MultiDiscrete | MultiBinary):
-        counts, starts = (space.nvec, space.start) if isinstance(space, MultiDiscrete) else (np.full(space.shape, 2), 0)
-        if (size := math.prod(counts.ravel().tolist())) <= _MOST_COMBINED_ACTIONS:
-            table = np.array(list(np.ndindex(*counts.ravel()))).reshape(size, *counts.shape) + starts
-            return table.astype(space.dtype)
-    raise ValueError(
-        f"The action space {space} is not supported. It must be Discrete, Box, or a MultiDiscrete or MultiBinary "
-        f"of at most {_MOST_COMBINED_ACTIONS} combinations."
-    )
-
-
-def _translation(space: gym.Space, settings: EnvSettings) -> Translation:
-    if isinstance(space, Discrete):
-        start = int(space.start)
-        return lambda action: int(action) + start
-    if isinstance(space, Box):
-        low, high, rescale = space.low, space.high, Rescaling.of(space, settings) or np.asarray
-        return lambda action: rescale(action.reshape(low.shape)).clip(low, high).astype(low.dtype)
-    table = combinations(space)
-    return lambda action: table[action].copy()

@@ -6,7 +6,7 @@ For learning, rewards are clipped to their sign and a lost life ends an episode.
 those of whole, unclipped games.
 """
 
-import math
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +15,8 @@ import numpy as np
 
 from accel_opt.rl.arguments import arguments_for
 from accel_opt.rl.env_ids import ATARI, spelled
-from accel_opt.rl.envs.interface import Outcomes, Plans, Spaces, Step, nth_seed
+from accel_opt.rl.envs.adapting import describe
+from accel_opt.rl.envs.interface import Outcomes, Plans, Step, nth_seed
 from accel_opt.rl.settings import EnvSettings
 from accel_opt.sync.placement import allowed_cores
 
@@ -64,9 +65,10 @@ class AtariEnvs:
             self._env = AtariVectorEnv(rom, self.count, autoreset_mode="SameStep", reward_clipping=False, **options)
         except (gym.error.Error, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"Cannot make the environment {settings.id!r} (env.kwargs): {error}") from error
+        actions: gym.Space = gym.spaces.Discrete(len(self._env.ale.get_action_set()))
         shape: Any = self._env.single_observation_space.shape
-        scales = ((math.prod(shape), 1 / 255),)
-        self.spaces = Spaces(shape, "uint8", scales, True, len(self._env.ale.get_action_set()), stacked=True)
+        spaces = describe(gym.spaces.Box(0, 255, shape, np.uint8), actions, settings)
+        self.spaces = dataclasses.replace(spaces, stacked=True, channels="first")
 
     def reset(self) -> np.ndarray:
         observations, info = self._env.reset(seed=np.array(self._seeds))
@@ -80,11 +82,8 @@ class AtariEnvs:
         self._lives, self._ages[which] = info["lives"], 0
         return observations
 
-    def send(self, actions: np.ndarray) -> None:
-        self._env.send(actions)
-
-    def receive(self) -> Step:
-        observations, scores, terminated, truncated, info = self._env.recv()
+    def step(self, actions: np.ndarray) -> Step:
+        observations, scores, terminated, truncated, info = self._env.step(actions)
         over = terminated | truncated
         died = ~over & (info["lives"] < self._lives) & self._episodic_life
         self._lives = info["lives"]
@@ -94,7 +93,7 @@ class AtariEnvs:
         if (reseeded := over & (self._ages >= _STEPS_PER_SEED)).any():
             self._seedings += reseeded
             observations = self._reseed(reseeded)
-        return Step(observations, rewards, terminated | died, truncated, finals, scores, over, reseeded)
+        return Step(observations, rewards, terminated | died, truncated, finals, scores, over, reseeded, {})
 
     def retrace(self, plans: Plans) -> Outcomes:
         """The games can only step together, so each starts when it has as many steps to go as the longest."""
@@ -110,7 +109,7 @@ class AtariEnvs:
             if t < longest:
                 observations, rewards, _, _, info = self._env.step(table[t])
                 self._lives, self._ages, scores = info["lives"], self._ages + 1, scores + rewards
-        return [(n, (observations[n], float(scores[n]))) for n in plans]
+        return {n: (observations[n], float(scores[n])) for n in plans}
 
     def close(self) -> None:
         self._env.close()

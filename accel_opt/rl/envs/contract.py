@@ -36,14 +36,16 @@ def with_interface_check(env: gym.Env, env_id: str) -> gym.Env:
     return _InterfaceCheck(env, env_id)
 
 
-class _Check(gym.Wrapper):
+class Unlisted(gym.Wrapper):
+    """A wrapper of ours."""
+
     @property
     def spec(self) -> gym.envs.registration.EnvSpec | None:  # type: ignore[override]
         """A wrapper's own would list it, and Gymnasium could then not make the environment again."""
         return self.env.spec
 
 
-class _InterfaceCheck(_Check):
+class _InterfaceCheck(Unlisted):
     def __init__(self, env: gym.Env, env_id: str) -> None:
         super().__init__(env)
         self._id = env_id
@@ -71,7 +73,7 @@ class _InterfaceCheck(_Check):
         return result
 
 
-class ObservationCheck(_Check):
+class ObservationCheck(Unlisted):
     """For where observations are about to be cast: to their space's dtypes, or if ``final`` to an agent's.
 
     Unless ``strict``, only NaN and infinity are refused.
@@ -122,6 +124,8 @@ class ObservationCheck(_Check):
             if isinstance(space, Discrete | MultiDiscrete):
                 count = space.n if isinstance(space, Discrete) else space.nvec
                 lost, holder = lost | (array < space.start) | (array >= space.start + count), str(space)
+            elif isinstance(space, MultiBinary):  # It may yet be cast to bytes.
+                lost, holder = lost | (array < 0), str(space)
             if lost.any():
                 raise UnfitValueError(f"{name} with {array[lost][0]:g}", f"its space {holder} cannot hold")
         return cast[()]

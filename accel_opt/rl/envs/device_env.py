@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -27,7 +27,8 @@ class DeviceEnv(abc.ABC):
 
     Write it without a batch axis: the trainer batches it, counts time and resets it. All that changes belongs in the
     state, a pytree of arrays whose shapes stay the same. Name the class as ``env.id: my_module:MyEnv``, and
-    ``env.kwargs`` go to its constructor. The three attributes may be set on the class or in the constructor.
+    ``env.kwargs`` go to its constructor. The three attributes may be set on the class or in the constructor. An action
+    mask is the key ``action_mask`` of a Dict observation.
     """
 
     observation_space: gym.Space
@@ -42,6 +43,10 @@ class DeviceEnv(abc.ABC):
     @abc.abstractmethod
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, PyTree, ArrayLike, ArrayLike]:
         """The next state, its observation, the reward, and whether the episode has ended, the time limit aside."""
+
+    def episode_info(self, state: PyTree) -> Mapping[str, ArrayLike]:
+        """Numbers for the log, such as ``{"is_success": ...}``, given the state in which an episode has ended."""
+        return {}
 
 
 def users_maker(env_id: str) -> Callable[..., DeviceEnv] | None:

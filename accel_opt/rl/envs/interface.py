@@ -4,10 +4,11 @@ import dataclasses
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import pydantic
 
 Channels = Literal["first", "last", "unclear"]
 
@@ -22,6 +23,8 @@ class Part(NamedTuple):
     channels: Channels = "first"
     #: Whether it is the action mask: a number for each of ``action_size``, 0 where that is not allowed.
     is_mask: bool = False
+    #: Whether its first axis counts stacked frames.
+    stacked: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,18 @@ class Spaces:
     parts: tuple[Part, ...] = ()
     #: If an action is several independent choices: the number of options in each.
     factors: tuple[int, ...] = ()
+    #: The environment's own spaces, for ``descriptions.to_space``. A mask that comes beside the observations is the
+    #: last key of their Dict, which has any other space under "observation". All but a Box are flattened as Gymnasium
+    #: does it.
+    observation_space: str = ""
+    action_space: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"parts": [part._asdict() for part in self.parts]}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Spaces":
+        return pydantic.TypeAdapter(cls).validate_python(data)
 
     @property
     def action_shape(self) -> tuple[int, ...]:
@@ -66,6 +81,10 @@ class Spaces:
         return next((span for part, span in self.spans.items() if part.is_mask), None)
 
 
+#: The numbers that an environment gave at an episode's end, by name.
+Report = dict[str, float]
+
+
 class Step(NamedTuple):
     """One step of every environment. One whose episode ended has been reset already, and no step is spent on that."""
 
@@ -80,14 +99,15 @@ class Step(NamedTuple):
     game_over: np.ndarray
     #: Which environments have just been reset with their next seed.
     reseeded: np.ndarray
+    #: By environment, for those games that are over and have one.
+    reports: Mapping[int, Report]
 
 
 #: By environment: the number of a seeding, and the actions to take after it.
 Plans = Mapping[int, tuple[int, np.ndarray]]
 #: The observation that a plan led to, and the score on the way. NaN if it could not be followed.
 Outcome = tuple[np.ndarray, float]
-#: Each with its environment. Workers follow their plans meanwhile, so ask all groups before reading any.
-Outcomes = Iterable[tuple[int, Outcome]]
+Outcomes = dict[int, Outcome]
 
 
 def nth_seed(seed: int, seeding: int) -> int:
@@ -103,7 +123,6 @@ class Envs(Protocol):
     time_limited: bool
 
     def reset(self) -> np.ndarray: ...
-    def send(self, actions: np.ndarray) -> None: ...
-    def receive(self) -> Step: ...
+    def step(self, actions: np.ndarray) -> Step: ...
     def retrace(self, plans: Plans) -> Outcomes: ...
     def close(self) -> None: ...

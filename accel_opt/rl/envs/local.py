@@ -13,11 +13,12 @@ import gymnasium as gym
 import numpy as np
 
 from accel_opt import _user_code
-from accel_opt.rl.envs.adapting import adapt
+from accel_opt.rl.envs.actions import translation
 from accel_opt.rl.envs.contract import as_reward
 from accel_opt.rl.envs.interface import Outcome, Outcomes, Plans, Step, nth_seed
 from accel_opt.rl.envs.isolation import Isolated, keeping_globals
 from accel_opt.rl.envs.making import has_time_limit, is_self_contained, make_env
+from accel_opt.rl.envs.observing import Observer, reported
 from accel_opt.rl.envs.screening import UnfitValueError
 from accel_opt.rl.envs.watchdog import Watchdog
 from accel_opt.rl.settings import EnvSettings
@@ -42,13 +43,17 @@ class LocalEnvs:
             for seed in seeds:
                 with self._watchdog, self._keeping_globals():
                     self._envs.append(Isolated(make, seed, _user_code.folder_of(settings.id)) if isolated else make())
-            self.spaces, self._translate = adapt(self._envs[0], settings)
-            self.time_limited = has_time_limit(self._envs[0])
+            if not beat:
+                self._watchdog.timeout = timeout_seconds()
+            with self._watchdog, self._keeping_globals():
+                #: The first episode begins here already, since only a reset shows whether there is an action mask.
+                self._begun: tuple[np.ndarray, object] | None = self._envs[0].reset(seed=seeds[0])
+            self._observe = Observer(self._envs[0], settings, self._begun[1])
+            self.spaces, self.time_limited = self._observe.spaces, has_time_limit(self._envs[0])
+            self._translate = translation(self.spaces)
         except BaseException:
             self.close()
             raise
-        if not beat:
-            self._watchdog.timeout = timeout_seconds()
 
     def _no_observations(self) -> np.ndarray:
         return np.empty((self.count, *self.spaces.observation_shape), self.spaces.observation_dtype)
@@ -62,50 +67,51 @@ class LocalEnvs:
 
     def _begin(self, n: int, seeding: int) -> np.ndarray:
         self._seedings[n] = seeding
+        begun, self._begun = self._begun if n == seeding == 0 else None, None
         self._beat()
         try:
-            return self._envs[n].reset(seed=nth_seed(self._seeds[n], seeding))[0]
+            return self._observe(*begun or self._envs[n].reset(seed=nth_seed(self._seeds[n], seeding)))
         except UnfitValueError as found:
             found.env = n
             raise
 
-    def _step(self, n: int, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+    def _step(self, n: int, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, object]:
         self._beat()
         try:
-            observation, reward, dead, cut, _ = self._envs[n].step(self._translate(action))
+            observation, reward, dead, cut, info = self._envs[n].step(self._translate(action))
             reward = reward if isinstance(reward, float | int) else as_reward(reward)
+            observation = self._observe(observation, info, ended=bool(dead or cut))
         except UnfitValueError as found:
             found.env = n
             raise
-        return observation, reward, bool(dead), bool(cut)
+        return observation, reward, bool(dead), bool(cut), info
 
-    def send(self, actions: np.ndarray) -> None:
-        self._actions = actions
-
-    def receive(self) -> Step:
-        observations, finals = self._no_observations(), {}
+    def step(self, actions: np.ndarray) -> Step:
+        observations, finals, reports = self._no_observations(), {}, {}
         rewards, terminated, truncated = np.empty(self.count), np.empty(self.count, bool), np.empty(self.count, bool)
         with self._watchdog, self._keeping_globals():
-            for n, action in enumerate(self._actions):
-                observations[n], rewards[n], dead, cut = self._step(n, action)
+            for n, action in enumerate(actions):
+                observations[n], rewards[n], dead, cut, info = self._step(n, action)
                 terminated[n], truncated[n] = dead, cut
                 if dead or cut:
                     finals[n] = observations[n].copy()
+                    if report := reported(info):
+                        reports[n] = report
                     observations[n] = self._begin(n, self._seedings[n] + 1)
         ended = terminated | truncated
-        return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended)
+        return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended, reports)
 
     def retrace(self, plans: Plans) -> Outcomes:
         """The shortest first, so that as many as possible come back in the time allowed."""
         stopwatch, order = Stopwatch(), sorted(plans, key=lambda n: len(plans[n][1]))
         with self._watchdog, self._keeping_globals():
-            return [(n, self._follow(n, *plans[n], stopwatch)) for n in order]
+            return {n: self._follow(n, *plans[n], stopwatch) for n in order}
 
     def _follow(self, n: int, seeding: int, actions: np.ndarray, stopwatch: Stopwatch) -> Outcome:
         observation, score = self._begin(n, seeding), 0.0
         began = stopwatch.read()
         for done, action in enumerate(actions, 1):
-            observation, reward, dead, cut = self._step(n, action)
+            observation, reward, dead, cut, _ = self._step(n, action)
             score, spent = score + reward, stopwatch.read() - began
             expected = spent * len(actions) / done if spent > _SAMPLE * self._resume_seconds else spent
             if dead or cut or began + expected > self._resume_seconds:

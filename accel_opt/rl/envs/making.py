@@ -13,6 +13,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from accel_opt import _user_code
 from accel_opt.rl.arguments import arguments_for
 from accel_opt.rl.env_ids import ATARI, GYMNAX, MINATAR, register_minatar, registered
+from accel_opt.rl.envs import masks
 from accel_opt.rl.envs.contract import ObservationCheck, layers, with_interface_check
 from accel_opt.rl.envs.device_env import users_maker
 from accel_opt.rl.settings import EnvSettings
@@ -86,24 +87,21 @@ def _make_bare(settings: EnvSettings) -> gym.Env:
 
 
 def make_env(settings: EnvSettings) -> gym.Env:
-    """With its wrappers and our checks. Its observations are arrays."""
+    """With its wrappers and our checks."""
     env, strict = _make_bare(settings), settings.strict is not False
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: env.close())
         for wrapper in settings.wrappers:
             env = _wrap(env, wrapper)
-        if not isinstance(env.observation_space, Box):
-            try:
-                env = FlattenObservation(env)
-            except NotImplementedError as error:
-                raise ValueError(f"The observations of {settings.id} cannot be flattened to an array.") from error
+        if settings.mask_actions is not False:
+            env = masks.with_method(env)
         for layer in layers(env):
             if strict:
                 _refuse_running_statistics(layer)
             if isinstance(layer, FlattenObservation | FrameStackObservation):  # They cast what they get.
                 layer.env = ObservationCheck(layer.env, strict=strict, final=False)
         stack.pop_all()
-    return ObservationCheck(env, strict=strict, final=True)
+    return ObservationCheck(env, strict=strict, final=isinstance(env.observation_space, Box))
 
 
 def has_time_limit(env: gym.Env) -> bool:

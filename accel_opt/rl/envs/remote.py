@@ -17,9 +17,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-import pydantic
 from safetensors.numpy import load, save
 
 from accel_opt import _user_code
@@ -34,7 +34,14 @@ from accel_opt.sync.waiting import LONGEST_GAP, Stopwatch, start_up_seconds, tim
 
 _ARRAYS = ("observations", "rewards", "terminated", "truncated")
 _SECONDS_TO_CLOSE = 2
-_GREETING = pydantic.TypeAdapter(tuple[Spaces, bool])
+
+
+def _packed(value: object) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def _unpacked(array: np.ndarray) -> Any:
+    return json.loads(array.tobytes())
 
 
 class _ClosedError(ConnectionError):
@@ -101,7 +108,7 @@ class _Worker:
             raise self._lost(error) from None
         if "error" not in (reply := load(data)):
             return reply
-        match json.loads(reply["error"].tobytes()):
+        match _unpacked(reply["error"]):
             case ["unfit", what, why, env]:
                 raise UnfitValueError(what, why, int(self.envs[env]))
             case ["data", message]:
@@ -132,30 +139,28 @@ class _Worker:
 
 
 class RemoteEnvs:
-    def __init__(self, settings: EnvSettings, seeds: Sequence[int], workers: int) -> None:
+    def __init__(self, settings: EnvSettings, seeds: Sequence[int]) -> None:
         self.count = len(seeds)
         self._workers: list[_Worker] = []
         try:
-            for part in np.array_split(np.arange(self.count), min(workers, self.count)):
+            for part in np.array_split(np.arange(self.count), min(settings.workers, self.count)):
                 self._workers.append(_Worker(settings, part))
             for worker in self._workers:
                 worker.write(json.dumps([settings.to_json(), [seeds[n] for n in worker.envs]]).encode())
-            greetings = [worker.reply()["greeting"].tobytes() for worker in self._workers]
+            greetings = [_unpacked(worker.reply()["greeting"]) for worker in self._workers]
         except BaseException:
             self.close()
             raise
         for worker in self._workers:
             worker.link.timeout = timeout_seconds()
-        self.spaces, self.time_limited = _GREETING.validate_json(greetings[0])
+        self.spaces, self.time_limited = Spaces.from_json(greetings[0][0]), greetings[0][1]
 
     def reset(self) -> np.ndarray:
         return np.concatenate([worker.reply()["observations"] for worker in self._workers])
 
-    def send(self, actions: np.ndarray) -> None:
+    def step(self, actions: np.ndarray) -> Step:
         for worker in self._workers:
             worker.write(save({"actions": actions[worker.envs]}))
-
-    def receive(self) -> Step:
         replies = [worker.reply() for worker in self._workers]
         observations, rewards, terminated, truncated = (np.concatenate([r[key] for r in replies]) for key in _ARRAYS)
         finals = {
@@ -164,8 +169,14 @@ class RemoteEnvs:
             for key, value in reply.items()
             if key.isdigit()
         }
+        reports = {
+            int(worker.envs[int(place)]): report
+            for worker, reply in zip(self._workers, replies, strict=True)
+            if "reports" in reply
+            for place, report in _unpacked(reply["reports"]).items()
+        }
         ended = terminated | truncated
-        return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended)
+        return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended, reports)
 
     def retrace(self, plans: Plans) -> Outcomes:
         for worker in self._workers:
@@ -173,13 +184,12 @@ class RemoteEnvs:
             seedings = np.array([(place, seeding) for place, (seeding, _) in own.items()], int)
             actions = {str(place): np.ascontiguousarray(plan[1]) for place, plan in own.items()}
             worker.write(save({"seedings": seedings} | actions))
-        return self._outcomes()
-
-    def _outcomes(self) -> Outcomes:
+        outcomes = {}
         for worker in self._workers:
             reply = worker.reply()
             for place, score in zip(reply["places"].tolist(), reply["scores"].tolist(), strict=True):
-                yield int(worker.envs[place]), (reply[str(place)], score)
+                outcomes[int(worker.envs[place])] = reply[str(place)], score
+        return outcomes
 
     def close(self) -> None:
         for worker in self._workers:
@@ -199,12 +209,12 @@ def serve(descriptor: int, parent: int | None) -> None:
         envs = None
         try:
             envs = LocalEnvs(EnvSettings.from_json(settings), seeds, _beating(link))
-            link.send(save({"greeting": np.frombuffer(_GREETING.dump_json((envs.spaces, envs.time_limited)), "B")}))
+            link.send(save({"greeting": _packed([envs.spaces.to_json(), envs.time_limited])}))
             _work(link, envs)
         except _ClosedError:
             pass
         except Exception as error:
-            link.send(save({"error": np.frombuffer(json.dumps(_report(error, made=bool(envs))).encode(), "B")}))
+            link.send(save({"error": _packed(_failure(error, made=bool(envs)))}))
         finally:
             if envs:
                 envs.close()
@@ -223,14 +233,14 @@ def _beating(link: _Link) -> Callable[[], None]:
     return beat
 
 
-def _report(error: Exception, *, made: bool) -> list[str | int]:
+def _failure(error: Exception, *, made: bool) -> list[str | int]:
     """What ``_Worker.reply`` raises again."""
     if isinstance(error, UnfitValueError):
         return ["unfit", error.what, error.why, error.env]
     if isinstance(error, DataError):
         return ["data", str(error)]
     if isinstance(error, ValueError) and not made:
-        return ["making", str(error)]
+        return ["making", _user_code.described(error)]
     with contextlib.suppress(OSError):
         traceback.print_exc()
     return ["other", f"{type(error).__name__}: {error}{_user_code.place_of(error)}"]
@@ -245,9 +255,9 @@ def _work(link: _Link, envs: LocalEnvs) -> None:
 
 def _answer(envs: LocalEnvs, request: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     if "seedings" in request:
-        found = dict(envs.retrace({n: (seeding, request[str(n)]) for n, seeding in request["seedings"].tolist()}))
+        found = envs.retrace({n: (seeding, request[str(n)]) for n, seeding in request["seedings"].tolist()})
         reply = {"places": np.array(list(found), int), "scores": np.array([score for _, score in found.values()])}
         return reply | {str(n): np.array(observation, order="C") for n, (observation, _) in found.items()}
-    envs.send(request["actions"])
-    step = envs.receive()
-    return {key: getattr(step, key) for key in _ARRAYS} | {str(n): final for n, final in step.finals.items()}
+    step = envs.step(request["actions"])
+    reply = {key: getattr(step, key) for key in _ARRAYS} | {str(n): final for n, final in step.finals.items()}
+    return reply | {"reports": _packed(step.reports)} if step.reports else reply

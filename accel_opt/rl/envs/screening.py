@@ -8,7 +8,7 @@ from accel_opt.rl.envs.interface import Step
 from accel_opt.rl.faults import UnfitError, not_finite, unfit_message
 
 # Agents compute in float32.
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass
@@ -33,9 +33,9 @@ class UnfitValueError(UnfitError):
 
 def screen(values: np.ndarray, first_env: int = 0, *, is_observation: bool) -> None:
     """``values`` has a row for each environment."""
-    if values.dtype.kind != "f" or np.vdot(values, values) < _LARGEST:  # The quickest look at them all.
+    if values.dtype.kind != "f" or np.vdot(values, values) < LARGEST:  # The quickest look at them all.
         return
-    for place in np.argwhere(~(np.abs(values) <= _LARGEST)):
+    for place in np.argwhere(~(np.abs(values) <= LARGEST)):
         what, why = not_finite(float(values[tuple(place)]), is_observation=is_observation)
         raise UnfitValueError(what, why, first_env + int(place[0]))
 

@@ -31,7 +31,8 @@ class Watchdog:
         self._id, self.timeout = env_id, timeout
         self._calls, self._caller, self._folder = 0, 0, Path.cwd()
         self._closed = threading.Event()
-        threading.Thread(target=self._keep_watch, name="accel-opt environment watchdog", daemon=True).start()
+        self._thread = threading.Thread(target=self._keep_watch, name="accel-opt environment watchdog", daemon=True)
+        self._thread.start()
 
     def __enter__(self) -> None:
         self._calls += 1
@@ -45,6 +46,7 @@ class Watchdog:
 
     def close(self) -> None:
         self._closed.set()
+        self._thread.join()
 
     def _keep_watch(self) -> None:
         seen, stopwatch = 0, Stopwatch()

@@ -40,8 +40,6 @@ class EnvSettings(Section):
     """Applied in order, each as `{name, kwargs}`."""
     workers: Annotated[int, Field(ge=0, le=256), Integer] = 0
     """Processes that step each rank's environments. 0: the rank does."""
-    overlap: bool = False
-    """Step half of the environments during the other half's inference. For Atari, or with 2 or more workers."""
     normalize_observations: bool = False
     """Standardize by running statistics, and clip at 10."""
     normalize_rewards: bool = False
@@ -85,6 +83,4 @@ class EnvSettings(Section):
     def _consistent(self) -> Self:
         if self.is_atari and (self.wrappers or self.workers):
             raise ValueError("Atari runs in ale-py's own threads, so it takes neither wrappers nor workers")
-        if self.overlap and not self.is_atari and self.workers < 2:
-            raise ValueError("overlap needs environments that step by themselves: set workers to 2 or more")
         return self

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from accel_opt.rl.envs.actions import translation
 from accel_opt.rl.envs.adapting import adapt
 from accel_opt.rl.envs.device import load, obstacle
 from accel_opt.rl.envs.making import make_env
@@ -40,7 +41,7 @@ def keys(count):
 
 def step_in_gymnasium(settings, states, actions):
     env = make_env(settings).unwrapped
-    translate, results = adapt(env, settings)[1], []
+    translate, results = translation(adapt(env, settings)), []
     for state, action in zip(states, actions, strict=True):
         env.state, env.steps_beyond_terminated = state.astype(float), None
         results.append(env.step(translate(action))[:3])
@@ -77,7 +78,7 @@ def test_the_spaces_time_limit_and_starts_are_gymnasiums(env_id):
     settings = EnvSettings(id=env_id)
     env, twin = load(settings), make_env(settings)
     assert obstacle(settings) is None and type(twin.unwrapped).__module__.startswith("gymnasium.")
-    assert (env.spaces, env.max_episode_steps) == (adapt(twin, settings)[0], twin.spec.max_episode_steps)
+    assert (env.spaces, env.max_episode_steps) == (adapt(twin, settings), twin.spec.max_episode_steps)
     assert (env.observation_space, env.action_space) == (twin.observation_space, twin.action_space)
 
     states, observations = map(np.asarray, jax.jit(jax.vmap(env.reset))(keys(STATES)))

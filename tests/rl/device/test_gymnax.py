@@ -46,7 +46,7 @@ def test_episodes_are_gymnaxs_own(name):
 def test_a_time_limit_is_no_termination_and_its_observation_is_the_true_one(kwargs, limit):
     settings = EnvSettings(id="GYMNAX/mountaincar-V0", kwargs=kwargs | {"gravity": 0.0, "force": 1e-5})
     hosted = make_env(settings)
-    assert obstacle(settings) is None and load(settings).spaces == adapt(hosted, settings)[0]
+    assert obstacle(settings) is None and load(settings).spaces == adapt(hosted, settings)
     hosted.reset(seed=0)
     steps = [hosted.step(2) for _ in range(limit)]
     assert [step[2:4] for step in steps] == [(False, False)] * (limit - 1) + [(False, True)]

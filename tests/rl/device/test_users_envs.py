@@ -15,7 +15,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from gymnasium.utils.env_checker import check_env
 
 import accel_opt as ao
-from accel_opt.rl.envs import make_groups
+from accel_opt.rl.envs import make_envs
+from accel_opt.rl.envs.actions import translation
 from accel_opt.rl.envs.adapting import adapt
 from accel_opt.rl.envs.device import load, obstacle
 from accel_opt.rl.envs.device.checked import _enable_x64
@@ -158,11 +159,11 @@ def test_observations_come_as_gymnasium_flattens_them(mine, space):
     settings = mine(observation_space=space, **starting((), sample), **stepping(lambda s, a: (s, sample, 0, False)))
     env, hosted = load(settings), make_env(settings)
     expected = sample if isinstance(space, Box) else gym.spaces.flatten(space, sample)
-    assert env.spaces == adapt(hosted, settings)[0] and hosted.unwrapped.reset()[0] in space
+    assert env.spaces == adapt(hosted, settings) and hosted.unwrapped.reset()[0] in space
     for observation in jax.jit(lambda: (env.reset(KEY)[1], env.step(KEY, (), 0)[1]))():
         assert observation.dtype == env.spaces.observation_dtype
         np.testing.assert_array_equal(observation, expected.astype(observation.dtype))
-    np.testing.assert_allclose(hosted.reset()[0], expected, rtol=1e-6)
+    np.testing.assert_allclose(make_envs(settings, [0]).reset()[0], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +175,8 @@ def test_observations_come_as_gymnasium_flattens_them(mine, space):
         (Box(0, 3, (2,), np.int64), [0.1, 0.6], [2, 3]),
         (MultiDiscrete([2, 3], start=[1, -1]), 5, [2, 1]),
         (MultiBinary(2), 2, [1, 0]),
+        (MultiDiscrete([[2], [9999]], start=[[1], [-1]]), [1, 7], [2, 6]),
+        (MultiBinary((7, 9)), [1] + [0] * 62, [1, 0]),
     ],
 )
 def test_actions_are_translated_as_on_the_host(mine, space, action, expected):
@@ -182,9 +185,10 @@ def test_actions_are_translated_as_on_the_host(mine, space, action, expected):
         return state, jnp.resize(action, 2), 0, False
 
     settings = mine(action_space=space, observation_space=Box(-9, 9, (2,)), **starting((), [0, 0]), **stepping(echo))
+    settings = settings.model_copy(update={"factor_actions": isinstance(action, list)})
     hosted = make_env(settings)
     hosted.reset()
-    assert hosted.step(adapt(hosted, settings)[1](np.array(action)))[0].tolist() == expected
+    assert hosted.step(translation(adapt(hosted, settings))(np.array(action)))[0].tolist() == expected
     assert jax.jit(load(settings).step)(KEY, (), np.array(action))[1].tolist() == expected
 
 
@@ -222,9 +226,9 @@ def test_on_the_host_draws_are_float32_whatever_the_process_has_set(mine):
 
 
 def test_on_the_host_a_time_limit_keeps_the_last_observation(mine):
-    with contextlib.closing(make_groups(mine(max_episode_steps=2), [0])[0]) as envs:
+    with contextlib.closing(make_envs(mine(max_episode_steps=2), [0])) as envs:
         envs.reset()
-        steps = [envs.send(np.ones(1, int)) or envs.receive() for _ in range(3)]
+        steps = [envs.step(np.ones(1, int)) for _ in range(3)]
     assert [step.observations.item() for step in steps] == [1, 0, 1] and steps[1].finals == {0: 2}
     assert [(step.terminated.item(), step.truncated.item()) for step in steps] == [(0, 0), (0, 1), (0, 0)]
 
@@ -238,11 +242,10 @@ def test_the_example_runs_on_the_device_on_the_host_and_in_a_worker(monkeypatch)
     check_env(make_env(settings), skip_render_check=True)
 
     def steer(settings):
-        with contextlib.closing(make_groups(settings, [1, 2])[0]) as envs:
+        with contextlib.closing(make_envs(settings, [1, 2])) as envs:
             seen, arrivals = [envs.reset()], 0
             for _ in range(100):
-                envs.send(np.argmax(seen[-1] @ sys.modules["device_env"].PUSHES.T, axis=1))
-                step = envs.receive()
+                step = envs.step(np.argmax(seen[-1] @ sys.modules["device_env"].PUSHES.T, axis=1))
                 seen.append(step.observations)
                 arrivals += step.terminated.sum()
         assert arrivals > 6 and not np.allclose(*seen[0])

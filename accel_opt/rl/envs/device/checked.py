@@ -1,7 +1,7 @@
 """A DeviceEnv held to its contract, and adapted to an agent's arrays."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import gymnasium as gym
 import jax
@@ -16,12 +16,14 @@ from accel_opt.rl.envs.device import spaces
 from accel_opt.rl.envs.device.spaces import MisfitError
 from accel_opt.rl.envs.device.states import StateForm
 from accel_opt.rl.envs.device_env import DeviceEnv, PyTree
+from accel_opt.rl.envs.observing import is_figure
 from accel_opt.rl.settings import EnvSettings
 
 # JAX 0.7 has it among its experiments.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 _RESULTS = {"reset": ("state", "observation"), "step": ("state", "observation", "reward", "terminated")}
 _STARTS_CHECKED = 16
+_NUMBERS = (np.bool_, np.integer, np.floating)
 
 
 def in_32_bits() -> contextlib.AbstractContextManager[object]:
@@ -42,19 +44,15 @@ class CheckedEnv:
     may_wrap = False
 
     def __init__(self, env: DeviceEnv, max_episode_steps: int | None, settings: EnvSettings) -> None:
-        """Traces ``env``, and raises MisfitError for what would go wrong in training."""
-        self._env, self.max_episode_steps, self._settings = env, max_episode_steps, settings
+        """Traces ``env``, and raises ValueError for what would go wrong in training."""
+        self._env, self.max_episode_steps = env, max_episode_steps
         self.observation_space, self.action_space = _space(env, "observation_space"), _space(env, "action_space")
-        flat = observed = self.observation_space
-        if not isinstance(observed, Box):
-            with contextlib.suppress(NotImplementedError):
-                flat = gym.spaces.flatten_space(observed)
-        if not isinstance(flat, Box):
-            raise MisfitError(f"observations in {observed} have no fixed size")
-        self.spaces = describe(flat, observed, self.action_space, settings)
+        self.spaces = describe(self.observation_space, self.action_space, settings)
         with in_32_bits(), _purely(env):
             self._form = self._find_form()
             jax.eval_shape(lambda: jax.vmap(self._first_step)(jax.random.split(_any_key())))
+            #: The names of the numbers in ``report``.
+            self.reported = list(jax.eval_shape(lambda: self._episode_info(self.reset(_any_key())[0])))
 
     def reset(self, key: jax.Array) -> tuple[PyTree, jax.Array]:
         with in_32_bits():
@@ -68,6 +66,23 @@ class CheckedEnv:
             for has_wrapped in spaces.wrapped(self.observation_space, observation):
                 self.may_wrap, reward = True, jnp.where(has_wrapped, np.nan, reward)
             return state, self._flatten(observation, "step"), reward, terminated
+
+    def report(self, state: PyTree) -> jax.Array:
+        """The numbers for an episode that ends in this state."""
+        with in_32_bits():
+            info = self._episode_info(state)
+            return jnp.array([info[name] for name in self.reported], np.float32)
+
+    def _episode_info(self, state: PyTree) -> dict[str, jax.Array]:
+        with _tracing("episode_info"):
+            info = self._env.episode_info(self._form.unpack(state))
+        if not isinstance(info, Mapping):
+            raise MisfitError(f"episode_info must return a dict of numbers, not {type(info).__name__}")
+        return {
+            name: jnp.asarray(value, np.float32).reshape(())
+            for name, value in info.items()
+            if is_figure(name) and _is_number(value)
+        }
 
     def own_reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """As ``reset``, in the environment's own spaces."""
@@ -111,15 +126,15 @@ class CheckedEnv:
         return tuple(results)
 
     def _translate(self, action: jax.Array) -> jax.Array:
-        action = jnp.asarray(action, jnp.int32 if self.spaces.discrete else jnp.float32)
-        return spaces.translate(self.action_space, action, self._settings)
+        action = jnp.asarray(action, self.spaces.action_dtype)
+        return spaces.translate(self.spaces, self.action_space, action)
 
     def _flatten(self, observation: PyTree, source: str) -> jax.Array:
         flat = spaces.flatten(self.observation_space, observation, f"{source}'s observation")
         return jnp.asarray(flat, self.spaces.observation_dtype)
 
     def _any_action(self) -> jax.Array:
-        return jnp.zeros(() if self.spaces.discrete else self.spaces.action_size)
+        return jnp.zeros(self.spaces.action_shape)
 
     def _find_form(self) -> StateForm:
         def trace() -> None:
@@ -148,6 +163,12 @@ def _space(env: DeviceEnv, name: str) -> gym.Space:
     if not isinstance(space, gym.Space):
         raise MisfitError(f"its {name} must be one of gymnasium.spaces, not {space!r}")
     return space
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return value.shape in ((), (1,)) and any(jnp.issubdtype(value.dtype, kind) for kind in _NUMBERS)
+    return isinstance(value, int | float)
 
 
 def _scalar(value: object, name: str, kinds: tuple[str, ...], wanted: str) -> jax.Array:

@@ -44,10 +44,11 @@ class _Compiled:
         state, observation = self.env.own_reset(key)
         return (seed, state), self._parts(observation)
 
-    def _step(self, carry: PyTree, action: jax.Array) -> tuple[PyTree, list[jax.Array], jax.Array, jax.Array]:
+    def _step(self, carry: PyTree, action: jax.Array) -> tuple[PyTree, list[jax.Array], jax.Array, jax.Array, PyTree]:
         seed, key = _split(carry[0])
         state, observation, reward, terminated = self.env.own_step(key, carry[1], action)
-        return (seed, state), self._parts(observation), reward, terminated
+        report = self.env.report(state) if self.env.reported else None
+        return (seed, state), self._parts(observation), reward, terminated, report
 
     def _parts(self, observation: PyTree) -> list[jax.Array]:
         return [array for _, array, _ in spaces.parts(self.env.observation_space, observation, "the observation")]
@@ -79,5 +80,7 @@ class _HostedEnv(gym.Env):
         if self._carry is None:
             raise gym.error.ResetNeeded("Call reset before step.")
         action = np.asarray(action, self._compiled.action_dtype)
-        self._carry, parts, reward, terminated = self._compiled.step(self._carry, action)
-        return spaces.assemble(self.observation_space, iter(parts)), float(reward), bool(terminated), False, {}
+        self._carry, parts, reward, terminated, report = self._compiled.step(self._carry, action)
+        # A time limit may end the episode at any step.
+        info = {} if report is None else dict(zip(self._compiled.env.reported, report.tolist(), strict=True))
+        return spaces.assemble(self.observation_space, iter(parts)), float(reward), bool(terminated), False, info

@@ -1,4 +1,4 @@
-"""Gymnasium's spaces in JAX: what ``adapting`` and ``FlattenObservation`` do on the host, and checks of a fit."""
+"""Gymnasium's spaces in JAX: what ``observing`` and ``actions`` do on the host, and checks of a fit."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from accel_opt.rl.envs.adapting import Rescaling, combinations
+from accel_opt.rl.envs.actions import Rescaling, combinations, starts
 from accel_opt.rl.envs.device_env import PyTree
-from accel_opt.rl.settings import EnvSettings
+from accel_opt.rl.envs.interface import Spaces
 
 
 class MisfitError(ValueError):
@@ -99,12 +99,14 @@ def bounds(space: gym.Space) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(0), np.asarray(1)
 
 
-def translate(space: gym.Space, action: jax.Array, settings: EnvSettings) -> jax.Array:
-    """An agent's action, an index or a flat vector, as the environment's own."""
+def translate(spaces: Spaces, space: gym.Space, action: jax.Array) -> jax.Array:
+    """An agent's action as the environment's own, which is in ``space``."""
     dtype = jax.dtypes.canonicalize_dtype(space.dtype)
     if isinstance(space, Discrete):
         return (action + int(space.start)).astype(dtype)
     if isinstance(space, Box):
-        rescale = Rescaling.of(space, settings) or jnp.asarray
+        rescale = Rescaling.of(space) if spaces.rescales_actions else jnp.asarray
         return jnp.clip(rescale(action.reshape(space.shape)), space.low, space.high).astype(dtype)
+    if spaces.factors:
+        return (action.reshape(space.shape or ()) + starts(space)).astype(dtype)
     return jnp.asarray(combinations(space), dtype)[action]

@@ -1,0 +1,99 @@
+"""Finds an environment's action mask where people put it, and checks it."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Dict
+
+from accel_opt.rl.envs.contract import Stepped, Unlisted, layers
+from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.envs.screening import UnfitValueError
+
+#: The key, in a Dict observation and in ``info``.
+MASK = "action_mask"
+
+
+def has_mask(space: gym.Space) -> bool:
+    return isinstance(space, Dict) and MASK in space.spaces
+
+
+def in_info(info: object) -> object:
+    return info.get(MASK) if isinstance(info, dict | Mapping) else None
+
+
+def with_method(env: gym.Env) -> gym.Env:
+    """If it has sb3-contrib's ``action_masks()``, what that returns is put into ``info``."""
+    for layer in () if has_mask(env.observation_space) else layers(env):
+        if callable(method := getattr(layer, "action_masks", None)):
+            return _Asking(env, method)
+    return env
+
+
+class _Asking(Unlisted):
+    def __init__(self, env: gym.Env, method: Callable[[], object]) -> None:
+        super().__init__(env)
+        self._method = method
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, _with_mask(info, self._method())
+
+    def step(self, action: object) -> Stepped:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        try:
+            mask = self._method()
+        except Exception:
+            if not terminated:  # sb3-contrib never asks a terminal state, and no value is taken of one.
+                raise
+            mask = None
+        return observation, reward, terminated, truncated, _with_mask(info, mask)
+
+
+def _with_mask(info: object, mask: object) -> dict[str, Any]:
+    return {**(info if isinstance(info, Mapping) else {}), MASK: mask}
+
+
+def needed_size(spaces: Spaces) -> str:
+    """A clause for errors."""
+    each = f"option of the factors {list(spaces.factors)}, end to end" if spaces.factors else "action"
+    return f"must have {spaces.action_size}, one for each {each}"
+
+
+def as_vector(value: object, spaces: Spaces) -> np.ndarray:
+    """A mask from ``info``. The factors' masks may come in tuples, as Gymnasium's ``sample`` takes them."""
+    try:
+        mask = _joined(value)
+    except ValueError:
+        mask = None
+    if mask is None or mask.dtype.kind not in "biuf":
+        raise UnfitValueError(f"the action mask {value!r:.60}", "does not consist of numbers")
+    if len(mask) != spaces.action_size:
+        raise UnfitValueError(f"an action mask of {len(mask)} entries", needed_size(spaces))
+    return mask
+
+
+def _joined(value: object) -> np.ndarray:
+    if isinstance(value, tuple | list) and value and isinstance(value[0], tuple | list | np.ndarray):
+        return np.concatenate(list(map(_joined, value)))
+    return np.ravel(value)  # type: ignore[call-overload]
+
+
+def check(mask: np.ndarray, spaces: Spaces, *, ended: bool) -> None:
+    """Where an episode has ``ended``, no action is needed."""
+    if mask.dtype != bool and (odd := (mask != 0) & (mask != 1)).any():
+        raise UnfitValueError(f"an action mask with {mask[odd][0]:g}", "must have 1 for allowed and 0 for forbidden")
+    if not ended and not (allows := np.logical_or.reduceat(mask != 0, factor_starts(spaces))).all():
+        raise UnfitValueError(*no_action(spaces, int(allows.argmin())))
+
+
+def factor_starts(spaces: Spaces) -> list[int]:
+    return [0, *itertools.accumulate(spaces.factors[:-1])]
+
+
+def no_action(spaces: Spaces, factor: int) -> tuple[str, str]:
+    """What an environment gave, and why that is unfit."""
+    where = f" in factor {factor}" if spaces.factors else ""
+    return "an action mask", f"allows no action{where}, though the episode goes on"
