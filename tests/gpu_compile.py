@@ -121,8 +121,8 @@ WORKS = {
     # Beside its updates a round agrees that its data are finite, and PPO pools the advantages.
     "PPO round": Work(rounds("ppo_cartpole", *PPO), 16 * 2 + 2),
     "accumulating PPO round": Work(rounds("ppo_cartpole", *PPO, "sync.accumulate=2"), 16 * 2 + 2),
-    # The gradient, the norm, the factors, their decomposition, and the parameters.
-    "ACKTR round": Work(rounds("acktr_cartpole"), 5 + 1),
+    # The gradient, the norm, the factors, their decomposition and the parameters. This config also pools its rewards.
+    "ACKTR round": Work(rounds("acktr_cartpole"), 5 + 2),
     "DQN round": Work(rounds("dqn_cartpole", *DQN), 2 * 2 + 1),
     "prioritized DQN round": Work(rounds("dqn_cartpole", *DQN, "agent.prioritized=true"), 2 * 2 + 2),
 }

@@ -68,7 +68,7 @@ class Sarsa(ao.Agent):
         return scores if self.fault == "scores" else scores.argmax(axis=1), memory
 
     def plan(self, steps):
-        return {"heat": 1 + steps / self.task.total_steps}
+        return {"heat": 1 + steps / 100}
 
     def explore(self, noise, plan):
         return plan["heat"] * noise

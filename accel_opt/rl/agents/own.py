@@ -13,7 +13,7 @@ from accel_opt.graph.library import Variable
 from accel_opt.optim.state import LearnerState
 from accel_opt.rl import choices
 from accel_opt.rl.agents import agent
-from accel_opt.rl.agents.agent import Figures, Plan, Rollout, namespace
+from accel_opt.rl.agents.agent import Figures, Plan, Rollout
 from accel_opt.rl.encoder import Encoder
 from accel_opt.rl.networks import Tower
 from accel_opt.rl.seeds import Stream
@@ -59,9 +59,7 @@ class Minimize:
             raise ValueError(f"The loss has {len(self.inputs)} inputs, and its step was given {len(arrays)} arrays.")
         weights = np.full(*(([1], len(arrays[0])) if picks is None else picks.shape[:2]), np.float32)
         learner, (losses, *own, norms) = self.owner.learner.steps(state.learner, arrays, picks, weights, state.rate)
-        means = self.owner.step_figures(losses, norms, weights)  # type: ignore[arg-type]
-        xp, (totals, terms) = namespace(means), state.figures
-        means = xp.hstack([means, *map(xp.mean, own)], dtype=np.float32)
+        means, (totals, terms) = self.owner.step_figures(losses, norms, weights, *own), state.figures  # type: ignore[arg-type]
         return state._replace(learner=learner, figures=Figures(totals + len(weights) * means, terms + len(weights)))
 
 
