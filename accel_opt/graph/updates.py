@@ -15,6 +15,8 @@ Pairs: TypeAlias = Mapping[Variable, Any] | Iterable[tuple[Variable, Any]] | Non
 
 def as_mapping(pairs: Pairs, role: str) -> dict[Variable, Variable]:
     """Updates or givens as a dict, with each value of its key's type."""
+    if is_variable(pairs) or not isinstance(pairs, Iterable | None):
+        raise TypeError(f"{role} must be a dict or a list of pairs, not {pairs!r}.")
     mapping: dict[Variable, Variable] = {}
     for key, value in pairs.items() if isinstance(pairs, Mapping) else pairs or ():
         require_variable(key, f"Each key of {role}")

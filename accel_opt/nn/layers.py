@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from accel_opt import _checks
 from accel_opt.graph import T, conv2d, lib
 from accel_opt.graph.library import Variable
 
@@ -17,17 +18,31 @@ class Layer:
     def __init__(self, name: str) -> None:
         self.name = name
         self._own: list[Variable] = []
+        self._own_statistics: list[Variable] = []
 
     def add_param(self, name: str, value: np.ndarray) -> Variable:
         """Make a float32 shared variable that ``get_params`` will list."""
-        self._own.append(lib.shared(np.array(value, np.float32, order="C"), f"{self.name}.{name}"))
+        self._own.append(self._shared(name, value))
         return self._own[-1]
+
+    def add_statistic(self, name: str, value: np.ndarray) -> Variable:
+        """Make one that is not trained, and that ``get_statistics`` will list."""
+        self._own_statistics.append(self._shared(name, value))
+        return self._own_statistics[-1]
+
+    def _shared(self, name: str, value: np.ndarray) -> Variable:
+        return lib.shared(np.array(value, np.float32, order="C"), f"{self.name}.{name}")
 
     def get_params(self, trainable: bool = True) -> list[Variable]:
         """Each once. Sublayers may be kept in lists, tuples and dicts, to any depth."""
         return list(
             dict.fromkeys([*self._own, *(param for layer in self._sublayers() for param in layer.get_params())])
         )
+
+    def get_statistics(self) -> list[Variable]:
+        """The rest of the model, such as running means."""
+        inner = (statistic for layer in self._sublayers() for statistic in layer.get_statistics())
+        return list(dict.fromkeys([*self._own_statistics, *inner]))
 
     def _sublayers(self) -> Iterator["Layer"]:
         for name, value in vars(self).items():
@@ -90,7 +105,7 @@ class NoisyDense(Dense):
 
 
 class Conv(Layer):
-    """A convolution over (batch, channels, rows, columns) with square filters, a bias and no padding."""
+    """A convolution over (batch, channels, rows, columns) with square filters and a bias. It pads with zeros."""
 
     def __init__(
         self,
@@ -100,13 +115,14 @@ class Conv(Layer):
         *,
         rng: np.random.Generator,
         stride: int = 1,
+        padding: int = 0,
         gain: float | None = None,
         name: str = "conv",
     ) -> None:
         super().__init__(name)
-        self._stride = stride
+        self._stride, self._padding = stride, _checks.count(f"{name}'s padding", padding, least=0)
         weights, bias = initial_weights(rng, n_in * size * size, n_out, gain)
         self.W, self.b = self.add_param("W", weights.T.reshape(n_out, n_in, size, size)), self.add_param("b", bias)
 
     def __call__(self, images: Variable) -> Variable:
-        return conv2d(images, self.W, stride=self._stride) + self.b.dimshuffle("x", 0, "x", "x")
+        return conv2d(images, self.W, stride=self._stride, padding=self._padding) + self.b.dimshuffle("x", 0, "x", "x")

@@ -1,5 +1,6 @@
 """Layers that standardize their input, and then scale and shift each feature."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,3 +50,39 @@ class LayerNorm(_Norm):
         axes = [_feature_axis(x)]
         centered = x - _mean(x, axes)
         return self._standardized(centered, _mean(centered**2, axes))
+
+
+class BatchNorm(_Norm):
+    """The same with each feature's moments over the batch, and in images over the pixels (Ioffe and Szegedy 2015).
+
+    A graph made with ``training=True`` takes the batch's moments, and whatever runs it moves the running ones:
+    mean ← ρ·mean + (1 − ρ)·E[x], and variance ← ρ·variance + (1 − ρ)·E[(x − mean)²]. Otherwise it takes those.
+    """
+
+    def __init__(self, size: int, *, rho: float = 0.9, epsilon: float = 1e-5, name: str = "batch_norm") -> None:
+        super().__init__(size, epsilon, name)
+        self._share = np.float32(1 - _checks.real(f"{name}'s rho", rho, below=1))
+        self.mean = self.add_statistic("mean", np.zeros(size))
+        self.variance = self.add_statistic("variance", np.ones(size))
+
+    def __call__(self, x: Variable, *, training: bool) -> Variable:
+        if x.ndim < 2:
+            raise ValueError(f"{self.name} needs a batch axis before the features, but its input has {x.ndim} axes.")
+        if not training:
+            return self._standardized(x - _along_features(self.mean, x), _along_features(self.variance, x))
+        axes = [axis for axis in range(x.ndim) if axis != _feature_axis(x)]
+        mean = _mean(x, axes)
+        variance = _mean((x - mean) ** 2, axes)
+        # About the running mean, which all ranks share, their average is that of the whole batch.
+        spread = variance + (mean - _along_features(self.mean, x)) ** 2
+        moving = [self._moving(self.mean, mean), self._moving(self.variance, spread)]
+        # They must be in the graph for their updates to run. The rewrites then take them out.
+        return self._standardized(x - mean, variance + _along_features(0 * (moving[0] + moving[1]), x))
+
+    def _moving(self, statistic: Variable, observed: Variable) -> Variable:
+        """A clone that carries the update, so that graphs which only read the statistic leave it alone."""
+        clone = statistic.clone()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting default_update")  # PyTensor 3 has nothing in its place.
+            clone.default_update = clone + self._share * (observed.flatten().astype(clone.dtype) - clone)
+        return clone

@@ -10,24 +10,35 @@ from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Pairs, as_mapping
 from accel_opt.graph.library import T, is_stream, is_variable
 from accel_opt.graph.residency import Container
+from accel_opt.optim.groups import Groups
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.rule import Applied, Rule, Step, keep_if
 
 
 class CustomRule(Rule):
-    """Lowers ``method(grads, params, learning_rate, **arguments)``.
+    """Lowers ``method(grads, params, learning_rate, **arguments)``, called once for each rate that the groups set.
 
     Whatever else it updates is its state. That stays in the shared variables that the method made.
     """
 
-    def __init__(self, method: Callable[..., Any], arguments: Mapping[str, Any], objective: Objective) -> None:
+    def __init__(
+        self, method: Callable[..., Any], arguments: Mapping[str, Any], objective: Objective, groups: Groups
+    ) -> None:
         self.name = getattr(method, "__name__", type(method).__name__)
         self._layout, parameters = objective.layout, objective.parameters
         grads = [parameter.type() for parameter in parameters]
         rate = T.scalar("learning_rate", dtype=self._layout.dtype.name)
         self._check_call(method, arguments)
-        result = method(list(grads), list(parameters), rate, **arguments)
-        updates = as_mapping(self._updates_in(result), f"the updates from {self.name}")
+        positions: dict[float, list[int]] = {}
+        for position, lr_mult in enumerate(groups.lr_mults):
+            if not groups.frozen[position]:
+                positions.setdefault(lr_mult, []).append(position)
+        pairs = []
+        for lr_mult, own in positions.items():
+            own_rate = rate if lr_mult == 1 else rate * self._layout.dtype.type(lr_mult)
+            result = method([grads[n] for n in own], [parameters[n] for n in own], own_rate, **arguments)
+            pairs += as_mapping(self._updates_in(result), f"the updates from {self.name}").items()
+        updates = as_mapping(pairs, f"What {self.name} returns for the groups")
         following = [updates.pop(parameter, parameter) for parameter in parameters]
         self._computation = Computation(
             [rate], following, updates=updates, bound=[*grads, *parameters], precision=objective.precision
@@ -63,6 +74,6 @@ class CustomRule(Rule):
         arrays = [step.rate, *self._layout.split(step.gradient), *self._layout.split(step.theta)]
         following, changes, fault = self._computation(arrays, step.scope)
         ok = step.ok if fault is None else step.ok & (fault == 0)
-        theta = keep_if(ok, self._layout.join(following), step.theta)
+        theta = keep_if(ok, step.treatment.unless_frozen(self._layout.join(following), step.theta), step.theta)
         fault = checks.then(step.fault, None if fault is None else jnp.where(step.ok, fault, 0))
         return Applied(theta, step.state, keep_if(ok, changes, step.scope), fault)

@@ -88,7 +88,7 @@ class Learner:
         ]
         norms = np.zeros(update.n_norms, engine.dtype) if update.statistics else None
         params, rule, unsent = jax.tree.map(np.asarray, engine.held())
-        rule = {slot: value if value.ndim else _narrowed(value) for slot, value in rule.items()}
+        rule = {slot: _narrowed(value) if value.dtype == np.int64 else value for slot, value in rule.items()}
         state = LearnerState(params, rule, {}, Count.of(progress.steps), *counts, np.int32(0), Unsent(*unsent), norms)  # type: ignore[call-arg, arg-type]
         return jax.tree.map(jnp.array, state)._replace(shared=self._variables.read())
 

@@ -1,6 +1,7 @@
 """A user's loss, lowered: arrays and a flat vector in, a flat gradient and the step's outputs out."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Pairs, Scope, as_mapping, check_inputs
-from accel_opt.graph.library import Variable, is_shared, is_variable, require_variable
+from accel_opt.graph.library import T, Variable, is_shared, is_variable, require_variable
 from accel_opt.graph.lowering import Precision
 from accel_opt.graph.residency import Container
 from accel_opt.graph.rewrite import gradients, source_of
 from accel_opt.optim import pieces
-from accel_opt.optim.running import running_statistics
+from accel_opt.optim.running import followers_among, running_statistics
 from accel_opt.optim.trunk import Trunk, in_trunk
 from accel_opt.optim.vector import Layout
 
@@ -48,7 +50,7 @@ def rows_of(arrays: Sequence[Any]) -> int:
 
 
 class Objective:
-    """``outputs`` starts with the loss. The gradients of the ``trunk`` are divided by √2.
+    """``outputs`` starts with the loss. The gradients of the ``trunk`` are divided by √2, and the ``frozen`` get 0.
 
     With ``bfloat16``, the products in the loss and its gradient are computed in that. ``precision`` stays full,
     for the rule and the statistics.
@@ -63,6 +65,7 @@ class Objective:
         updates: Pairs = None,
         trunk: Trunk = False,
         bfloat16: bool = False,
+        frozen: Sequence[bool] = (),
     ) -> None:
         self.layout = Layout(parameters)
         self.precision = Precision(demote=self.layout.dtype == np.float32)
@@ -72,21 +75,36 @@ class Objective:
         self.parameters, self.givens = list(parameters), as_mapping(givens, "givens")
         self.updates = _checked_updates(updates, parameters)
         self._scaled = in_trunk(trunk, outputs[0], parameters)
+        following = followers_among(self.updates, self.inputs, self.givens)
+        by_batch = {variable: value for variable, value in self.updates.items() if variable not in following}
         self.computation = Computation(
             self.inputs,
-            [*outputs, *gradients(outputs[0], parameters)],
-            updates=self.updates,
+            [*outputs, *_gradients(outputs[0], parameters, frozen)],
+            updates=by_batch,
             givens=self.givens,
             bound=parameters,
             precision=dataclasses.replace(self.precision, bfloat16_products=bfloat16),
             advance_scans=True,
             derived=range(len(outputs), len(outputs) + len(parameters)),
         )
+        #: The updates that need no batch, as a target net's. Every rank makes them, once for each update.
+        self.followers = (
+            Computation([], [], updates=following, bound=parameters, precision=self.precision) if following else None
+        )
+        self.computations = [self.computation, *filter(None, [self.followers])]
+        #: The shared tensors that a step reads, and those that it updates, besides the parameters.
+        self.reads = [x for c in self.computations for x in c.reads if x not in c.streams]
+        self.writes = [x for c in self.computations for x in c.writes if x not in c.streams]
+        if len(set(self.writes)) < len(self.writes):
+            twice = next(container for container in self.writes if self.writes.count(container) > 1)
+            raise ValueError(f"updates changes {twice.name}, and so does a default update in the loss. Keep one.")
         sources = [source_of(value) for value in self.givens.values()]
         #: Shared variables that stand in for inputs, whole or in part. They hold each rank's own data.
         self.data = {Container.of(source) for source in sources if is_shared(source)}
         #: Those that the loss updates by a summary of the batch. Ranks keep them equal.
-        self.statistics = running_statistics(self.inputs, self.outputs, self.parameters, self.givens, self.updates)
+        self.statistics = running_statistics(self.inputs, self.outputs, self.parameters, self.givens, by_batch)
+        #: Those, and the followers.
+        self.common = [*self.statistics, *map(Container.of, following)]
         self._limits: dict[tuple[Any, ...], dict[int, int]] = {}
 
     def gradient(
@@ -98,6 +116,14 @@ class Objective:
         outputs, parts = results[: len(self.outputs)], results[len(self.outputs) :]
         parts = [part / math.sqrt(2) if scaled else part for part, scaled in zip(parts, self._scaled, strict=True)]
         return pieces.remember(self.layout.join(parts), parts), outputs, changes, fault
+
+    def follow(self, scope: Scope, theta: jax.Array, fault: jax.Array) -> tuple[Scope, jax.Array]:
+        """Trace the followers' new values."""
+        if not self.followers:
+            return {}, fault
+        _, changes, own_fault = self.followers(self.layout.split(theta), scope)
+        _require_same_shapes(self.followers, changes, scope)
+        return changes, checks.then(fault, own_fault)
 
     def outputs_of_nothing(self) -> list[jax.Array]:
         """Those of a rank without rows."""
@@ -147,6 +173,13 @@ class Objective:
                     "If it broadcasts, declare those axes with length 1."
                 )
         return limits
+
+
+def _gradients(loss: Variable, parameters: Sequence[Variable], frozen: Sequence[bool]) -> list[Variable]:
+    """The backward pass does not go as far as a frozen trunk."""
+    pairs = list(itertools.zip_longest(parameters, frozen))
+    trained = iter(gradients(loss, [parameter for parameter, is_frozen in pairs if not is_frozen]))
+    return [T.zeros_like(parameter) if is_frozen else next(trained) for parameter, is_frozen in pairs]
 
 
 def _checked_updates(updates: Pairs, parameters: Sequence[Variable]) -> dict[Variable, Variable]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import jax
@@ -11,16 +11,17 @@ import numpy as np
 from accel_opt import _checks
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.function import Outputs, listed_outputs
-from accel_opt.graph.library import Variable
+from accel_opt.graph.library import Variable, is_variable
 from accel_opt.graph.residency import wide_types
 from accel_opt.optim import strategies
 from accel_opt.optim.agent_learner import AgentLearner, AsyncLearner
-from accel_opt.optim.custom_rule import CustomRule
+from accel_opt.optim.groups import GroupList, Groups, checked_groups
 from accel_opt.optim.learner import Learner
+from accel_opt.optim.methods import UpdateMethod, rule_maker
+from accel_opt.optim.misuse import explained
 from accel_opt.optim.objective import Objective, rows_of
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rule import Rule
-from accel_opt.optim.rules import make_rule
 from accel_opt.optim.stage_times import time_stages
 from accel_opt.optim.statistics import Diversity, Probe, Statistics, read_report
 from accel_opt.optim.strategies.engine import Engine, Parts, Strategy
@@ -58,8 +59,10 @@ class Optimizer:
 
     Args:
         learning_rate: A number, a shared scalar or a schedule.
-        update_method: A rule's name, or ``method(grads, params, learning_rate, **args) -> updates``.
+        update_method: A rule's name; an optax transformation, or a function that makes one; or
+            ``method(grads, params, learning_rate, **args) -> updates``.
         update_method_args: The rule's arguments.
+        groups: A list of ``ParameterGroup``, for parameters with a rate or a decay of their own, or frozen.
         grad_norm_clip: The largest L2 norm of the whole gradient, or None.
         strategy: "single", "sync", "async", or such an object. By default sync if there are several ranks.
         shared_variables: "host" keeps them true after each step; "device" leaves them there until ``pull``.
@@ -70,12 +73,14 @@ class Optimizer:
 
     _default_method: str
 
+    @explained
     def __init__(
         self,
         learning_rate: Any,
         *,
-        update_method: str | Callable[..., Any] | None = None,
+        update_method: UpdateMethod | None = None,
         update_method_args: Mapping[str, Any] | None = None,
+        groups: GroupList = None,
         grad_norm_clip: float | None = None,
         strategy: str | Strategy | None = None,
         shared_variables: Literal["host", "device"] = "host",
@@ -84,10 +89,8 @@ class Optimizer:
         compute_dtype: Literal["bfloat16"] | None = None,
     ) -> None:
         method = self._default_method if update_method is None else update_method
-        self._method_args = dict(update_method_args or {})
-        if not (isinstance(method, str) or callable(method)):
-            raise TypeError(f"update_method must be a rule's name or a callable, not {method!r}.")
-        self._method = make_rule(method, self._method_args) if isinstance(method, str) else method
+        self._groups = checked_groups(groups)
+        self._rule_maker = rule_maker(method, dict(update_method_args or {}), self._groups)
         if shared_variables not in ("host", "device"):
             raise ValueError(_checks.unknown("shared_variables", shared_variables, ["host", "device"]))
         self._on_device = shared_variables == "device"
@@ -126,14 +129,22 @@ class Optimizer:
         trunk: Trunk = False,
     ) -> None:
         self._require_uninitialized()
+        if is_variable(givens) or not isinstance(givens, Iterable | None):
+            raise TypeError(
+                f"givens must be a dict or a list of pairs, not {givens!r}. "
+                "A factor for the learning rate goes by keyword: lr_mult=..."
+            )
         self._world.device  # noqa: B018  (selects this rank's device before anything lands on one)
         parameters = parameters_of(target)
         self._progress.multiply_by(lr_mult)
         extras, arrange = listed_outputs(outputs)
         self._extras = None if outputs is None else lambda values: arrange(list(values[len(own_outputs) :]))
-        objective = Objective(inputs, [*own_outputs, *extras], parameters, givens, updates, trunk, self._bfloat16)
+        groups = Groups(self._groups, parameters)
+        objective = Objective(
+            inputs, [*own_outputs, *extras], parameters, givens, updates, trunk, self._bfloat16, groups.frozen
+        )
         self._progress.require_unchanged_by(objective.updates)
-        update = Update(self._make_rule(objective), self._clip, objective.layout, self._with_statistics)
+        update = Update(self._make_rule(objective, groups), self._clip, objective.layout, groups, self._with_statistics)
         vector = DeviceVector(parameters, self) if self._on_device else HostVector(parameters, objective.layout)
         try:
             self._started = self._strategy._start(Parts(objective, update, vector, self._progress, self._world))
@@ -146,9 +157,8 @@ class Optimizer:
         """By name, those that a step draws from on the host."""
         return {}
 
-    def _make_rule(self, objective: Objective) -> Rule:
-        method = self._method
-        return method if isinstance(method, Rule) else CustomRule(method, self._method_args, objective)
+    def _make_rule(self, objective: Objective, groups: Groups) -> Rule:
+        return self._rule_maker(objective, groups)
 
     @staticmethod
     def _results(outputs: Sequence[jax.Array], norm: jax.Array) -> Any:

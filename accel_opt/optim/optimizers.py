@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from accel_opt.graph import compile_function
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.function import Outputs
 from accel_opt.graph.library import Variable, is_variable, require_variable
+from accel_opt.optim.misuse import explained
 from accel_opt.optim.objective import rows_of, scalar_loss, summed_loss
 from accel_opt.optim.optimizer import Optimizer, in_turn
 from accel_opt.optim.trunk import Trunk
@@ -28,12 +29,14 @@ class DqnOptimizer(Optimizer):
 
     _default_method = "rmsprop"
 
+    @explained
     def __init__(self, learning_rate: Any, *, scale_conv_grads: Trunk = False, **options: Any) -> None:
         super().__init__(learning_rate, **options)
         self._trunk = (
             bool(scale_conv_grads) if isinstance(scale_conv_grads, int | np.bool_ | None) else scale_conv_grads
         )
 
+    @explained
     def initialize(
         self,
         inputs: Sequence[Variable],
@@ -70,6 +73,7 @@ class DqnOptimizer(Optimizer):
 
 
 class _PolicyOptimizer(Optimizer):
+    @explained
     def initialize(
         self,
         inputs: Sequence[Variable],
@@ -86,6 +90,8 @@ class _PolicyOptimizer(Optimizer):
 
         The step also computes ``outputs``, which it returns last, and applies ``updates`` to other shared variables.
         """
+        if not (is_variable(constraints) or isinstance(constraints, Iterable | None)):
+            raise TypeError(f"constraints must be variables or None, not {constraints!r}. The target comes after it.")
         listed = [constraints] if is_variable(constraints) else list(constraints or ())
         listed = [require_variable(item, f"constraints[{position}]") for position, item in enumerate(listed)]
         self._initialize(inputs, [summed_loss(losses)], target, givens, lr_mult, outputs, updates)
@@ -131,6 +137,7 @@ class PpoOptimizer(_PolicyOptimizer):
 
     _default_method = "adam"
 
+    @explained
     def __init__(
         self,
         learning_rate: Any,

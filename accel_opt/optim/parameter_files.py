@@ -25,7 +25,7 @@ def save_parameters(path: str | os.PathLike[str], target: Any) -> None:
     """Write the current values. After a kill or a full disk, the file is either as it was or complete.
 
     ``target`` is a list of shared variables with distinct names, an object with ``get_params``, or a dict
-    that gives the names.
+    that gives the names. A layer's running statistics go with its parameters.
     """
     tensors = {name: np.array(variable.get_value(), order="C") for name, variable in _by_name(target).items()}
     data, path = safetensors.numpy.save(tensors, {_FORMAT_KEY: str(FORMAT)}), Path(path)
@@ -76,6 +76,8 @@ def _fitted(tensor: np.ndarray, variable: Variable, label: str) -> np.ndarray:
 
 def _by_name(target: Any) -> dict[str, Variable]:
     listed = target.get_params(trainable=True) if hasattr(target, "get_params") else target
+    if hasattr(target, "get_statistics"):
+        listed = [*listed, *target.get_statistics()]
     if is_variable(listed) or not isinstance(listed, Iterable):
         raise TypeError("target must be a list or a dict of shared variables, or have get_params(trainable=True).")
     pairs = listed.items() if isinstance(listed, Mapping) else ((getattr(v, "name", None), v) for v in listed)

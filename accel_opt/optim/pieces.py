@@ -71,5 +71,6 @@ def apply(rule: ElementwiseRule, step: Step, cut: Sequence[Piece], gradients: Se
         state = piece.write(state, keep_if(step.ok, rule.accumulate(before, g), before))
     for piece, g in zip(cut, gradients, strict=True):  # Only now: XLA would copy a state read between two writes.
         own = piece.read(theta)
-        theta = piece.write(theta, keep_if(step.ok, own - step.rate * rule.direction(piece.read(state), g, own), own))
+        moved = rule.moved(own, rule.direction(piece.read(state), g), step.rate, step.treatment)
+        theta = piece.write(theta, keep_if(step.ok, moved, own))
     return Applied(theta, state, {}, step.fault)

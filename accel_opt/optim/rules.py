@@ -1,4 +1,4 @@
-"""The built-in rules: pure, elementwise functions of a flat vector and named state.
+"""The built-in rules by name. Those defined here are pure, elementwise functions of a flat vector and named state.
 
 Being elementwise, a rule gives the same result on the whole vector as on its chunks, one by one.
 """
@@ -14,52 +14,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt import _checks
-from accel_opt.optim.rule import Applied, Rule, RuleState, Step, keep_if
-
-_FRACTIONS = ("momentum", "rho", "beta1", "beta2")
+from accel_opt.optim.built_in import BuiltInRule, incremented, one_minus_power
+from accel_opt.optim.muon import Muon
+from accel_opt.optim.rule import Applied, RuleState, Step, keep_if
+from accel_opt.optim.vector import Layout
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ElementwiseRule(Rule):
-    """θ ← θ − η·direction. ``weight_decay`` adds wd·θ to the gradient, before its norm is taken."""
-
+class ElementwiseRule(BuiltInRule):
     elementwise = True
-    weight_decay: float = 0.0
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value, label = getattr(self, field.name), f"{self.name}'s {field.name}"
-            if field.type is not bool:
-                below = 1 if field.name in _FRACTIONS else math.inf
-                number = _checks.real(label, value, positive=field.name == "epsilon", below=below)
-                object.__setattr__(self, field.name, number)
-            elif not isinstance(value, bool | np.bool_):
-                raise ValueError(f"{label} must be True or False, not {value!r}.")
+    def initial_state(self, zeros: np.ndarray) -> RuleState:
+        return {}
 
-    @property
-    def gradient_decay(self) -> float:
-        return self.weight_decay
-
-    @property
-    def description(self) -> str:
-        return str(self)
+    def first_state(self, layout: Layout, theta: jax.Array | np.ndarray) -> RuleState:
+        return self.initial_state(np.zeros(layout.size, layout.dtype))
 
     def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
         """The state after seeing ``g``."""
         return state
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         """The direction, given the state that has seen ``g``."""
         raise NotImplementedError
-
-    def step(self, theta: jax.Array, state: RuleState, g: jax.Array, rate: jax.Array) -> tuple[jax.Array, RuleState]:
-        state = self.accumulate(state, g)
-        return theta - rate * self.direction(state, g, theta), state
 
     def apply(self, step: Step) -> Applied:
         # The direction reads the guarded state. If it needed the old one, XLA would copy that before updating it.
         state = keep_if(step.ok, self.accumulate(step.state, step.gradient), step.state)
-        following = step.theta - step.rate * self.direction(state, step.gradient, step.theta)
+        following = self.moved(step.theta, self.direction(state, step.gradient), step.rate, step.treatment)
         return Applied(keep_if(step.ok, following, step.theta), state, {}, step.fault)
 
 
@@ -70,7 +52,7 @@ class Sgd(ElementwiseRule):
     name = "sgd"
     linear = True
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         return g
 
 
@@ -88,7 +70,7 @@ class Momentum(ElementwiseRule):
     def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
         return {"velocity": self.momentum * state["velocity"] + g}
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         return state["velocity"]
 
 
@@ -98,7 +80,7 @@ class Nesterov(Momentum):
 
     name = "nesterov"
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         return g + self.momentum * state["velocity"]
 
 
@@ -116,7 +98,7 @@ class Adagrad(ElementwiseRule):
     def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
         return {"accumulator": state["accumulator"] + g * g}
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         return g / jnp.sqrt(state["accumulator"] + self.epsilon)
 
 
@@ -148,7 +130,7 @@ class RmsProp(ElementwiseRule):
             new["velocity"] = self.momentum * state["velocity"] + self._scaled(new, g)
         return new
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         return state["velocity"] if self.momentum else self._scaled(state, g)
 
     def _scaled(self, state: RuleState, g: jax.Array) -> jax.Array:
@@ -175,21 +157,15 @@ class Adam(ElementwiseRule):
         return {"m": zeros, "v": zeros, "t": np.zeros((), np.int64)}
 
     def accumulate(self, state: RuleState, g: jax.Array) -> RuleState:
-        t = state["t"]
         m = self.beta1 * state["m"] + (1 - self.beta1) * g
         v = self.beta2 * state["v"] + (1 - self.beta2) * g * g
-        return {"m": m, "v": v, "t": t + (t < jnp.iinfo(t.dtype).max)}
+        return {"m": m, "v": v, "t": incremented(state["t"])}
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         t = state["t"].astype(g.dtype)
-        root = jnp.sqrt(_one_minus_power(self.beta2, t))
+        root = jnp.sqrt(one_minus_power(self.beta2, t))
         epsilon = self.epsilon * root if self.epsilon_after_correction else self.epsilon
-        return root / _one_minus_power(self.beta1, t) * state["m"] / (jnp.sqrt(state["v"]) + epsilon)
-
-
-def _one_minus_power(beta: float, t: jax.Array) -> jax.Array:
-    """1 − βᵗ, without the cancellation that costs float32 three digits at β = 0.999."""
-    return -jnp.expm1(t * math.log(beta)) if beta else jnp.ones_like(t)
+        return root / one_minus_power(self.beta1, t) * state["m"] / (jnp.sqrt(state["v"]) + epsilon)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -197,13 +173,7 @@ class AdamW(Adam):
     """Adam, but the decay leaves the gradient alone: θ ← θ − η·wd·θ, beside Adam's step."""
 
     name = "adamw"
-
-    @property
-    def gradient_decay(self) -> float:
-        return 0.0
-
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
-        return super().direction(state, g, theta) + self.weight_decay * theta
+    decays_gradient = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -216,24 +186,24 @@ class RAdam(Adam):
     name = "radam"
     epsilon_after_correction: bool = True
 
-    def direction(self, state: RuleState, g: jax.Array, theta: jax.Array) -> jax.Array:
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
         t, beta, limit = state["t"].astype(g.dtype), self.beta2, 2 / (1 - self.beta2) - 1
-        plain = state["m"] / _one_minus_power(self.beta1, t)
+        plain = state["m"] / one_minus_power(self.beta1, t)
         if limit <= 5:
             return plain
         # ρ is within 0.004 of 5 at the fifth step, so float32 is not asked which side it is on.
         first = next(n for n in itertools.count(6) if limit - 2 * n * beta**n / (1 - beta**n) >= 5)
         rho = jnp.maximum(limit - 2 * t / jnp.expm1(-t * math.log(beta)), 5)
         rectifier = jnp.sqrt((rho - 4) * (rho - 2) / rho * (limit / (limit - 4) / (limit - 2)))
-        return jnp.where(t >= first, rectifier * super().direction(state, g, theta), plain)
+        return jnp.where(t >= first, rectifier * super().direction(state, g), plain)
 
 
-RULES: dict[str, type[ElementwiseRule]] = {
-    rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW, RAdam)
+RULES: dict[str, type[BuiltInRule]] = {
+    rule.name: rule for rule in (Sgd, Momentum, Nesterov, Adagrad, RmsProp, Adam, AdamW, RAdam, Muon)
 }
 
 
-def make_rule(name: str, arguments: Mapping[str, Any]) -> ElementwiseRule:
+def make_rule(name: str, arguments: Mapping[str, Any]) -> BuiltInRule:
     """The rule of that name, in any letter case."""
     rule = RULES.get(name.lower())
     if rule is None:

@@ -1,11 +1,12 @@
 """Tells running statistics, such as batch normalization's, from the other variables that a loss updates.
 
-A statistic describes the data of all ranks. A recurrent state has a row for each sample, and is one rank's own.
+A statistic describes the data of all ranks. A recurrent state has a row for each sample, and is one rank's own. A
+follower, such as a target net, needs no data at all.
 """
 
 from collections.abc import Mapping, Sequence
 
-from accel_opt.graph.library import Node, T, Variable, is_stream, op_name
+from accel_opt.graph.library import Node, T, Variable, is_shared, is_stream, op_name
 from accel_opt.graph.residency import Container
 from accel_opt.graph.updates import resolve
 from accel_opt.graph.walk import SHAPE_OPS, nodes_in_order
@@ -35,6 +36,24 @@ def running_statistics(
         for variable, value in updates.items()
         if not is_stream(variable) and variable.dtype in ("float32", "float64") and value in summaries - by_row
     ]
+
+
+def followers_among(
+    updates: Mapping[Variable, Variable], inputs: Sequence[Variable], givens: Mapping[Variable, Variable]
+) -> dict[Variable, Variable]:
+    """The updates that follow from shared variables alone, with no random draw."""
+    batch = {*inputs, *givens}
+
+    def needs_batch(variable: Variable) -> bool:
+        if is_shared(variable) and (is_stream(variable) or variable.default_update is not None):
+            return True
+        return variable in batch
+
+    return {
+        variable: value
+        for variable, value in updates.items()
+        if not any(map(needs_batch, [variable, value, *(x for node in nodes_in_order([value]) for x in node.inputs)]))
+    }
 
 
 def _reduces_rows(node: Node) -> bool:

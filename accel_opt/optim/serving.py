@@ -12,6 +12,7 @@ from accel_opt import _checks
 from accel_opt.graph import lib
 from accel_opt.optim import state_dict
 from accel_opt.optim.central_rule import CentralRule
+from accel_opt.optim.groups import GroupList, Groups, checked_groups
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rules import make_rule
 from accel_opt.optim.strategies import Async
@@ -32,6 +33,7 @@ class ParameterServer:
         names: The parameters' names, which make ``state_dict`` that of the workers' optimizers.
         update_method: A rule's name. Workers with another rule, or other arguments, are refused.
         update_method_args: The rule's arguments.
+        groups: The workers' parameter groups, by patterns of ``names``.
         strategy: The workers' options. Its ``store``, ``connect`` and ``keys`` play no part here.
         address: Where to listen. Port 0 or * picks a free one.
         keys: A folder from ``create_keys``. Required unless the address is loopback or IPC, where a server without
@@ -51,6 +53,7 @@ class ParameterServer:
         update_method: str,
         names: Sequence[str] | None = None,
         update_method_args: Mapping[str, Any] | None = None,
+        groups: GroupList = None,
         strategy: Async | None = None,
         address: str = "tcp://127.0.0.1:0",
         keys: str | os.PathLike[str] | None = None,
@@ -64,13 +67,16 @@ class ParameterServer:
         theta, shapes = _flattened(parameters)
         if names is not None and len(names) != len(shapes):
             raise ValueError(f"There are {len(names)} names for {len(shapes)} parameters.")
-        self._layout = Layout(list(map(lib.shared, map(np.asarray, parameters), names or [""] * len(shapes))))
-        self._rule = rule = make_rule(update_method, update_method_args or {})
+        variables = list(map(lib.shared, map(np.asarray, parameters), names or [""] * len(shapes)))
+        self._layout, rule = Layout(variables), make_rule(update_method, update_method_args or {})
         self._until = math.inf if until_tally is None else _checks.count("until_tally", until_tally)
         silence = None if silence is None else _checks.real("silence", silence, positive=True)
-        self._central = central = CentralRule(strategy or Async(), rule, shapes, theta.dtype)
+        self._central = central = CentralRule(
+            strategy or Async(), rule, self._layout, Groups(checked_groups(groups), variables)
+        )
+        self._rule = central.rule
         central.compile()
-        rows, clock = central.rows_of(theta, rule.initial_state(np.zeros_like(theta)))
+        rows, clock = central.rows_of(theta, self._rule.initial_state(np.zeros_like(theta)))
         admitted = None if keys is None else ServerKeys.load(keys)
         self._server = Server(central.schema, central, address, keys=admitted, silence=silence)
         self._server.store.write(rows, 0, clock)
@@ -114,9 +120,9 @@ class ParameterServer:
 
     def load_state_dict(self, state: Mapping[str, Any], *, tally: int = 0) -> None:
         """Before ``run``: go on from a server's or an optimizer's state dict, and add ``tally`` to the count."""
-        loaded = state_dict.unpack(state, self._layout, self._rule)
+        loaded = state_dict.unpack(state, self._layout, self._rule, {})
         state_dict.require_no_accumulation(state)
-        rows, clock = self._central.rows_of(loaded.params, loaded.vectors | loaded.scalars)
+        rows, clock = self._central.rows_of(loaded.params, loaded.vectors | loaded.others)
         self._server.store.write(rows, loaded.counters["steps"], clock)
         self._server.store.tally(_checks.count("tally", tally, least=0))
 

@@ -44,7 +44,7 @@ class Stages:
         self.ranks = ranks or Collectives(objective.layout.size)
         self._alone = ranks is None or isinstance(ranks, LocalCollectives)
         self.sharded, self.accumulate = sharded, accumulate
-        self.computations = [objective.computation, *update.rule.computations]
+        self.computations = [*objective.computations, *update.rule.computations]
         self.variables = Variables(objective.parameters, objective.layout, self.computations)
         self._dtype = objective.layout.dtype
         self._statistics = [self.variables.key(c.number) for c in objective.statistics] if self.ranks.size > 1 else []
@@ -80,7 +80,7 @@ class Stages:
         arrays = self.ranks.split(arrays)
         with rule.precision():
             vector, outputs, changes, fault = objective.gradient(scope, state.params, arrays)
-            observed, others, unobserved = rule.observe(scope, state.params, arrays)
+            observed, others, unobserved = rule.observe(scope, state.params, arrays, outputs[0])
         outputs, changes = self.ranks.join((outputs, changes))
         state = state._replace(fault=checks.then(state.fault, checks.first([fault, unobserved])))
         drawn = {n: key for n, key in (others | changes).items() if n in streams}  # They move on regardless.
@@ -187,14 +187,19 @@ class Stages:
         measured, fault = update.measure(grad.vector, theta, start, self._total, state.fault)
         norms = measured.values
         fault = measured.fault_after(Fault.RATE.where(~jnp.isfinite(rate), fault))
+        scope, layout = self.variables.scope(state), self.objective.layout
+        followed, fault = self.objective.follow(scope, state.params, fault)
         counts, finite = (grad.weight > 0) & (fault == 0), jnp.isfinite(norms[0])
         ok, skipped = counts & finite, counts & ~finite
-        scope = self.variables.scope(state)
+        treatment = update.treatment(theta, start)
         with update.rule.precision():
-            step = Step(theta, grad.vector, rate, state.rule, scope, grad.observed, ok, self.ranks, fault)
-            chunk, rule_state, changes, fault = update.apply(step, measured)
-        if update.rule.computations:
+            step = Step(
+                theta, grad.vector, rate, state.rule, scope, grad.observed, ok, self.ranks, fault, layout, treatment
+            )
+            chunk, rule_state, changes, fault = update.apply(step, measured, start)
+        if not update.rule.elementwise:
             ok &= fault == 0
+        changes = changes | keep_if(ok, followed, scope)
         if update.statistics:
             moved, fault = self._total(update.squares(chunk - theta, start)[1:], fault)
             norms = jnp.append(norms, jnp.sqrt(moved))

@@ -2,7 +2,8 @@
 
 Format 1 has the keys ``format``, ``steps``, ``skipped`` and ``skipped_in_a_row``;
 ``params/<position>:<name>``; and for the rule ``<rule>/<slot>/<position>:<name>``, or ``<rule>/<slot>``
-for a scalar. The state of a callable rule is under ``custom/<position>:<name>``.
+for a scalar and for any array of a rule that is not elementwise. The state of a callable rule is under
+``custom/<position>:<name>``.
 
 Keys under ``sync/`` are optional. They hold what the ranks have yet to pass on, with a row for each rank:
 ``residual`` for a rounding wire, and ``accumulated``, ``weights`` and ``calls`` for a half-done accumulation.
@@ -18,8 +19,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from accel_opt.graph.library import Variable
+from accel_opt.optim.built_in import BuiltInRule
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rule import Rule, RuleState
+from accel_opt.optim.rules import ElementwiseRule
 from accel_opt.optim.vector import Joined, Layout, require_numbers
 
 _FORMATS = (1, 2)
@@ -36,7 +39,7 @@ class Unpacked:
     params: Joined
     #: The rule's state.
     vectors: dict[str, Joined]
-    scalars: StateDict
+    others: StateDict
     variables: dict[Variable, np.ndarray]
     counters: dict[str, int]
     #: By number. Format 1 says nothing of any worker, and so leaves what each has as it is.
@@ -49,11 +52,8 @@ def _custom_variables(rule: Rule) -> dict[str, Variable]:
 
 def pack(layout: Layout, rule: Rule, progress: Progress, theta: np.ndarray, state: RuleState) -> StateDict:
     packed = {"format": 1} | {name: getattr(progress, name) for name in _COUNTERS}
-    for prefix, value in [
-        ("params", theta),
-        *((f"{rule.name}/{slot}", value) for slot, value in state.items()),
-    ]:
-        if value.ndim:
+    for prefix, value in [("params", theta), *((f"{rule.name}/{slot}", value) for slot, value in state.items())]:
+        if prefix == "params" or rule.is_vector(value):
             packed.update(zip((f"{prefix}/{key}" for key in layout.keys), layout.split(value), strict=True))
         else:
             packed[prefix] = value
@@ -76,15 +76,18 @@ def _workers_in(given: Mapping[str, ArrayLike]) -> dict[int, StateDict]:
     return workers
 
 
-def unpack(given: Mapping[str, ArrayLike], layout: Layout, rule: Rule) -> Unpacked:
-    """Raises ValueError unless it has the keys and shapes of these parameters and this rule, and sound numbers."""
+def unpack(given: Mapping[str, ArrayLike], layout: Layout, rule: Rule, held: RuleState) -> Unpacked:
+    """Raises ValueError unless it has the keys and shapes of these parameters and this rule, and sound numbers.
+
+    ``held`` is the rule's present state. An elementwise rule's may lie in a store, and is not needed.
+    """
     if np.asarray(given.get("format")).tolist() not in _FORMATS:
         raise ValueError(f"The state dict has format {given.get('format')}; this release reads up to {_FORMATS[-1]}.")
-    slots, custom = rule.initial_state(np.zeros(1, layout.dtype)), _custom_variables(rule)
-    scalars = {slot: value for slot, value in slots.items() if not value.ndim}
-    vectors = {slot: f"{rule.name}/{slot}" for slot in slots if slot not in scalars}
+    slots = rule.initial_state(np.zeros(1, layout.dtype)) if isinstance(rule, ElementwiseRule) else held
+    custom, others = _custom_variables(rule), {slot: x for slot, x in slots.items() if not rule.is_vector(x)}
+    vectors = {slot: f"{rule.name}/{slot}" for slot in slots if slot not in others}
     models = {name: np.array(0) for name in ("format", *_COUNTERS)}
-    models |= {f"{rule.name}/{slot}": value for slot, value in scalars.items()}
+    models |= {f"{rule.name}/{slot}": value for slot, value in others.items()}
     models |= {key: np.asarray(variable.get_value(borrow=True)) for key, variable in custom.items()}
     wanted = {key: (model.shape, model.dtype) for key, model in models.items()}
     for prefix in ("params", *vectors.values()):
@@ -97,9 +100,14 @@ def unpack(given: Mapping[str, ArrayLike], layout: Layout, rule: Rule) -> Unpack
             f"and has {extra[:6]} in excess."
         )
     unbounded = {*custom, *(f"params/{key}" for key in layout.masks)}
+    counts = {*_COUNTERS, f"{rule.name}/t"}
+    if not isinstance(rule, BuiltInRule):  # It may begin a running minimum at infinity.
+        unbounded.update(f"{rule.name}/{slot}" for slot in others)
     for key, (shape, dtype) in wanted.items():
         require_fitting(arrays[key], shape, dtype, key, finite=key not in unbounded)
-        if key in models and key not in custom and arrays[key] < 0:
+        if dtype.kind != "f" and key not in custom and arrays[key].dtype.kind == "f" and key not in counts:
+            raise ValueError(f"{key} is {arrays[key].dtype} in the state dict, and {dtype} here.")
+        if key in counts and arrays[key] < 0:
             raise ValueError(f"The state dict is damaged: the count {key} is {arrays[key]}.")
 
     def joined(prefix: str) -> Joined:
@@ -108,7 +116,7 @@ def unpack(given: Mapping[str, ArrayLike], layout: Layout, rule: Rule) -> Unpack
     return Unpacked(
         params=joined("params"),
         vectors={slot: joined(prefix) for slot, prefix in vectors.items()},
-        scalars={slot: arrays[f"{rule.name}/{slot}"].astype(value.dtype) for slot, value in scalars.items()},
+        others={slot: arrays[f"{rule.name}/{slot}"].astype(value.dtype) for slot, value in others.items()},
         variables={variable: arrays[key] for key, variable in custom.items()},
         counters={name: int(arrays[name]) for name in _COUNTERS},
         workers=_workers_in(given),

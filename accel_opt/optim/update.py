@@ -11,7 +11,8 @@ import numpy as np
 
 from accel_opt.graph import cpu
 from accel_opt.optim import pieces
-from accel_opt.optim.rule import Applied, Rule, RuleState, Step
+from accel_opt.optim.groups import Groups
+from accel_opt.optim.rule import Applied, Rule, Step, Treatment
 from accel_opt.optim.rules import ElementwiseRule
 from accel_opt.optim.state import Fault
 from accel_opt.optim.vector import Layout
@@ -47,7 +48,8 @@ class Update:
     then each parameter's change's.
     """
 
-    def __init__(self, rule: Rule, clip: float | None, layout: Layout, statistics: bool) -> None:
+    def __init__(self, rule: Rule, clip: float | None, layout: Layout, groups: Groups, statistics: bool) -> None:
+        self.groups = groups
         self.rule, self.statistics, self._clip, self._layout = rule, statistics, clip, layout
         self.n_norms = 1 + 2 * len(layout.spans) if statistics else 1
         #: Whether the rule squares a gradient that no clip keeps small enough for that.
@@ -55,13 +57,16 @@ class Update:
 
     @property
     def description(self) -> str:
-        return f"{self.rule.description}, grad_norm_clip={self._clip}"
+        return f"{self.rule.description}{self.groups.description}, grad_norm_clip={self._clip}"
 
-    def initial_state(self) -> RuleState:
-        return self.rule.initial_state(np.zeros(self._layout.size, self._layout.dtype))
+    def treatment(self, values: jax.Array, start: int | jax.Array | None) -> Treatment:
+        """That of a whole vector, or of its chunk from ``start``."""
+        return self.groups.treatment(self._layout, self.rule.weight_decay, start, len(values))
 
-    def decayed(self, theta: jax.Array, g: jax.Array) -> jax.Array:
-        return g + self.rule.gradient_decay * theta if self.rule.gradient_decay else g
+    def decayed(self, theta: jax.Array, g: jax.Array, start: int | jax.Array | None = None) -> jax.Array:
+        """The gradient as the norm and the rule see it: with its decay, and 0 where it is frozen."""
+        treatment = self.treatment(g, start)
+        return treatment.unless_frozen(treatment.decayed(g, theta) if self.rule.decays_gradient else g, 0)
 
     def clipped(self, g: jax.Array, norms: Norms) -> jax.Array:
         if self._clip is None:
@@ -81,7 +86,7 @@ class Update:
         return jnp.stack(sums)
 
     def _pieces(self, g: jax.Array) -> list[pieces.Piece]:
-        return pieces.of(g) if isinstance(self.rule, ElementwiseRule) and not self.statistics else []
+        return pieces.of(g) if self.rule.elementwise and not (self.statistics or self.groups.description) else []
 
     def norms(self, g: jax.Array, theta: jax.Array | None = None) -> Norms:
         """Those of a whole gradient; given ``theta``, with its decay."""
@@ -93,7 +98,7 @@ class Update:
         """The same for a chunk from ``start``. The norm is finite if the update can take the gradient."""
 
         def decayed(values: jax.Array, theta: jax.Array | None) -> jax.Array:
-            return values if theta is None else self.decayed(theta, values)
+            return values if theta is None else self.decayed(theta, values, start)
 
         def own_sums(square: Square) -> jax.Array:
             if cut := self._pieces(g):
@@ -142,10 +147,11 @@ class Update:
         too_large = values[0] > (largest if self.rule.elementwise else math.sqrt(largest))
         return Norms(values, values[0], jnp.ones_like(values[0]), too_large), fault
 
-    def apply(self, step: Step, norms: Norms) -> Applied:
+    def apply(self, step: Step, norms: Norms, start: int | jax.Array | None) -> Applied:
         """Decay and clip the step's gradient, by the ``norms`` of the whole, and let the rule apply it."""
         if cut := self._pieces(step.gradient):
             assert isinstance(self.rule, ElementwiseRule)
             gradients = [self.clipped(self.decayed(piece.read(step.theta), piece.values), norms) for piece in cut]
             return pieces.apply(self.rule, step, cut, gradients)
-        return self.rule.apply(step._replace(gradient=self.clipped(self.decayed(step.theta, step.gradient), norms)))
+        gradient = self.clipped(self.decayed(step.theta, step.gradient, start), norms)
+        return self.rule.apply(step._replace(gradient=gradient))

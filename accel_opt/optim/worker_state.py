@@ -15,13 +15,13 @@ class WorkerState:
     def __init__(self, stages: Stages) -> None:
         rule, computations = stages.arithmetic.rule, stages.computations
         saved = set(map(Container.of, rule.variables))
-        changed = dict.fromkeys(c for c in (*stages.objective.computation.writes, *rule.extras) if c not in saved)
+        changed = dict.fromkeys(c for c in (*stages.objective.writes, *rule.extras) if c not in saved)
         streams = dict.fromkeys(c for each in computations for c in each.writes if c in each.streams)
         variables = [container for container in changed if container not in streams]
         self._variables = {f"variable/{n}:{container.name or ''}": container for n, container in enumerate(variables)}
         self._streams = {f"random/{n}": container for n, container in enumerate(streams)}
         self._generators: dict[str, np.random.Generator] = {}
-        alike = {*stages.objective.statistics, *rule.extras}
+        alike = {*stages.objective.common, *rule.extras}
         #: The keys of those that any worker may take from another.
         self._common = [key for key, container in (self._variables | self._streams).items() if container in alike]
 

@@ -78,7 +78,8 @@ class MemoryStore(Store):
                 chunk = self._rows[:, span]
                 if push.with_change:
                     taken[-1, span] = -chunk[0]
-                for row, values in enumerate(self._update(chunk, push._replace(rows=push.rows[:, span]), clock)):
+                piece = push._replace(rows=push.rows[:, span], start=span.start)
+                for row, values in enumerate(self._update(chunk, piece, clock)):
                     taken[row, span] = values
                 if push.with_change:
                     taken[-1, span] += chunk[0]

@@ -83,6 +83,8 @@ class Push(NamedTuple):
     rate: float = 0.0
     steps: int = 1
     with_change: bool = False
+    #: Where the rows begin in the vector, once the store has cut them into chunks.
+    start: int = 0
 
 
 class Reply(NamedTuple):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import scipy.special
@@ -83,3 +84,10 @@ def test_a_masked_action_is_as_if_it_were_not_there():
     p = np.array([0.25, 0.75])
     first, last = -5 * p * (np.log(p) - p @ np.log(p))
     np.testing.assert_allclose([value, *gradient[0]], [-5 * p @ np.log(p), first, 0, last], rtol=1e-5)
+
+
+def test_a_padded_convolution(rng):
+    layer, x = nn.Conv(2, 3, 3, rng=rng, stride=2, padding=1), rng.normal(size=(2, 2, 5, 4)).astype("float32")
+    expected = jax.lax.conv_general_dilated(x, layer.W.get_value(), (2, 2), [(1, 1)] * 2)
+    (found,) = evaluate(lambda x: [layer(x)], x)
+    np.testing.assert_allclose(found, expected + layer.b.get_value()[:, None, None], atol=1e-5)

@@ -23,3 +23,19 @@ def test_layer_norm_and_its_gradient(shape, axis, rng):
     assert y.dtype == "float32"
     np.testing.assert_allclose(found, expected(values), atol=1e-5)
     np.testing.assert_allclose(gradient, jax.jit(jax.grad(lambda x: (expected(x) ** 3).sum()))(values), atol=1e-3)
+
+
+def test_batch_norm_trains_by_the_batch_and_then_acts_by_its_running_moments(rng, tmp_path):
+    layer, x = nn.BatchNorm(3, rho=0.75), T.ftensor4()
+    optimizer = ao.A2cOptimizer(0, update_method="sgd")
+    optimizer.initialize([x], T.mean((y := layer(x, training=True)) ** 3), None, layer, outputs=y)
+    mean, variance, axes = np.zeros((3, 1, 1)), np.ones((3, 1, 1)), (0, 2, 3)
+    for values in rng.normal(5, 2, size=(3, 4, 3, 2, 2)).astype("float32"):
+        np.testing.assert_allclose(optimizer.optimize([values])[2], jax.nn.standardize(values, axes), atol=1e-4)
+        variance = 0.75 * variance + 0.25 * ((values - mean) ** 2).mean(axes)[:, None, None]
+        mean = 0.75 * mean + 0.25 * values.mean(axes)[:, None, None]
+    ao.save_parameters(tmp_path / "file", layer)
+    ao.load_parameters(tmp_path / "file", loaded := nn.BatchNorm(3))
+    act = ao.compile_function([x], loaded(x, training=False))
+    for _ in range(2):
+        np.testing.assert_allclose(act(values), (values - mean) / np.sqrt(variance), atol=1e-4)

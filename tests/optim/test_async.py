@@ -4,13 +4,16 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import accel_opt as ao
 from accel_opt.graph import T, lib
 from accel_opt.optim.central_rule import CentralRule
+from accel_opt.optim.groups import Groups
 from accel_opt.optim.rules import RULES
+from accel_opt.optim.vector import Layout
 from accel_opt.sync.stores import Counts, Reply
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear
 
@@ -62,7 +65,7 @@ def assert_equal_states(actual, expected, atol=1e-12):
 
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize("chunks", [1, 3, 7])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if rule.elementwise])
 def test_one_worker_equals_single(rule, chunks, store):
     assert_equal_states(train(rule, ao.Async(chunks, store=store)), single(rule))
 
@@ -220,7 +223,9 @@ def test_bad_options(options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"strategy": "async", "update_method": lasagne_momentum}, "callable update_method lasagne_momentum"),
+        ({"strategy": "async", "update_method": lasagne_momentum}, "cannot run the update_method lasagne_momentum"),
+        ({"strategy": "async", "update_method": "muon"}, "cannot run the update_method muon"),
+        ({"strategy": "async", "update_method": optax.lamb(1)}, "cannot run the update_method optax"),
         ({"strategy": ao.Async(sync_period=2)}, "needs adam, adamw or radam, not sgd"),
         ({"strategy": ao.Async(5)}, "Set n_update_chunks to between 1 and 4"),
     ],
@@ -232,7 +237,8 @@ def test_refused_combinations(options, message):
 
 def test_chunks_with_different_clocks_give_one_bias_correction():
     """After t gradients of 1, Adam's m is 1 − β₁ᵗ and its v is 1 − β₂ᵗ."""
-    central = CentralRule(ao.Async(2, sync_period=4), RULES["adam"](), [(2,)], np.dtype("float64"))
+    parameters = [lib.shared(np.zeros(2))]
+    central = CentralRule(ao.Async(2, sync_period=4), RULES["adam"](), Layout(parameters), Groups([], parameters))
     rows = 1 - np.array([[1], [0.9], [0.999]]) ** [4, 8]
     state = central.state_in(Reply(rows, Counts(), clock=8, behind=[(slice(0, 1), 4)]))
     assert_equal_states(state, {"m": 1 - 0.9**8, "v": 1 - 0.999**8, "t": 8})

@@ -99,3 +99,22 @@ def test_a_parameter_that_changed_shape_is_named():
     w.set_value(np.zeros(1, "float32"))
     with pytest.raises(ValueError, match=r"w had shape \(3,\)"):
         optimizer.optimize([[1]])
+
+
+@pytest.mark.graphless
+def test_calls_in_the_manner_of_accel_rl_are_told_what_to_write():
+    problem = Regression()
+    loss = problem.inputs, problem.loss
+    for call, message in [
+        (lambda: ao.DqnOptimizer(0.1, "adam"), "only learning_rate by position.*'adam'.*keyword:.* update_method,"),
+        (lambda: ao.PpoOptimizer(0.1, "adam", {}, 4, 64), "PpoOptimizer takes only.*epochs, minibatch_size"),
+        (lambda: ao.A2cOptimizer(0.1, update_method_name="adam"), "Pass the name as update_method"),
+        (lambda: ao.PpoOptimizer(0.1, n_update_chunks=3), r"strategy=ao.Async\(n_update_chunks"),
+        (lambda: ao.PpoOptimizer(0.1, epoch=3), "PpoOptimizer: 'epoch'. Did you mean 'epochs'"),
+        (lambda: ao.A2cOptimizer(0.1).initialize(*loss, None, problem, 1), "givens must be .* not 1.*lr_mult="),
+        (lambda: ao.A2cOptimizer(0.1).initialize(*loss, None, problem, lib.shared(1.0)), "givens must be .*lr_mult="),
+        (lambda: ao.A2cOptimizer(0.1).initialize(*loss, None, problem, batch_size=8), "initialize takes no batch_size"),
+        (lambda: ao.A2cOptimizer(0.1).initialize(*loss, problem, None), "constraints must be"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()

@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import accel_opt as ao
+from accel_opt.graph import lib
 from accel_opt.graph.residency import wide_types
 from accel_opt.optim.rules import RULES
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum, linear
@@ -59,6 +60,12 @@ CASES = [
     ("adamw", {"weight_decay": 0.3, "epsilon_after_correction": True}, optax.adamw(RATE, weight_decay=0.3)),
     ("radam", {"epsilon": 0.01}, in_float64(optax.radam(RATE, eps=0.01))),
     ("radam", {"beta2": 0.7}, optax.radam(RATE, b2=0.7)),
+    ("muon", {}, in_float64(optax.contrib.muon(RATE))),
+    (
+        "muon",
+        {"momentum": 0.8, "match_rms": True, "weight_decay": 0.3},
+        in_float64(optax.contrib.muon(RATE, beta=0.8, consistent_rms=0.2, weight_decay=0.3, adam_weight_decay=0.3)),
+    ),
     (lasagne_momentum, {"momentum": 0.7}, optax.sgd(RATE, 0.7)),
     (lambda *args: (list(lasagne_momentum(*args).items()), "steps"), {}, optax.sgd(RATE, 0.9)),
 ]
@@ -105,3 +112,14 @@ def test_centered_rmsprop_survives_a_constant_gradient():
     w, optimizer = linear(update_method="rmsprop", update_method_args={"centered": True, "rho": 0.5})
     optimizer.optimize_many([np.full((200, 1), 777.7)])
     assert np.isfinite(w.get_value())
+
+
+@pytest.mark.graphless
+def test_muon_on_a_tall_matrix_and_a_kernel(rng):
+    values, grads = ([rng.normal(size=shape).astype("float32") for shape in [(6, 2), (2, 1, 2, 2)]] for _ in range(2))
+    params, optimizer = list(map(lib.shared, values)), ao.A2cOptimizer(RATE, update_method="muon")
+    optimizer.initialize([], sum((param * g).sum() for param, g in zip(params, grads, strict=True)), None, params)
+    optimizer.optimize([])
+    reference = in_float64(optax.contrib.muon(RATE))
+    steps, _ = reference.update(grads, reference.init(values), values)
+    np.testing.assert_allclose(flat(param.get_value() for param in params), flat(values) + flat(steps), atol=1e-6)

@@ -7,11 +7,13 @@ from accel_opt.graph.computation import Pairs
 from accel_opt.graph.function import Outputs
 from accel_opt.graph.library import Variable
 from accel_opt.graph.rewrite import stabilize_log_softmax
+from accel_opt.optim.groups import Groups
 from accel_opt.optim.kfac.layers import register
 from accel_opt.optim.kfac.options import Options
 from accel_opt.optim.kfac.rule import KfacRule, count_in
 from accel_opt.optim.kfac.sites import Sites
 from accel_opt.optim.kfac.state import State
+from accel_opt.optim.misuse import explained
 from accel_opt.optim.objective import Objective, scalar_loss
 from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.rule import Rule
@@ -37,9 +39,10 @@ class KfacOptimizer(A2cOptimizer):
         kfac_update: Steps between eigendecompositions.
         cold_iter: So many batches are averaged into the factors first, while momentum SGD takes the steps.
         cold_clip: The largest L2 norm of the gradient in those steps.
-        options: Those of every optimizer, except the update method and ``compute_dtype``.
+        options: Those of every optimizer, except the update method, ``groups`` and ``compute_dtype``.
     """
 
+    @explained
     def __init__(
         self,
         learning_rate: Any,
@@ -58,6 +61,11 @@ class KfacOptimizer(A2cOptimizer):
     ) -> None:
         if given := sorted(options.keys() & {"update_method", "update_method_args"}):
             raise TypeError(f"KfacOptimizer takes no {given[0]}: K-FAC is the rule, and its arguments are keywords.")
+        if options.get("groups"):
+            raise ValueError(
+                "K-FAC cannot run with groups: its trust region bounds the step of all parameters at one rate. "
+                "To freeze some, leave them out of the target and the layers."
+            )
         if options.get("compute_dtype"):
             raise ValueError(f"K-FAC cannot run with compute_dtype: {_NEEDS_PRECISION}. Leave it out.")
         self._options = Options(
@@ -74,6 +82,7 @@ class KfacOptimizer(A2cOptimizer):
         super().__init__(learning_rate, max_nonfinite=max_nonfinite, **options)
         _require_supported(self._strategy)
 
+    @explained
     def initialize(  # type: ignore[override]
         self,
         inputs: Sequence[Variable],
@@ -104,7 +113,7 @@ class KfacOptimizer(A2cOptimizer):
         self._state = State(register(layers, Sites(self._fisher_loss), parameters, layout), layout)
         super().initialize(inputs, losses, constraints, parameters, givens, lr_mult, outputs=outputs, updates=updates)
 
-    def _make_rule(self, objective: Objective) -> Rule:
+    def _make_rule(self, objective: Objective, groups: Groups) -> Rule:
         return KfacRule(objective, self._fisher_loss, self._state, self._options, self._progress.patience)
 
     @property

@@ -12,6 +12,7 @@ from accel_opt.graph.computation import Scope
 from accel_opt.graph.library import Variable
 from accel_opt.graph.residency import Container
 from accel_opt.optim.custom_rule import CustomRule
+from accel_opt.optim.groups import Groups
 from accel_opt.optim.kfac.curvature import Curvature, number_of
 from accel_opt.optim.kfac.options import Options
 from accel_opt.optim.kfac.state import State
@@ -31,7 +32,12 @@ class KfacRule(CustomRule):
     def __init__(
         self, objective: Objective, fisher_loss: Variable, state: State, options: Options, patience: int | None
     ) -> None:
-        super().__init__(functools.partial(kfac_updates, state=state, options=options), {}, objective)
+        super().__init__(
+            functools.partial(kfac_updates, state=state, options=options),
+            {},
+            objective,
+            Groups([], objective.parameters),
+        )
         self.name, self.variables = "K-FAC", state.variables
         self._state, self._options, self._patience = state, options, patience
         self._curvature = Curvature(objective, fisher_loss, state, options)
@@ -50,7 +56,7 @@ class KfacRule(CustomRule):
         return jax.default_matmul_precision("highest")
 
     def observe(
-        self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array]
+        self, scope: Scope, theta: jax.Array, arrays: Sequence[jax.Array], loss: jax.Array
     ) -> tuple[jax.Array, Scope, jax.Array | None]:
         return self._curvature.statistics(scope, theta, arrays)
 

@@ -27,7 +27,6 @@ class Async(AsyncOptions, Strategy):
     """
 
     def _start(self, parts: Parts) -> Engine:
-        layout = parts.objective.layout
-        central = CentralRule(self, parts.update.rule, layout.shapes, layout.dtype)
+        central = CentralRule(self, parts.update.rule, parts.objective.layout, parts.update.groups)
         worker = ElasticWorker if self.elastic_period else PeriodicWorker if self.sync_period else GradientWorker
         return worker(parts, self, central)

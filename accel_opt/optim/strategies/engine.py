@@ -83,10 +83,11 @@ class Engine(abc.ABC):
     def __init__(self, parts: Parts, stages: Stages) -> None:
         self.parts, self.stages = parts, stages
         self.dtype = parts.objective.layout.dtype
+        rule = parts.update.rule
         self.rule_state = DeviceState(
             {
-                slot: to_device(self._own_chunk(Joined([value], self.dtype))[:] if value.ndim else value)
-                for slot, value in parts.update.initial_state().items()
+                slot: to_device(self._own_chunk(Joined([value], self.dtype))[:] if rule.is_vector(value) else value)
+                for slot, value in rule.first_state(parts.objective.layout, parts.vector.peek()).items()
             }
         )
         self.worker_state = WorkerState(stages)
@@ -204,7 +205,8 @@ class Engine(abc.ABC):
     def load(self, state: Mapping[str, ArrayLike]) -> None:
         """Every check comes before the first change."""
         layout = self.parts.objective.layout
-        loaded, unsent = state_dict.unpack(state, layout, self.parts.update.rule), state_dict.unsent_in(state, layout)
+        loaded = state_dict.unpack(state, layout, self.parts.update.rule, self.rule_state.value)
+        unsent = state_dict.unsent_in(state, layout)
         own = self.worker_state.chosen(loaded.workers, self._number)
         if self.stages.accumulate == 1:
             state_dict.require_no_accumulation(state)
@@ -223,7 +225,7 @@ class Engine(abc.ABC):
     def _write_rule_state(self, loaded: state_dict.Unpacked) -> None:
         held = self.rule_state.value
         vectors = {slot: refilled(held[slot], self._own_chunk(vector)) for slot, vector in loaded.vectors.items()}
-        self.rule_state.put(vectors | jax.tree.map(to_device, loaded.scalars))
+        self.rule_state.put(vectors | jax.tree.map(to_device, loaded.others))
 
     def write_unsent(self, unsent: state_dict.StateDict) -> None:
         """Restore what sync ranks had yet to pass on."""

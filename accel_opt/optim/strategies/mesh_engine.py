@@ -50,6 +50,7 @@ class MeshEngine(SyncEngine):
         super().__init__(parts, stages, check_every, rounded_for)
         loss, rule = parts.objective.computation, parts.update.rule
         applying = [computation for computation in rule.computations if computation not in rule.observers]
+        applying += filter(None, [parts.objective.followers])
         on_the_batch = [loss, *rule.observers]
         uses = _Uses(
             reads=[x for c in rule.observers for x in c.reads if x not in c.streams and x not in c.static],

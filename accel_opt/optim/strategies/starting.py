@@ -16,13 +16,15 @@ from accel_opt.sync import World
 
 
 def start_from_rank_0(parts: Parts) -> None:
-    """Give every rank the parameters of rank 0, and its copies of them, such as a target net."""
+    """Give every rank the parameters of rank 0, and its copies of them, such as a target net; also its statistics."""
     objective, world = parts.objective, parts.world
     layout = objective.layout
     world.require_same(f"{layout.dtype} {layout.shapes}", name="the parameters' shapes")
     copies = _copies_of_parameters(parts) if world.size > 1 else []
     parts.vector.assign(world.broadcast(parts.vector.peek(), name="the initial parameters"))
     copy_from_rank_0(world, copies, "the copies of the parameters")
+    if world.size > 1:
+        copy_from_rank_0(world, objective.common, "the running statistics and other variables that a step updates")
 
 
 def _copies_of_parameters(parts: Parts) -> list[Container]:
@@ -30,7 +32,7 @@ def _copies_of_parameters(parts: Parts) -> list[Container]:
     unless they are plainly each rank's own: random streams, data in an input's place, and what a step updates.
     """
     objective, world = parts.objective, parts.world
-    computations = [objective.computation, *parts.update.rule.computations]
+    computations = [*objective.computations, *parts.update.rule.computations]
     changing = {container for c in computations for container in (*c.streams, *c.writes)}
     read = [x for x in dict.fromkeys(container for c in computations for container in c.reads) if x not in changing]
     world.require_same(len(read), name="the number of shared variables that a step reads")

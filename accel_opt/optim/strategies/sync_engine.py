@@ -28,8 +28,11 @@ class SyncEngine(StepEngine):
         super().__init__(parts, stages)
         rule = parts.update.rule
         copy_from_rank_0(parts.world, [*map(Container.of, rule.variables), *rule.extras], "the rule's variables")
-        shapes = [np.shape(container.value) for container in parts.objective.statistics]
-        parts.world.require_same(shapes, name="the shapes of the running statistics")
+        if not rule.elementwise:  # Its state may hold a random key.
+            held = sorted(self.rule_state.value.items())
+            self.rule_state.put(
+                {slot: to_device(parts.world.broadcast(x, name="the rule's state")) for slot, x in held}
+            )
         self.compares_edits = stages.sharded and stages.ranks.size > 1 and check_every is not None
         self._replicas, self._rounded_for = ReplicaCheck(parts.world, parts.objective.layout, check_every), rounded_for
 

@@ -69,7 +69,7 @@ class Sync(Strategy):
     def _start(self, parts: Parts) -> Engine:
         world, rule = parts.world, parts.update.rule
         on_gpu = world.device.platform != "cpu"
-        calls_python = any(c.calls_python for c in [parts.objective.computation, *rule.computations])
+        calls_python = any(c.calls_python for c in [*parts.objective.computations, *rule.computations])
         world.require_same(repr(self), name="the options of sync")
         world.require_same(world.device.platform, name="the kind of device")
         start_from_rank_0(parts)
@@ -77,9 +77,11 @@ class Sync(Strategy):
         calls_python = any(world.gather(calls_python, name="the choice of a transport"))
         if self.sharded and not rule.elementwise:
             raise ValueError(
-                f"The callable rule {rule.name} needs the whole gradient, so it cannot be sharded. "
-                "Leave sharded out, or use a built-in rule."
+                f"The rule {rule.name} needs the whole gradient, so it cannot be sharded. "
+                "Leave sharded out, or use an elementwise built-in rule."
             )
+        if self.accumulate > 1 and rule.observed_size:
+            raise ValueError(f"The rule {rule.name} needs the loss of one batch, so it cannot run with accumulate.")
         if self.transport == "xla" and calls_python:
             raise ValueError("A channel's ops cannot run within a step under transport='xla'. Use 'host'.")
 

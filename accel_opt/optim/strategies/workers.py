@@ -145,7 +145,7 @@ class Worker(Engine):
     def write(self, loaded: state_dict.Unpacked) -> None:
         if self.rule_state.value:
             self._write_rule_state(loaded)
-        rows, clock = self._central.rows_of(loaded.params, loaded.vectors | loaded.scalars)
+        rows, clock = self._central.rows_of(loaded.params, loaded.vectors | loaded.others)
         self._adopt(_communicate(self._membership.restore, rows, self.parts.progress.steps, clock))
         self.parts.vector.pull()
 
@@ -212,7 +212,7 @@ class GradientWorker(Worker):
     def _compile(self) -> None:
         parts = self.parts
         self.rule_state.put({})  # It is all central, and need take no room on the device.
-        computations = [parts.objective.computation]
+        computations = parts.objective.computations
         self._gradient = parts.staged("gradient", self._trace_gradient, computations, reads=[parts.vector])
 
     def _trace_gradient(self, scope: Scope, held: Held, pick: jax.Array | None, *arrays: jax.Array) -> Traced:
@@ -220,7 +220,10 @@ class GradientWorker(Worker):
         state = self.state_in(scope, (held[0], {}, self.unsent.value))
         state, grad, outputs = self.stages.gradient(state, picked(arrays, pick), one, None)
         g, norms = update.decayed(state.params, grad.vector), update.norms(grad.vector, state.params)
-        state = state._replace(fault=norms.fault_after(state.fault))
+        scope = self.stages.variables.scope(state)
+        followed, fault = self.parts.objective.follow(scope, state.params, norms.fault_after(state.fault))
+        followed = keep_if(jnp.isfinite(norms.values[0]) & (fault == 0), followed, scope)
+        state = self.stages.variables.updated(state._replace(fault=fault), followed)
         state = self.stages.with_side_effects(state, grad, norms.values[0])
         return self.to_keep(state)[0], [], [update.clipped(g, norms), *outputs, _with_fault(norms.values, state.fault)]
 
@@ -257,7 +260,7 @@ class _LocalWorker(Worker):
         self._period = self._options.sync_period or self._options.elastic_period
         self._sums = DeviceState(self._no_sums())
         holders = [parts.vector, self.rule_state, self._sums]
-        self._step = parts.staged("grad_and_update", self._trace_step, [parts.objective.computation], writes=holders)
+        self._step = parts.staged("grad_and_update", self._trace_step, parts.objective.computations, writes=holders)
 
     def _no_sums(self) -> Any:
         return None

@@ -6,11 +6,31 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from accel_opt import _user_code
-from accel_opt.rl.settings.fields import AnyCase, Arguments, Decay, MayNameCode, Positive, Section, switch_or_number
+from accel_opt.rl.settings.fields import (
+    AnyCase,
+    Arguments,
+    Decay,
+    MayNameCode,
+    Positive,
+    Section,
+    Weight,
+    switch_or_number,
+)
 
 _RULE_ARGUMENTS = pydantic.TypeAdapter(
     dict[str, Annotated[bool | pydantic.FiniteFloat, pydantic.BeforeValidator(switch_or_number)]]
 )
+
+
+class GroupSettings(Section):
+    params: Annotated[list[str], pydantic.Field(min_length=1)]
+    """Patterns of the parameters' names, such as `*.b`."""
+    lr_mult: Weight = 1.0
+    """Multiplies their learning rate."""
+    weight_decay: Weight | None = None
+    """Takes the place of a built-in rule's."""
+    frozen: bool = False
+    """Whether they keep their values."""
 
 
 class OptimizerSettings(Section):
@@ -19,9 +39,11 @@ class OptimizerSettings(Section):
     schedule: Decay = "constant"
     """How it falls to 0 over `total_steps`."""
     update_method: Annotated[str, MayNameCode] = "adam"
-    """A built-in update rule, or your own as `module:function`. Not for ACKTR, which has `agent.kfac`."""
+    """A built-in rule, one of optax as `optax:lamb`, or your own as `module:function`. ACKTR has `agent.kfac`."""
     update_method_args: Arguments = {}
     """Its arguments."""
+    groups: list[GroupSettings] = []
+    """Parameters with settings of their own. Each item has `params`, and any of `lr_mult`, `weight_decay`, `frozen`."""
     grad_norm_clip: Positive | None = None
     """The largest L2 norm of the gradient."""
     compute_dtype: Annotated[Literal["bfloat16"] | None, AnyCase] = None
