@@ -1,5 +1,6 @@
-"""Losses against references that are written as loops, from the papers' formulas."""
+"""Losses against references that are written as loops, from the papers' formulas; and against rlax."""
 
+import jax
 import numpy as np
 import pytest
 import scipy.special
@@ -53,10 +54,20 @@ def test_clipped_surrogate():
     np.testing.assert_allclose([each, gradient], [[-2, -2.4, 3, -1, 1.6], [-2, 0, 3, -1, 0]])
 
 
-def test_advantages(rng):
+@pytest.fixture
+def steps(rng):
+    """Rewards, values, next values, terminations and ends. Only where an episode ends do the two values part."""
     rewards, values, next_values = rng.normal(size=(3, 12, 4))
     ended = rng.random((12, 4)) < 0.3
     terminated = ended & (rng.random((12, 4)) < 0.5)
+    next_values[:-1] = np.where(ended[:-1], next_values[:-1], values[1:])
+    assert terminated.any() and (ended & ~terminated).any()
+    return rewards, values, next_values, terminated, ended
+
+
+@pytest.mark.graphless
+def test_advantages(steps):
+    rewards, values, next_values, terminated, ended = steps
     expected = np.zeros((12, 4))
     for t, env in np.ndindex(12, 4):
         for k in range(t, 12):
@@ -67,3 +78,48 @@ def test_advantages(rng):
     with wide_types():
         estimates = losses.advantages(rewards, values, next_values, terminated, ended, 0.9, 0.7)
     np.testing.assert_allclose(estimates, expected)
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize("lam", [0, 0.7, 1])
+def test_lambda_returns_are_a_mean_of_n_step_returns(steps, lam):
+    rewards, _, next_values, terminated, ended = steps
+    expected = np.zeros((12, 4))
+    for t, env in np.ndindex(12, 4):
+        last = next(k for k in range(t, 12) if ended[k, env] or k == 11)
+        for k in range(t, last + 1):
+            paid = sum(0.9 ** (j - t) * rewards[j, env] for j in range(t, k + 1))
+            n_step = paid + (0 if terminated[k, env] else 0.9 ** (k + 1 - t) * next_values[k, env])
+            expected[t, env] += lam ** (k - t) * (1 if k == last else 1 - lam) * n_step
+    with wide_types():
+        np.testing.assert_allclose(losses.lambda_returns(rewards, next_values, terminated, ended, 0.9, lam), expected)
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize(("lam", "rho_clip"), [(1.0, 1.0), (0.7, 2.0)])
+def test_vtrace_is_rlaxs(steps, rng, lam, rho_clip):
+    """rlax has one discount, so at a time limit the value that was reached goes into its reward."""
+    import rlax
+
+    (rewards, values, next_values, terminated, ended), log_ratios = steps, rng.normal(size=(12, 4))
+    paid, discounts = rewards + 0.9 * next_values * (ended & ~terminated), 0.9 * ~ended
+
+    def theirs(*columns):
+        return rlax.vtrace_td_error_and_advantage(*columns, lam, rho_clip, rho_clip)
+
+    with wide_types():
+        expected = jax.jit(jax.vmap(theirs, 1, 1))(values, next_values, paid, discounts, np.exp(log_ratios))
+        advantages, targets = losses.vtrace(*steps, log_ratios, 0.9, lam, rho_clip, 1.0)
+    np.testing.assert_allclose([advantages, np.subtract(targets, values)], [expected.pg_advantage, expected.errors])
+
+
+@pytest.mark.graphless
+def test_vtrace_clips_its_traces_where_it_is_told_to(steps, rng):
+    """rlax clips them at 1, so this is the paper's first equation."""
+    (rewards, values, next_values, terminated, ended), ratios = steps, np.exp(rng.normal(size=(12, 4)))
+    errors = np.minimum(ratios, 3) * (rewards + 0.9 * next_values * ~terminated - values)
+    traces, expected = 0.9 * 0.7 * np.minimum(ratios, 1.5) * ~ended, values.copy()
+    for t in range(12):
+        expected[t] += sum(traces[t:k].prod(axis=0) * errors[k] for k in range(t, 12))
+    with wide_types():
+        np.testing.assert_allclose(losses.vtrace(*steps, np.log(ratios), 0.9, 0.7, 3.0, 1.5)[1], expected)
