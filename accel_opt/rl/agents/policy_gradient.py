@@ -82,6 +82,7 @@ class PolicyGradient(RolloutAgent):
         action, _, _, following = self._step_graph(observations, noise, memory, first)
         return Chosen(action, following)
 
+    @functools.cached_property
     def _loss_graph(self) -> tuple[list[Variable], Variable, dict[str, Variable]]:
         """The inputs, in the order of ``Batch``; and the means over the valid steps of the loss and of its figures."""
         lead = 2 if self.recurrent else 1
@@ -127,8 +128,7 @@ class PolicyGradient(RolloutAgent):
         return optimizer
 
     def start(self, strategy: Strategy, placement: Placement) -> None:
-        inputs, loss, figures = self._loss_graph()
-        self._loss_figures = list(figures)
+        inputs, loss, figures = self._loss_graph
         self.use_optimizer(self._make_optimizer(strategy, inputs, loss, T.stack(list(figures.values()))))
         self._step = self.learner.function(given := self.policy_inputs(), self._step_graph(*given))
         self._prepare = self.learner.jit(self._trace_prepare, donate_argnums=0)
@@ -162,7 +162,8 @@ class PolicyGradient(RolloutAgent):
 
     @property
     def figure_names(self) -> list[str]:
-        return ["explained_variance", *super().figure_names, *self._loss_figures]
+        """An async run's store is sized by them, before ``start``."""
+        return ["explained_variance", *super().figure_names, *self._loss_graph[2]]
 
     def batch(self, learner: LearnerState, rollout: Rollout) -> tuple[Estimates, Batch]:
         _, advantages, returns = estimates = self._estimates(learner, rollout)
