@@ -5,6 +5,7 @@ import contextlib
 from accel_opt.experiment.audience import Audience
 from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.experiment.init_from import SHARED
 from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.loop import Loop
 from accel_opt.experiment.metrics import staleness_figures
@@ -16,7 +17,7 @@ from accel_opt.experiment.working import Worker, own_checkpoints
 from accel_opt.rl.faults import DataError, UnfitError
 from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
-from accel_opt.rl.state import State
+from accel_opt.rl.state import State, inside, nested
 from accel_opt.sync import World
 from accel_opt.sync.bulletin import Bulletin
 from accel_opt.sync.flag import Flag
@@ -34,13 +35,13 @@ class AsyncLoop(Loop):
         self._worker = Worker(self._driver, self._metrics)
         self.centre = self._worker.centre
 
-    def resume(self, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
-        super().resume(folder, checkpoint)
+    def resume(self, folder: RunFolder, checkpoint: Checkpoint | None, inherited: State) -> None:
+        super().resume(folder, checkpoint, inherited)
         checkpoints, self._lock = own_checkpoints(folder, self._world.rank), folder.path / ".saving"
         own = checkpoints.latest()
         if own and own.manifest["fingerprint"] != self._config.fingerprint():
             raise ConfigError(f"{own.path} is from a run with another config. Choose another --out.")
-        self._worker.restore(checkpoint.read("team") if checkpoint else {}, own)
+        self._worker.restore(checkpoint.read("team") if checkpoint else inherited, own)
         checkpoints.go_back_to(self._driver.own_steps)
         self._own_recorder = Recorder(folder, self._config, self._group, self._worker.snapshot, own, checkpoints)
         if self._standalone:
@@ -133,7 +134,8 @@ class AsyncLoop(Loop):
         return failure
 
     def _common(self) -> State:
-        return self.centre.state()
+        """The centre has no variables that are not trained, so this worker's stand for all."""
+        return self.centre.state() | nested(SHARED, inside(SHARED, self._agent.common_state(self._driver.state)))
 
     def _snapshot(self) -> Snapshot:
-        return self.centre.snapshot(self._world.size, self.clock.mean_over(self._group))
+        return self.centre.snapshot(self._world.size, self.clock.mean_over(self._group), self._common())

@@ -60,5 +60,5 @@ def run_config(
     with contextlib.ExitStack() as stack:
         with setting_up():
             stack.enter_context(borrowed_process())
-        run = stack.enter_context(contextlib.closing(Run(config, name, out, connect, keys)))
+        run = stack.enter_context(Run(config, name, out, connect, keys))
         return run.train(stack.enter_context(display(run)), callback), run.signals

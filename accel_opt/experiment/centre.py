@@ -69,7 +69,7 @@ class Centre:
     def __init__(
         self, agent: Agent, report: Callable[[int, np.ndarray, bool], Reply], state_dict: Callable[[], State]
     ) -> None:
-        self._report, self._state_dict = report, state_dict
+        self._report, self._state_dict, self._spaces = report, state_dict, agent.spaces
         self._ledger, self._names, self._shapes = ledger_of(agent), _figure_names(agent), agent.moment_shapes
         self._counts, self._view = Counts(), self._ledger.sections(np.zeros(self._ledger.length))
         self._logged = 0
@@ -101,9 +101,9 @@ class Centre:
     def has_unlogged_steps(self) -> bool:
         return self.steps > self._logged
 
-    def begin(self, checkpoint: Checkpoint | None) -> None:
+    def begin(self, checkpoint: Checkpoint | None, inherited: State) -> None:
         """For its keeper, before any worker reports. The optimizer's state is the caller's to load."""
-        team, self._logged = (checkpoint.read("team"), checkpoint.steps) if checkpoint else ({}, 0)
+        team, self._logged = (checkpoint.read("team"), checkpoint.steps) if checkpoint else (inherited, 0)
         # A server may go on with a run that began without one.
         log = team.get("log", {"figures": {}, "totals": {"skipped": team.get("optimizer/skipped", 0)}, "peaks": {}})
         moments = {name: as_rows(saved) for name in self._shapes if (saved := inside(name, team))}
@@ -193,5 +193,5 @@ class Centre:
             state |= nested(name, moments)
         return state | {"log": {"figures": self._figures(), "totals": totals._asdict(), "peaks": peaks._asdict()}}
 
-    def snapshot(self, ranks: int, time: dict[str, float]) -> Snapshot:
-        return Snapshot(ranks, time, PLACEMENT, [("team", self.state())])
+    def snapshot(self, ranks: int, time: dict[str, float], common: State) -> Snapshot:
+        return Snapshot(ranks, time, PLACEMENT, self._spaces, [("team", common)])

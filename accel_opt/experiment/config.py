@@ -23,7 +23,7 @@ CIRCUMSTANCES += ("sync.transport", "sync.sharded", "sync.check_every", "agent.c
 #: The keys of ``env`` whose ``auto`` means, in a run that has begun, what it began with.
 AS_BEGUN = ("channels", "rescale_actions", "scale_parts", "factor_actions", "mask_actions", "strict")
 # What a server and each of its workers may choose for themselves, beside the circumstances.
-_A_WORKERS_OWN: tuple[str, ...] = ("seed", "strategy", "sync.", "asynchronous.")
+_A_WORKERS_OWN: tuple[str, ...] = ("seed", "strategy", "init_from", "sync.", "asynchronous.")
 _A_WORKERS_OWN += tuple(f"env.{key}" for key in ("count", "workers", "on_device", *AS_BEGUN))
 
 
@@ -113,6 +113,8 @@ class Config(AgentSettings):
     """auto is a GPU if JAX has one."""
     devices: Count = 1
     """Devices of this one process that share the environments and each batch. Under `mpirun` each rank has one."""
+    init_from: Annotated[str, pydantic.Field(min_length=1)] | None = None
+    """Begin with another run's parameters and normalizers: its folder, its `best/`, or one of its checkpoints."""
     sync: SyncSettings = SyncSettings()
     asynchronous: AsyncSettings = AsyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()

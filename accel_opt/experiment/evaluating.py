@@ -116,7 +116,8 @@ class Evaluator:
         return True
 
     def _keep(self, steps: int, score: float, common: State) -> None:
-        store, snapshot = self._folder.best, Snapshot(1, {}, self._placement, [("team", common)])
+        store, agent = self._folder.best, self._agent
+        snapshot = Snapshot(agent.group.size, {}, self._placement, agent.spaces, [("team", common)])
         notes = notes_of(snapshot, self._config) | {"eval": self._rules | {SCORE: score}}
         try:
             store.save(steps, snapshot.parts, notes, Group(None), keep=None)

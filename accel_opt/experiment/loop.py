@@ -45,7 +45,8 @@ class Loop(abc.ABC):
         self._time_log: TimeLog | None = None
         self._times_due = 0.0
 
-    def resume(self, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+    def resume(self, folder: RunFolder, checkpoint: Checkpoint | None, inherited: State) -> None:
+        """Without a checkpoint, the run begins with what it has ``inherited`` beside its parameters."""
         self._folder = folder
         self.recorder = Recorder(folder, self._config, self._group, self._snapshot, checkpoint)
         self.evaluator = Evaluator(self._config, self._agent, folder, self._placement)
@@ -115,9 +116,9 @@ class Loop(abc.ABC):
 class SyncLoop(Loop):
     """That of a lone process, or of ranks that step together."""
 
-    def resume(self, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
-        super().resume(folder, checkpoint)
-        own = saving.restore(self._driver, self._metrics, checkpoint)
+    def resume(self, folder: RunFolder, checkpoint: Checkpoint | None, inherited: State) -> None:
+        super().resume(folder, checkpoint, inherited)
+        own = saving.restore(self._driver, self._metrics, checkpoint, inherited)
         lost = [env for part in self._group.gather(own, "the resumption") for env in part]
         if lost and self._world.rank == 0:
             logger.warning(
@@ -180,6 +181,6 @@ class SyncLoop(Loop):
 
     def _snapshot(self) -> Snapshot:
         spent = self.clock.mean_of(self._gather_times())  # A run that goes on from here keeps the times up to here.
-        common, own = self._common(), saving.own_parts(self._driver, self._metrics)
+        common, own = self._driver.common_state(), saving.own_parts(self._driver, self._metrics)
         parts = itertools.chain([] if self._world.rank else [("team", common)], own)
-        return Snapshot(self._world.size, spent, self._placement, parts)
+        return Snapshot(self._world.size, spent, self._placement, self._agent.spaces, parts)

@@ -12,13 +12,14 @@ A config of format 1 differs from 2 in these ways:
 A checkpoint of format 1 differs from 2 in these ways:
 
 * Its manifest has no placement: the environments and the replay were always on the host. Its fingerprint is of the
-  config before migration.
+  config before migration. It has no spaces, so only the environment can tell them.
 * A normalizer's mean and variance are float64, where format 2 has a float32 and its rest.
 * A rank's part has random generators, which are no longer needed, and lacks ``own_steps``. DQN kept that count with
   each environment.
 * DQN's environments have no recurrent memory, where format 2 has an empty one, and no watch on their returns.
 """
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -26,8 +27,10 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from accel_opt.experiment.config import AS_BEGUN, Config, digest
+from accel_opt.experiment.config import AS_BEGUN, Config, ConfigError, digest
 from accel_opt.rl import support
+from accel_opt.rl.envs import make_envs
+from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.normalization import with_rests
 from accel_opt.rl.settings.env import STICKINESS
 from accel_opt.rl.state import State, inside, nested
@@ -85,6 +88,17 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] == 1:
         return stored | {"placement": {"on_device": False, "replay_on_host": True}}
     return stored
+
+
+def spaces(stored: dict[str, Any], config: Config) -> Spaces:
+    """Those of the checkpoint with that manifest. Nothing is written, so its folder may be read-only."""
+    if "spaces" in stored:
+        return Spaces.from_json(stored["spaces"])
+    try:
+        with contextlib.closing(make_envs(config.env.model_copy(update={"workers": 0}), [0])) as envs:
+            return envs.spaces
+    except ValueError as error:
+        raise ConfigError(f"Release 0.1.0 stored no spaces, so this run needs its environment. {error}") from error
 
 
 def part(stored: dict[str, Any], name: str, read: Callable[[str], State]) -> State:

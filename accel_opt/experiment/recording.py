@@ -10,6 +10,7 @@ from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints, SaveError,
 from accel_opt.experiment.config import Config
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.rl.agents.agent import Placement
+from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.envs.watchdog import on_hang
 from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
@@ -24,13 +25,14 @@ class Snapshot(NamedTuple):
     ranks: int
     time: dict[str, float]
     placement: Placement
+    spaces: Spaces
     parts: Iterable[tuple[str, State]]
 
 
 def notes_of(snapshot: Snapshot, config: Config) -> State:
     """What a run adds to a checkpoint's manifest."""
     notes = {"ranks": snapshot.ranks, "time": snapshot.time, "fingerprint": config.fingerprint()}
-    return notes | {"placement": dataclasses.asdict(snapshot.placement)}
+    return notes | {"placement": dataclasses.asdict(snapshot.placement), "spaces": snapshot.spaces.to_json()}
 
 
 class Recorder:
@@ -79,11 +81,14 @@ class Recorder:
     def save_if_due(self, before: int, steps: int, *, named: int | None = None) -> None:
         """``named`` is the checkpoint's own count of steps, if that is not the run's."""
         if periods_passed(before, steps, self._config.checkpoint.every_steps):
-            try:
-                self.save(steps if named is None else named)
-            except SaveError as error:  # Stopping would save nothing, and there may be room by the next time.
-                if self._leads:
-                    logger.warning("%s The run goes on.", error)
+            self.try_to_save(steps if named is None else named)
+
+    def try_to_save(self, steps: int) -> None:
+        try:
+            self.save(steps)
+        except SaveError as error:  # Stopping would save nothing, and there may be room by the next time.
+            if self._leads:
+                logger.warning("%s The run goes on.", error)
 
     def conclude(self, summary: Record) -> None:
         try:

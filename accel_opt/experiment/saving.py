@@ -29,10 +29,10 @@ def own_parts(driver: Driver, metrics: Metrics) -> Iterator[tuple[str, State]]:
             )
 
 
-def restore(driver: Driver, metrics: Metrics, checkpoint: Checkpoint | None) -> list[int]:
+def restore(driver: Driver, metrics: Metrics, checkpoint: Checkpoint | None, inherited: State) -> list[int]:
     """Returns the environments that did not come back the same. The checkpoint may be from other ranks."""
     if not (checkpoint and checkpoint.has("env_0")):
-        driver.begin(checkpoint.read("team") if checkpoint else None)
+        driver.begin(checkpoint.read("team") if checkpoint else inherited or None)
         return []
     group = driver.agent.group
     for rank in range(group.number, checkpoint.manifest["ranks"], group.size):

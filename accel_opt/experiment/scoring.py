@@ -7,51 +7,44 @@ from typing import Any
 
 import numpy as np
 
-from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import Config, ConfigError, EvalSettings, setting_up
-from accel_opt.experiment.run_folder import Record, RunFolder
+from accel_opt.experiment.run_folder import Record
+from accel_opt.experiment.stored_policy import StoredPolicy
 from accel_opt.experiment.summary import greedy_scores
-from accel_opt.rl.agents import Agent, idle_agent
+from accel_opt.rl.agents import Agent
 from accel_opt.rl.envs import make_envs
 from accel_opt.rl.envs.local import LocalEnvs
 from accel_opt.rl.evaluation import play
 from accel_opt.rl.group import Group
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.seeds import Stream, derive_seed
-from accel_opt.rl.state import inside
 from accel_opt.sync import world
 
 _ATARI_STEPS_PER_SECOND = 15
 
 
 def score_checkpoint(
-    path: Path, episodes: int | None, seed: int | None, video: Path | None, max_steps: int | None = None
+    path: Path,
+    episodes: int | None,
+    seed: int | None,
+    video: Path | None,
+    max_steps: int | None = None,
+    which: str = "latest",
 ) -> Record:
     """``path`` is a run's folder or a checkpoint's. Nothing in it changes."""
     with setting_up():
-        config, checkpoint = _open(path)
+        stored = StoredPolicy.open(path, which)
+        config, checkpoint = stored.folder.config(), stored.checkpoint
         lengths = {"episodes": episodes or config.eval.episodes or 1, "max_steps": max_steps or config.eval.max_steps}
         evaluation = EvalSettings.model_validate(lengths)
         config = config.model_copy(update={"eval": evaluation, "seed": config.seed if seed is None else seed})
-        if checkpoint.has("rank_0"):  # A process opens no more environments than one of the run's ranks had.
+        if config.strategy != "async":  # A process opens no more environments than one of the run's ranks had.
             count = max(1, config.env.count * world().size // checkpoint.manifest["ranks"])
             config = config.model_copy(update={"env": config.env.model_copy(update={"count": count})})
-        state, agent = checkpoint.read("team"), idle_agent(config)
-        if config.env.normalize_observations and not inside("observations", state):
-            raise ConfigError(f"{path} is an old server's, without observation statistics. Score a worker's folder.")
-        agent.load_policy(state)
+        agent = stored.agent(config)
         if video and world().rank == 0:
             _record(agent, config, video)
     return {"steps": checkpoint.steps} | greedy_scores(agent.greedy_policy, config, Group(world(), world().rank))
-
-
-def _open(path: Path) -> tuple[Config, Checkpoint]:
-    if (path / "manifest.json").exists():
-        return RunFolder(path.resolve().parents[1]).config(), Checkpoint.open(path, ["team"])
-    folder = RunFolder(path)
-    if checkpoint := folder.checkpoints.latest(["team"]):
-        return folder.config(), checkpoint
-    raise ConfigError(f"{path} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
 
 
 def _record(agent: Agent, config: Config, file: Path) -> None:

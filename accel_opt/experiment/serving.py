@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from accel_opt.experiment import init_from
 from accel_opt.experiment.centre import PLACEMENT, Centre
 from accel_opt.experiment.config import Config, ConfigError, setting_up
 from accel_opt.experiment.evaluating import Evaluator, best_figures
@@ -52,6 +53,8 @@ class ServedRun:
         config, checkpoint = self.config, self.folder.latest_checkpoint(self.config)
         world().use_device("cpu")  # The GPUs are for the workers.
         self._agent = idle_agent(config)
+        source = None if checkpoint else config.init_from
+        inherited = init_from.take_over(source, self._agent) if source else {}
         params = self._agent.network.get_params()
         self._server = ParameterServer(
             [param.get_value() for param in params],
@@ -70,9 +73,11 @@ class ServedRun:
         if checkpoint:
             self.steps, self._seconds = checkpoint.steps, sum(checkpoint.manifest["time"].values())
             self._server.load_state_dict(inside("optimizer", checkpoint.read("team")))
-        self._centre.begin(checkpoint)
+        self._centre.begin(checkpoint, inherited)
         self.address = self._server.address
         self.folder.begin(config, self.steps)
+        if source:  # From here on, the run does without it.
+            self._recorder.try_to_save(0)
 
     def serve(self, on_row: Callable[[Record], None] = lambda row: None) -> Record:
         """Serve until the workers have taken ``total_steps`` and left, and return the summary."""
@@ -137,7 +142,7 @@ class ServedRun:
         return summary
 
     def _snapshot(self) -> Snapshot:
-        return self._centre.snapshot(1, {"other": self._seconds})
+        return self._centre.snapshot(1, {"other": self._seconds}, self._centre.state())
 
 
 def _workers(state: ServerSummary) -> Record:

@@ -5,8 +5,9 @@ import dataclasses
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from accel_opt.experiment import init_from
 from accel_opt.experiment.async_loop import AsyncLoop
 from accel_opt.experiment.audience import Audience, Callback
 from accel_opt.experiment.checkpoints import Checkpoint
@@ -21,8 +22,10 @@ from accel_opt.experiment.summary import params_sha256, summarize
 from accel_opt.experiment.working import claim_folder
 from accel_opt.optim.strategies import Async
 from accel_opt.optim.strategies.engine import Strategy
+from accel_opt.rl.agents import Agent
 from accel_opt.rl.faults import raise_together
 from accel_opt.rl.group import Group
+from accel_opt.rl.state import State
 from accel_opt.sync import RankError, world
 
 
@@ -99,23 +102,35 @@ class Run:
         if self.finished:
             return
         checkpoint = Checkpoint(Path(latest[0]), latest[1]) if latest else None
-        self._set_up(strategy, checkpoint)
-        self._loop.resume(self.folder, checkpoint)
+        source = None if checkpoint else self.config.init_from
+        if source:  # That run may be going on, and all ranks must take the same of its checkpoints.
+            source = self._on_rank_0(lambda: str(init_from.open_source(source).checkpoint.path))
+        inherited: State = {}
+
+        def prepare(agent: Agent) -> None:
+            inherited.update(init_from.take_over(source, agent) if source else {})
+
+        self._set_up(strategy, checkpoint, prepare)
+        self._loop.resume(self.folder, checkpoint, inherited)
         if isinstance(self._loop, AsyncLoop):
-            self._on_rank_0(self._loop.centre.begin, checkpoint)
+            self._on_rank_0(self._loop.centre.begin, checkpoint, inherited)
         self._on_rank_0(self.folder.begin, self.config, self.steps)
+        if source and isinstance(self._loop, AsyncLoop):  # From here on, the run does without its source.
+            self._on_rank_0(self._loop.recorder.try_to_save, 0)
+        elif source:
+            self._loop.recorder.try_to_save(0)
 
     def _join(self, strategy: Strategy, out: Path | None, name: str) -> None:
         """A standalone worker's server knows where the run stands, and which run it is."""
-        self._set_up(strategy, None)
+        self._set_up(strategy, None, lambda agent: None)
         self._cleanup.callback(self.agent.optimizer.close)
         assert isinstance(self._loop, AsyncLoop)
         self._loop.centre.refresh()
         self.folder = claim_folder(out, f"{name}-worker", self.config, self._loop.centre)
-        self._loop.resume(self.folder, None)
+        self._loop.resume(self.folder, None, {})
         self.folder.begin(self.config, self.steps)
 
-    def _set_up(self, strategy: Strategy, checkpoint: Checkpoint | None) -> None:
+    def _set_up(self, strategy: Strategy, checkpoint: Checkpoint | None, prepare: Callable[[Agent], None]) -> None:
         config, asynchronous = self.config, isinstance(strategy, Async)
         # A standalone worker needs its seeds before the server can number it.
         number = secrets.randbits(40) if self._standalone else self.world.rank
@@ -123,10 +138,10 @@ class Run:
         use_compile_cache()
         strategy._prepare(self.world)  # A mesh must form before JAX starts.
         self.world.use_device(config.device)
-        placed = place(config, strategy, self.group, checkpoint, self._cleanup)
+        placed = place(config, strategy, self.group, checkpoint, self._cleanup, prepare)
         self.driver, self.agent, self.why_on_host = placed.driver, placed.driver.agent, placed.why_on_host
         self._cleanup.callback(self.driver.close)
-        self._cleanup.callback(self.agent.optimizer.__exit__, Exception)  # If it is still open, the run has failed.
+        self._cleanup.push(self.agent.learners)
         self._on_device = placed.placement.on_device
         self._loop: Loop
         if asynchronous:
@@ -134,9 +149,12 @@ class Run:
         else:
             self._loop = SyncLoop(config, self.world, placed)
 
-    def close(self) -> None:
-        """``train`` ends with this."""
-        self._cleanup.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        """For a failure before ``train``, which cleans up by itself."""
+        self._cleanup.__exit__(*failure)
 
     def train(self, on_row: Callable[[Record], None] = lambda row: None, callback: Callback | None = None) -> Record:
         """Train, evaluate, and return the summary. On rank 0, ``on_row`` and ``callback`` get each row of the log."""
@@ -158,9 +176,9 @@ class Run:
         return summarize(status, self.steps, self.world.size, self._loop.clock.seconds, on_device=self._on_device)
 
     def _train(self, audience: Audience) -> Record:
-        with self.agent.optimizer as optimizer:
+        with self.agent.learners:
             failure = self._loop.train(audience)
-            optimizer.close()
+            self.agent.learners.close()
             self.driver.close()  # A simulator may allow no more copies than training had.
             raise_together(Group(self.world, self.world.rank), failure, "the end of training")
             summary = self._conclude(audience)
@@ -169,7 +187,7 @@ class Run:
         return summary
 
     def _conclude(self, audience: Audience) -> Record:
-        digest = params_sha256(param.get_value() for param in self.agent.network.get_params())
+        digest = params_sha256(param.get_value() for param in self.agent.parameters())
         self.world.require_same(digest, name="the final parameters")
         everyone, scores = Group(self.world, self.world.rank), Record()
         if self.steps >= self.config.total_steps:

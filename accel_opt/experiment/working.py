@@ -83,7 +83,7 @@ class Worker:
         team = {key: value for key, value in common.items() if not key.startswith(central)}
         rank = {"metrics": self._metrics.sums, "own_steps": driver.own_steps}
         envs = ((f"env_{n}", state) for n, state in enumerate(self._agent.env_states(driver.state)))
-        return Snapshot(1, {}, PLACEMENT, itertools.chain([("team", team), ("rank_0", rank)], envs))
+        return Snapshot(1, {}, PLACEMENT, self._agent.spaces, itertools.chain([("team", team), ("rank_0", rank)], envs))
 
 
 def claim_folder(out: Path | None, name: str, config: Config, centre: Centre) -> RunFolder:
