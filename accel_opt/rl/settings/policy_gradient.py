@@ -1,6 +1,6 @@
 """The `agent` sections of A2C, ACKTR and PPO."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -126,6 +126,7 @@ class PpoSettings(FirstOrderSettings):
     """How that falls to 0 over `total_steps`."""
     target_kl: Positive | None = None
     """Skip a batch's other epochs once an epoch's mean `approx_kl`, over all ranks, is above this."""
+    policy_lag: ClassVar[Literal["refused", "allowed", "preferred"]] = "allowed"
 
     def check(self, config: Surroundings) -> None:
         super().check(config)
