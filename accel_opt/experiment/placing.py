@@ -11,6 +11,7 @@ from accel_opt.optim.strategies import Async
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl.agents import make_agent
 from accel_opt.rl.agents.agent import Agent, Placement
+from accel_opt.rl.drivers.actor_learner import ActorLearnerDriver
 from accel_opt.rl.drivers.device import DeviceDriver
 from accel_opt.rl.drivers.driver import Driver
 from accel_opt.rl.drivers.host import HostDriver
@@ -37,6 +38,15 @@ def obstacle(config: Config, *, asynchronous: bool) -> str | None:
     if found and config.env.on_device is True:
         raise ConfigError(f"env.on_device is true, but {found}. Leave it at auto.")
     return found
+
+
+def _lags(config: Config, *, asynchronous: bool) -> bool:
+    """Whether a run on the host takes the actor-learner driver."""
+    if config.env.actor_learner == "auto":
+        return config.agent.policy_lag == "preferred" and not asynchronous
+    if config.env.actor_learner and asynchronous:
+        raise ConfigError("env.actor_learner keeps a lag of exactly one rollout, which a server's worker cannot.")
+    return config.env.actor_learner
 
 
 def _make_agent(config: Config, spaces: Spaces, group: Group) -> Agent:
@@ -72,6 +82,7 @@ def place(
         prepare(agent)
         agent.start(strategy, placement)
         return Placed(DeviceDriver(agent, start, env), placement, None)
+    kind = ActorLearnerDriver if _lags(config, asynchronous=asynchronous) else HostDriver
     # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
     path = [start] if checkpoint and not checkpoint.has("env_0") else []
     seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *path) for n in group.share(config.env.count)]
@@ -82,4 +93,4 @@ def place(
         strategy = for_agent(strategy, config, agent)
     prepare(agent)
     agent.start(strategy, placement)
-    return Placed(HostDriver(agent, start, sampler), placement, why)
+    return Placed(cleanup.enter_context(contextlib.closing(kind(agent, start, sampler))), placement, why)

@@ -51,7 +51,8 @@ def run(driver, rounds):
 
 def figures(chunks):
     """By name, an array of the totals and the counts of each round."""
-    return {name: np.hstack([chunk.figures[name] for chunk in chunks]) for name in chunks[0].figures}
+    names = {name for chunk in chunks for name in chunk.figures}
+    return {name: np.hstack([chunk.figures.get(name, np.zeros((2, 1))) for chunk in chunks]) for name in names}
 
 
 def train(driver):
@@ -65,7 +66,7 @@ def train(driver):
 
 def everything(driver):
     """All that a checkpoint would hold, as copies."""
-    return jax.tree.map(np.array, [driver.agent.common_state(driver.state), *driver.env_states()])
+    return jax.tree.map(np.array, [driver.common_state(), *driver.env_states()])
 
 
 def watch_batches(agent):

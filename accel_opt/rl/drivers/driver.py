@@ -113,12 +113,16 @@ class Driver(abc.ABC):
     def _load_games(self, games: list[State]) -> list[int]:
         """Returns those that did not come back the same, and begin a new episode."""
 
+    def _take_common(self, common: State) -> None:
+        """Whatever ``common_state`` has beyond the agent's."""
+
     def close(self) -> None:
         """No round follows. Let go of the environments."""
 
     def begin(self, common: State | None = None) -> None:
         """Start with new environments: from the beginning, or from what the group has in common."""
         self.state = self.agent.init() if common is None else self.agent.restored(common, None)
+        self._take_common(common or {})
 
     def begin_anew(self, common: State, envs: Iterator[State], own_steps: int) -> None:
         """Start new episodes, but keep what the agent has of the earlier ones. ``envs`` is from its ``env_states``."""
@@ -145,6 +149,7 @@ class Driver(abc.ABC):
                 yield inside("agent", env)
 
         self.state, self.own_steps = self.agent.restored(common, learned()), own_steps
+        self._take_common(common)
         lost = self._load_games(games)
         for env in lost:
             self.state = self.agent.cut_short(self.state, env)

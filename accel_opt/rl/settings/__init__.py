@@ -64,5 +64,12 @@ class AgentSettings(Section):
             raise ValueError("optimizer.update_method is a rule of your own, which async cannot run. Use sync")
         if self.network.backprop != "plain" and not self.network.residual_blocks:
             raise ValueError("network.backprop is for the residual trunk: set network.residual_blocks")
+        if self.env.actor_learner is True and self.agent.policy_lag == "refused":
+            raise ValueError(
+                f"env.actor_learner has an older policy play, which {self.agent.name} is not made for. "
+                "Leave it out, or use impala or ppo"
+            )
+        if self.env.actor_learner is True and self.strategy == "async":
+            raise ValueError("env.actor_learner keeps a lag of exactly one rollout, which async cannot. Use sync")
         self.agent.check(self)
         return self

@@ -1,6 +1,6 @@
 """What every kind of `agent` section tells the rest of a config."""
 
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from accel_opt.rl.settings.env import EnvSettings
 from accel_opt.rl.settings.fields import (
@@ -38,6 +38,8 @@ class RoundSize(NamedTuple):
 class AlgorithmSettings(Section):
     #: The keys of the `optimizer` section that this agent does not use.
     unused: ClassVar[frozenset[str]] = frozenset()
+    #: Whether it can learn from rollouts that were played one update earlier. If "preferred", it does on the host.
+    policy_lag: ClassVar[Literal["refused", "allowed", "preferred"]] = "refused"
 
     name: str
 

@@ -40,6 +40,8 @@ class EnvSettings(Section):
     """Applied in order, each as `{name, kwargs}`."""
     workers: Annotated[int, Field(ge=0, le=256), Integer] = 0
     """Processes that step each rank's environments. 0: the rank does."""
+    actor_learner: Automatic = "auto"
+    """Play the next rollout while the last is learned from. For PPO and IMPALA. auto: IMPALA does on the host."""
     normalize_observations: bool = False
     """Standardize by running statistics, and clip at 10."""
     normalize_rewards: bool = False
@@ -83,4 +85,6 @@ class EnvSettings(Section):
     def _consistent(self) -> Self:
         if self.is_atari and (self.wrappers or self.workers):
             raise ValueError("Atari runs in ale-py's own threads, so it takes neither wrappers nor workers")
+        if self.actor_learner is True and self.on_device is True:
+            raise ValueError("actor_learner steps environments on the host, so leave on_device at auto")
         return self

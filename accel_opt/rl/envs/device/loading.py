@@ -36,6 +36,8 @@ def obstacle(settings: EnvSettings) -> str | None:
         return "env.wrappers are Gymnasium's"
     if settings.workers:
         return "env.workers step environments on the host"
+    if settings.actor_learner is True:
+        return "env.actor_learner is true"
     return None
 
 
