@@ -79,8 +79,17 @@ def _checked(group: ParameterGroup | Mapping[str, Any], label: str) -> Parameter
     return ParameterGroup(**group)
 
 
-def matches(pattern: str, name: str) -> bool:
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+def _named(pattern: str, parameters: Sequence[Variable]) -> list[int]:
+    names = (parameter.name or "" for parameter in parameters)
+    return [position for position, name in enumerate(names) if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+
+
+def groups_for(own: Sequence[Variable], everyones: Sequence[Variable], groups: GroupList) -> list[ParameterGroup]:
+    """One optimizer's share of groups that are given by patterns, for several. A pattern must match for some."""
+    checked = checked_groups(groups)
+    Groups(checked, everyones)
+    shares = [(group, [pattern for pattern in group.params if _named(pattern, own)]) for group in checked]
+    return [dataclasses.replace(group, params=patterns) for group, patterns in shares if patterns]
 
 
 class Groups:
@@ -125,13 +134,14 @@ class Groups:
 
 
 def _positions(group: ParameterGroup, parameters: Sequence[Variable], label: str) -> Iterator[int]:
-    names, containers = [parameter.name or "" for parameter in parameters], list(map(Container.of, parameters))
+    containers = list(map(Container.of, parameters))
     for member in group.params:
         if not isinstance(member, str):
             if Container.of(member) not in containers:
                 raise ValueError(f"{label} has {member}, which is not among the optimizer's parameters.")
             yield containers.index(Container.of(member))
-        elif found := [position for position, name in enumerate(names) if matches(member, name)]:
+        elif found := _named(member, parameters):
             yield from found
         else:
-            raise ValueError(f"In {label}, {member!r} matches no parameter. Their names are: {', '.join(names)}.")
+            names = ", ".join(parameter.name or "(unnamed)" for parameter in parameters)
+            raise ValueError(f"In {label}, {member!r} matches no parameter. Their names are: {names}.")

@@ -9,7 +9,7 @@ import pytest
 
 import accel_opt as ao
 from accel_opt.graph import lib
-from accel_opt.optim.groups import ParameterGroup
+from accel_opt.optim.groups import ParameterGroup, groups_for
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum
 from tests.optim.rule_cases import ADAMW, GROUPS
 
@@ -73,6 +73,14 @@ def test_the_frozen_stay_whatever_moments_were_loaded_and_whatever_gradient_is_g
     state, grad, _ = pure.gradient(pure.init(), batch)
     _, following, norm = pure.update(state, grad._replace(vector=np.ones(26)))
     assert (following != state.params).tolist() == [False] * 20 + [True] * 6 and norm == pytest.approx(6**0.5)
+
+
+def test_each_of_several_optimizers_takes_the_patterns_that_match_its_own():
+    params = Regression().params
+    shares = groups_for(params[2:], params, [{"params": ["w1", "w2"], "lr_mult": 2}, {"params": "b1", "frozen": True}])
+    assert [(group.params, group.lr_mult) for group in shares] == [(("w2",), 2)]
+    with pytest.raises(ValueError, match="'w3' matches no parameter"):
+        groups_for(params[2:], params, [{"params": "w3"}])
 
 
 @pytest.mark.parametrize(
