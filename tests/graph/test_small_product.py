@@ -80,3 +80,34 @@ def test_a_layer_and_its_gradients_are_the_same_without_it(rng, monkeypatch, has
 def test_without_a_working_compiler_there_is_no_library(monkeypatch, compiler):
     monkeypatch.setenv("CXX", compiler)
     assert _native.load.__wrapped__(Path(small_product.__file__).with_suffix(".cpp"), "small_product") is None
+
+
+def test_skipping_zeros_equals_numpy_and_hides_no_nan(rng):
+    cases = list(itertools.product([(3, 5, 2), (17, 64, 64), (1030, 70, 130), (40, 129, 57)], *[(False, True)] * 2))
+    operands = [[rng.integers(-9, 10, shape).astype(np.float32) for shape in (s[:2], s[1:])] for s, *_ in cases]
+    for a, b in operands:
+        np.maximum(a, 0, out=a)
+        if len(a) > 20:
+            a[1, -1], b[2, 0], b[-1, -1] = np.nan, np.inf, np.nan
+
+    def multiply(stored):
+        read = (lambda matrix: matrix), views.transposed
+        return [
+            small_product.product(read[first](a), read[second](b), skip_zeros=True)
+            for (a, b), (_, first, second) in zip(stored, cases, strict=True)
+        ]
+
+    stored = [(a.T if c[1] else a, b.T if c[2] else b) for (a, b), c in zip(operands, cases, strict=True)]
+    for found, (a, b) in zip(jax.jit(multiply)(stored), operands, strict=True):
+        np.testing.assert_array_equal(found, np.einsum("ik,kj->ij", a, b))
+
+
+@pytest.mark.parametrize("relu", [lambda x: T.switch(x > 0, x, 0), lambda x: T.maximum(x, 0), abs])
+def test_only_a_relus_zeros_are_skipped(rng, monkeypatch, relu):
+    skips, product = [], small_product.product
+    monkeypatch.setattr(small_product, "skipping_pays", lambda: True)
+    monkeypatch.setattr(small_product, "product", lambda a, b, **how: skips.append(bool(how)) or product(a, b, **how))
+    x, w = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((128, 40), (40, 64)))
+    found = compile_function([inputs := T.fmatrix()], T.dot(relu(inputs), lib.shared(w)))(x)
+    np.testing.assert_array_equal(found, (abs(x) if relu is abs else np.maximum(x, 0)) @ w)
+    assert skips == [relu is not abs]

@@ -1,13 +1,15 @@
 """Matrix products, in the forms that XLA runs quickly on CPU."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from accel_opt.graph import cpu, small_product, views
-from accel_opt.graph.library import Node, op_name
+from accel_opt.graph.library import Node, Variable, op_name
 from accel_opt.graph.lowering import Precision, Rule, is_known, library_rule, lowers
 
 # A matrix of more elements than this does not stay in a core's own cache.
@@ -27,7 +29,30 @@ def _product(node: Node, precision: Precision) -> Rule:
     product: Any = {"BatchedDot": jax.vmap(jnp.dot), "MatMul": jnp.matmul}.get(type(node.op).__name__, jnp.dot)
     if left.ndim == right.ndim == 2 and type(node.op).__name__ != "BatchedDot":
         product = _weight_gradient if op_name(left) == "DimShuffle" else _by_weights
+        if _is_rectified(left):
+            product = functools.partial(_skipping_zeros, product)
     return Rule(lambda *operands: product(*(x if x.dtype == dtype else x.astype(dtype) for x in operands)))
+
+
+def _is_rectified(matrix: Variable) -> bool:
+    """Whether it is a ReLU's output, or the gradient behind one."""
+    name = op_name(matrix)
+    if name == "DimShuffle":
+        return _is_rectified(matrix.owner.inputs[0])
+    if name == "Switch":
+        condition, *branches = matrix.owner.inputs
+        return (
+            op_name(condition) in ("GT", "GE", "LT", "LE") and _has_zero(condition.owner.inputs) and _has_zero(branches)
+        )
+    return name in ("Maximum", "ScalarMaximum") and _has_zero(matrix.owner.inputs)
+
+
+def _has_zero(variables: Sequence[Variable]) -> bool:
+    return any(not np.any(getattr(variable, "data", 1)) for variable in variables)
+
+
+def _skipping_zeros(otherwise: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    return small_product.product(a, b, skip_zeros=True) if small_product.suits_skipping(a, b) else otherwise(a, b)
 
 
 @lowers("DimShuffle")
