@@ -129,7 +129,7 @@ class AsyncLearner(AgentLearner):
     def __init__(self, engine: Engine, results: Results) -> None:
         super().__init__(engine, results)
         #: The values of the loss's other variables, such as a target net, that the engine has been given.
-        self._given: dict[str, jax.Array] = {}
+        self._given: dict[str, jax.Array | np.ndarray] = {}
 
     def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
         return self._engine.report(amount, entry, take)
@@ -149,7 +149,7 @@ class AsyncLearner(AgentLearner):
         for key, container in self._variables.containers.items():
             if state.shared[key] is not self._given.get(key) and container not in self._objective.computation.streams:
                 self._given[key] = state.shared[key]
-                if container in self._objective.computation.reads:
+                if container in self._objective.reads:
                     container.value = np.array(state.shared[key])
         progress.fix(float(np.asarray(rate)))
         if picks is None:
@@ -159,6 +159,9 @@ class AsyncLearner(AgentLearner):
             stacked = engine.steps(arrays, weights[taken], np.asarray(picks)[taken])
             results = [result[taken.cumsum() - 1] for result in stacked]
         counts = {"steps": Count.of(progress.steps), "skipped": np.int32(progress.skipped)}
+        updated = {self._variables.key(c.number): np.array(c.value) for c in self._objective.writes}
+        self._given |= updated
+        state = state._replace(shared=state.shared | updated)
         return state._replace(params=np.array(engine.parts.vector.peek()), **counts), results  # type: ignore[arg-type, return-value]
 
     def commit(self, state: LearnerState) -> None:
