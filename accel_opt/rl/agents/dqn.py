@@ -16,7 +16,8 @@ from accel_opt.optim.optimizers import DqnOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import choices, exploration, keys, losses, support
-from accel_opt.rl.agents.agent import Acted, Agent, Chosen, Figures, Placement, Plan, Rollout, namespace
+from accel_opt.rl.agents.agent import Acted, Chosen, Figures, Placement, Plan, Rollout
+from accel_opt.rl.agents.replay_agent import ReplayAgent
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.faults import DataError
 from accel_opt.rl.group import Group
@@ -24,12 +25,11 @@ from accel_opt.rl.networks import QNetwork
 from accel_opt.rl.normalization import Moments
 from accel_opt.rl.periods import periods_passed
 from accel_opt.rl.repeating import repeat
-from accel_opt.rl.replay.choosing import make_store
-from accel_opt.rl.replay.store import Store, Transitions
+from accel_opt.rl.replay.store import Batch
 from accel_opt.rl.seeds import Stream
 from accel_opt.rl.settings import AgentSettings
 from accel_opt.rl.settings.dqn import DqnSettings
-from accel_opt.rl.state import State, inside, nested
+from accel_opt.rl.state import State, inside
 
 
 class DqnState(NamedTuple):
@@ -41,10 +41,9 @@ class DqnState(NamedTuple):
     watch: jax.Array | None
 
 
-class Dqn(Agent[DqnState]):
+class Dqn(ReplayAgent[DqnState]):
     network: QNetwork
     optimizer: DqnOptimizer
-    replay: Store[Any]
     logged = ("epsilon",)
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
@@ -55,17 +54,12 @@ class Dqn(Agent[DqnState]):
             raise ValueError(
                 f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use sac, td3 or ppo."
             )
-        self.round_length = max(1, options.train_every // settings.env.count)
-        self._most_bursts = -(-self.round_length * settings.env.count // options.train_every)
-        self.warm_up = max(options.learning_starts, options.n_step * settings.env.count)
         self.network, self.target = (
             QNetwork(spaces, settings.network, self.normalizer, options, self.network_rng) for _ in range(2)
         )
         self._epsilon = schedules.linear(
             steps=options.epsilon_steps, start=options.epsilon_start, end=options.epsilon_end
         )
-        self._beta = schedules.linear(steps=settings.total_steps, start=options.priority_beta, end=1)
-        self._batch_size = len(group.share(options.batch_size))
         self._watches = options.categorical and not options.clip_returns
 
     # The graphs
@@ -99,8 +93,6 @@ class Dqn(Agent[DqnState]):
         return [*super().figure_names, "q_mean", "td_error"]
 
     def start(self, strategy: Strategy, placement: Placement) -> None:
-        self._on_host = placement.replay_on_host
-        self.replay = make_store(self.settings, self.spaces, self.n_envs, self.round_length, on_host=self._on_host)
         noise = self.graph_stream(Stream.NOISE) if self.options.noisy else None
         inputs, loss, priorities, figures = self._loss_graph(noise)
         scale_conv = self.options.dueling and bool(self.network.encoder.convs)
@@ -110,19 +102,10 @@ class Dqn(Agent[DqnState]):
         self._choose = learner.function([seen := self.observations_input()], self._choice_graph(seen, noise))
         copy = learner.function([], updates=zip(self.target.get_params(), self.network.get_params(), strict=True))
         donating = functools.partial(learner.jit, donate_argnums=0)
-        self._copy_to_target, self._observed = donating(lambda state: copy(state)[0]), donating(self.observed)
+        self._copy_to_target = donating(lambda state: copy(state)[0])
         self._reseed = donating(lambda state, words: learner.reseed(state, keys.typed(words)))
         self._watched = compiled(functools.partial(support.watched, self.options))
-        self._reweighed = donating(self._trace_reweighed)
-        self._no_figures = Figures(np.zeros(len(self.figure_names), np.float32), np.float32(0))  # type: ignore[arg-type]
-
-    @property
-    def traceable(self) -> bool:
-        return super().traceable and not self._on_host
-
-    @property
-    def round_updates(self) -> int:
-        return self._most_bursts * self.options.updates
+        self.start_replay(placement)
 
     # A round
 
@@ -131,14 +114,12 @@ class Dqn(Agent[DqnState]):
         return DqnState(self._copy_to_target(self.learner.init()), self.first_moments(), self.replay.init(), watch)
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
-        """Every rank counts the same steps, so all start learning and copy the target together."""
+        """Every rank counts the same steps, so all copy the target together."""
         options, after = self.options, own_steps + self.round_length * self.settings.env.count
         epsilon = 0.0 if options.noisy else self._epsilon(steps)  # type: ignore[arg-type]
         return super().plan(steps, own_steps) | {
             "epsilon": np.where(own_steps < options.learning_starts, 1.0, epsilon),
-            "beta": self._beta(steps),  # type: ignore[arg-type]
             "copies": np.minimum(periods_passed(own_steps, after, options.target_period), 1),
-            "bursts": np.where(after < self.warm_up, 0, periods_passed(own_steps, after, options.train_every)),
         }
 
     def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
@@ -168,43 +149,20 @@ class Dqn(Agent[DqnState]):
         return Acted(actions, memory, jnp.zeros((len(actions), 0), np.float32))
 
     def learn(self, state: DqnState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[DqnState, Figures]:
-        ends = rollout.terminated, rollout.truncated
-        steps = Transitions(rollout.observations, rollout.actions, rollout.rewards, *ends, rollout.reached)
-        state = state._replace(replay=self.replay.add(state.replay, steps))
         if state.watch is not None:
-            state = state._replace(watch=self._watched(state.watch, rollout.rewards, *ends))
-        if self.normalizer:
-            state = self._observed(state, rollout.observations)
+            watch = self._watched(state.watch, rollout.rewards, rollout.terminated, rollout.truncated)
+            state = state._replace(watch=watch)
         learner = repeat(plan["copies"], lambda _, learner: self._copy_to_target(learner), state.learner, most=1)
-        carry = state._replace(learner=learner), self._no_figures
-        return repeat(plan["bursts"], functools.partial(self._burst, plan, key), carry, most=self._most_bursts)
+        return super().learn(state._replace(learner=learner), rollout, plan, key)
 
-    def _burst(
-        self, plan: Plan, key: jax.Array, index: jax.Array, carry: tuple[DqnState, Figures]
-    ) -> tuple[DqnState, Figures]:
-        """Its minibatches are drawn together, so their priorities change after it."""
-        ((learner, moments, replay, watch), figures), updates = carry, self.options.updates
-        for_replay, for_noise = keys.nth(key, 2 * index), keys.nth(key, 2 * index + 1)
-        batch = self.replay.sample(replay, for_replay, (updates, self._batch_size), plan["beta"])
-        if self.options.prioritized and self.group.size > 1:
-            chances = self.replay.chances(replay, batch.indices)
-            learner, importance = self._reweighed(learner, chances, plan["beta"])
-            batch = batch._replace(weights=importance)
-        if self.options.noisy:
-            learner = self._reseed(learner, for_noise)
-        picks, weights = np.arange(updates, dtype=np.int32), np.full(updates, self._batch_size, np.float32)
+    def burst(
+        self, state: DqnState, batch: Batch, plan: Plan, index: jax.Array, key: jax.Array
+    ) -> tuple[DqnState, jax.Array, Figures]:
+        learner, updates = self._reseed(state.learner, key) if self.options.noisy else state.learner, len(batch.rewards)
+        picks, weights = np.arange(updates, dtype=np.int32), np.full(updates, self.batch_size, np.float32)
         learner, (loss, priorities, own, norms) = self.learner.steps(learner, batch[:-1], picks, weights, plan["rate"])
-        replay = self.replay.update_priorities(replay, batch.indices, priorities)
-        xp, means = namespace(loss), self.step_figures(loss, norms, weights)  # type: ignore[arg-type]
-        totals = figures.totals + xp.hstack([means, xp.asarray(own).mean(axis=0)])
-        return DqnState(learner, moments, replay, watch), Figures(totals, figures.terms + 1)
-
-    def _trace_reweighed(
-        self, learner: LearnerState, chances: jax.Array, beta: jax.Array
-    ) -> tuple[LearnerState, jax.Array]:
-        """The importance weights, over their maximum in each minibatch of all ranks."""
-        learner, least = self.learner.gather(learner, chances.min(axis=-1, keepdims=True))
-        return learner, (least.min(axis=0) / chances) ** beta
+        figures = Figures(self.step_figures(loss, norms, weights, own), np.float32(1))  # type: ignore[arg-type]
+        return state._replace(learner=learner), priorities, figures
 
     def objection(self, state: DqnState) -> DataError | None:
         if state.watch is not None and (why := support.objection(self.options, state.watch, self.settings.env.id)):
@@ -219,26 +177,21 @@ class Dqn(Agent[DqnState]):
 
     def env_states(self, state: DqnState) -> Iterator[State]:
         watch = np.zeros((self.n_envs, support.COLUMNS), np.float32) if state.watch is None else np.array(state.watch)
-        rings = self.replay.env_states(state.replay)
-        return (nested("replay", ring) | {"watch": row} for ring, row in zip(rings, watch, strict=True))
+        return (env | {"watch": row} for env, row in zip(super().env_states(state), watch, strict=True))
 
     def restored(self, common: State, envs: Iterator[State] | None) -> DqnState:
-        state, params = super().restored(common, envs), self.target.get_params()
+        rows: list[np.ndarray] = []
+
+        def noted(env: State) -> State:
+            rows.append(env["watch"])
+            return env
+
+        state, params = super().restored(common, None if envs is None else map(noted, envs)), self.target.get_params()
         # A new async worker has no target network saved, and begins with the copy that `init` made.
         target = {params[int(position)]: value for position, value in inside("target", common).items()}
         state = state._replace(learner=self.learner.set_values(state.learner, target))
-        if envs is None:
-            return state
-        rows: list[np.ndarray] = []
-
-        def ring(env: State) -> State:
-            rows.append(env["watch"])
-            return inside("replay", env)
-
-        state = state._replace(replay=None)  # Or there would be two in memory.
-        replay = self.replay.restored(map(ring, envs))
-        return state._replace(replay=replay, watch=jnp.array(np.stack(rows)) if self._watches else None)
+        return state._replace(watch=jnp.array(np.stack(rows))) if rows and self._watches else state
 
     def cut_short(self, state: DqnState, env: int) -> DqnState:
         watch = None if state.watch is None else support.cut_short(state.watch, env)
-        return state._replace(replay=self.replay.cut_short(state.replay, env), watch=watch)
+        return super().cut_short(state, env)._replace(watch=watch)

@@ -8,8 +8,7 @@ from accel_opt.rl.replay.arrays import ArrayStore
 from accel_opt.rl.replay.frames import FrameStore
 from accel_opt.rl.replay.store import Store
 from accel_opt.rl.settings import AgentSettings
-from accel_opt.rl.settings.dqn import DqnSettings
-from accel_opt.rl.settings.off_policy import TwinCriticSettings
+from accel_opt.rl.settings.replay import ReplaySettings
 from accel_opt.sync import world
 
 
@@ -20,7 +19,7 @@ def suits_the_host(spaces: Spaces) -> bool:
 
 def make_store(settings: AgentSettings, spaces: Spaces, n_envs: int, round_length: int, *, on_host: bool) -> Store[Any]:
     agent, count = settings.agent, settings.env.count
-    assert isinstance(agent, DqnSettings | TwinCriticSettings)
+    assert isinstance(agent, ReplaySettings)
     capacity = agent.replay_size * n_envs // count
     options: dict[str, Any] = {
         "observation_shape": spaces.observation_shape,

@@ -1,0 +1,43 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018). The actor is deterministic, and steps less often than the critics."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph import T
+from accel_opt.graph.library import Variable
+from accel_opt.optim.strategies.engine import Strategy
+from accel_opt.rl.agents.agent import Chosen
+from accel_opt.rl.agents.learners import ACTING
+from accel_opt.rl.agents.twin_critics import Member, TwinCritics, TwinState
+from accel_opt.rl.settings.off_policy import Td3Settings
+
+
+class Td3(TwinCritics):
+    options: Td3Settings
+    followed, error_weight = (ACTING, "critic"), 1.0
+
+    @property
+    def delay(self) -> int:
+        return self.options.policy_delay
+
+    def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
+        noisy = T.tanh(self.network(observations)) + np.float32(self.options.exploration_noise) * noise
+        return Chosen(T.clip(noisy, np.float32(-1), np.float32(1)), memory)
+
+    def start_actor(self, strategy: Strategy) -> dict[str, Member]:
+        actions = T.tanh(self.network(observations := self.observations_input()))
+        loss = -T.mean(self.critics(observations, actions)[0])
+        optimizer, learner = self.member(self.optimizer_options(strategy), [observations], loss, self.network)
+        self._actions = learner.function([observations], actions)
+        return {ACTING: (optimizer, learner)}
+
+    def next_values(self, state: TwinState, observations: jax.Array, noise: jax.Array) -> jax.Array:
+        _, actions = self._actions(state.target(ACTING), observations)
+        smoothing = jnp.clip(self.options.target_noise * noise, -(most := self.options.target_noise_clip), most)
+        return self.target_values(state, observations, jnp.clip(actions + smoothing, -1, 1))
+
+    def improve(
+        self, state: TwinState, observations: jax.Array, noise: jax.Array, rate: jax.Array
+    ) -> tuple[TwinState, jax.Array]:
+        return self.step(state, ACTING, [observations], rate)[:2]

@@ -1,0 +1,19 @@
+seed: 0
+total_steps: 12_000
+strategy: auto
+device: auto
+env:
+  id: Pendulum-v1
+  count: 2
+network:
+  hidden: [64, 64]
+  activation: relu
+agent:
+  name: sac
+  gamma: 0.98
+  batch_size: 128
+  learning_starts: 1000
+  tau: 0.01
+optimizer:
+  learning_rate: 2.0e-3
+  update_method: adam
