@@ -25,6 +25,7 @@ ONE_RANK |= {"large": {"best": 1.2}, "cnn": {"best": 1.2}, "ppo": {"torch": 10}}
 TWO_RANKS = {"small": 8, "medium": 4, "large": 2, "cnn": 1.3}
 EFFICIENCY = {"medium": 0.9, "cnn": 0.9}
 TRAINING = {"cartpole-ppo": 3, "cartpole-a2c": 3, "cartpole-dqn": 2.5, "pong-ppo": 1.5, "pong-dqn": 1.5}
+TRAINING |= {"halfcheetah-sac": 1.5}
 
 
 @dataclasses.dataclass(frozen=True)

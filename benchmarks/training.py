@@ -37,14 +37,14 @@ class Contender:
     length: float = 1
 
 
-def contenders_on(device: str, parallel: int) -> dict[str, Contender]:
-    """``parallel`` is the number of ranks, devices or runs for those that have several."""
+def contenders_on(device: str, parallel: int, target: float = 1.5) -> dict[str, Contender]:
+    """``parallel`` is the number of ranks, devices or runs for those that have several. ``target`` is for a CPU."""
     on_cpu, ppo, wider = device == "cpu", ("ppo-cartpole",), f"{parallel} times the batch"
     scaling = {"device": 1.7 if on_cpu and parallel == 2 else None, "separate": None}
     return {
-        "device": Contender("ours", _ALL, {"rejax": 1.5 if on_cpu else 1.2, "rejax-patched": None}),
+        "device": Contender("ours", _ALL, {"rejax": target if on_cpu else 1.2, "rejax-patched": None}),
         "rejax": Contender("rejax", _ALL),
-        "rejax-patched": Contender("rejax with our sampling", ("dqn-cartpole",)),
+        "rejax-patched": Contender("rejax with our sampling", ("dqn-cartpole", "sac-pendulum", "td3-pendulum")),
         "host": Contender(
             "ours on the host", ("ppo-cartpole", "dqn-cartpole"), {"device": None}, Layout(on_device=False), length=0.1
         ),
@@ -112,9 +112,9 @@ def report(
     for workload in workloads:
         chosen = {
             name: contender
-            for name, contender in contenders_on(device, parallel).items()
+            for name, contender in contenders_on(device, parallel, WORKLOADS[workload].target).items()
             if (name in contenders if contenders else workload in contender.workloads)
-            and (name != "rejax-patched" or WORKLOADS[workload].agent == "dqn")
+            and (name != "rejax-patched" or WORKLOADS[workload].has_replay)
             and contender.layout.size <= room
         }
         if chosen:

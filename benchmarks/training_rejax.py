@@ -15,6 +15,10 @@ from rejax.buffers import Minibatch, ReplayBuffer
 from benchmarks.training_workloads import WORKLOADS, Workload
 
 _PARTS = 5
+#: The settings that differ only in their names.
+_NAMES = {name: name for name in ("gae_lambda", "policy_delay", "exploration_noise")}
+_NAMES |= {"clip": "clip_eps", "entropy_coef": "ent_coef", "q_lambda": "td_lambda", "epsilon_end": "eps_end"}
+_NAMES |= {"target_period": "target_update_freq", "double": "ddqn"}
 
 
 def make(work: Workload, steps: int, envs: int) -> rejax.Algorithm:
@@ -30,33 +34,24 @@ def make(work: Workload, steps: int, envs: int) -> rejax.Algorithm:
         "gamma": agent["gamma"],
         "learning_rate": config["optimizer"]["learning_rate"],
         "max_grad_norm": config["optimizer"]["grad_norm_clip"],
-        "agent_kwargs": {"activation": config["network"]["activation"]},  # Its layers are 64-64 too.
     }
-    if work.agent == "ppo":
-        made = rejax.PPO.create(
-            num_steps=agent["rollout_steps"],
-            num_epochs=agent["epochs"],
-            num_minibatches=envs * agent["rollout_steps"] // agent["minibatch_size"],
-            gae_lambda=agent["gae_lambda"],
-            clip_eps=agent["clip"],
-            ent_coef=agent["entropy_coef"],
-            **settings,
-        )
+    for network in ("actor", "critic") if work.agent == "td3" else ("agent",):
+        settings[f"{network}_kwargs"] = {"activation": config["network"]["activation"]}  # Its layers are 64-64 too.
+    if work.has_replay:
+        settings["num_epochs"] = agent["updates"] * envs // agent["train_every"]
+        settings |= {"batch_size": agent["batch_size"], "buffer_size": agent["replay_size"]}
+        settings["fill_buffer"] = agent["learning_starts"]
     else:
-        made = rejax.DQN.create(
-            agent="QNetwork",
-            num_epochs=agent["updates"] * envs // agent["train_every"],
-            batch_size=agent["batch_size"],
-            buffer_size=agent["replay_size"],
-            fill_buffer=agent["learning_starts"],
-            target_update_freq=agent["target_period"],
-            polyak=0.0,
-            ddqn=agent["double"],
-            eps_end=agent["epsilon_end"],
-            exploration_fraction=agent["epsilon_steps"] / part,
-            **settings,
-        )
-    return made.replace(eval_callback=lambda *_: ())
+        settings |= {"num_steps": agent["rollout_steps"], "num_epochs": agent["epochs"]}
+        settings["num_minibatches"] = envs * agent["rollout_steps"] // agent["minibatch_size"]
+    if "epsilon_steps" in agent:
+        settings["exploration_fraction"] = agent["epsilon_steps"] / part
+    if work.agent == "dqn":
+        settings |= {"agent": "QNetwork", "polyak": 0.0}
+    if "tau" in agent:
+        settings["polyak"] = 1 - agent["tau"]
+    settings |= {theirs: agent[ours] for ours, theirs in _NAMES.items() if ours in agent}
+    return getattr(rejax, work.agent.upper()).create(**settings).replace(eval_callback=lambda *_: ())
 
 
 def sample_with_replacement(buffer: ReplayBuffer, count: int, key: jax.Array) -> Minibatch:
@@ -86,7 +81,7 @@ def main() -> None:
     ready, marks = time.time(), []
     for _ in range(_PARTS):
         state = jax.block_until_ready(train(state))
-        updates = (state.actor_ts if isinstance(agent, rejax.PPO) else state.q_ts).step
+        updates = (state.q_ts if isinstance(agent, rejax.DQN | rejax.PQN) else state.critic_ts).step
         marks.append({"steps": int(state.global_step), "updates": int(updates), "seconds": time.perf_counter()})
     print(json.dumps({name: marks[-1][name] - first for name, first in marks[0].items()} | {"ready": ready}))
 

@@ -38,26 +38,31 @@ class Workload:
 
     @property
     def peers(self) -> list[str]:
+        if self.agent == "sac":
+            return ["sbx"]
         return ["sb3"] if self.pixels or self.agent == "a2c" else ["sb3", "sbx"]  # SBX has no A2C.
 
 
 # Stable-Baselines3 plays without sticky actions.
 _PONG = {"id": "ALE/Pong-v5", "kwargs": {"repeat_action_probability": 0.0}}
 _DQN = {"learning_starts": 0, "target_period": 1000, "replay_size": 10_000, "updates": 1}
+# SBX is at its best with several updates in a call.
+_SAC = {"learning_starts": 96, "replay_size": 100_000, "batch_size": 256, "train_every": 8, "updates": 8}
 WORKLOADS = {
     "cartpole-ppo": Workload(
-        "ppo", "CartPole", 8, 2048, 8192, {"rollout_steps": 128, "epochs": 10, "minibatch_size": 64}
+        "ppo", "CartPole-v1", 8, 2048, 8192, {"rollout_steps": 128, "epochs": 10, "minibatch_size": 64}
     ),
-    "cartpole-a2c": Workload("a2c", "CartPole", 8, 400, 16_000, {"rollout_steps": 5}),
+    "cartpole-a2c": Workload("a2c", "CartPole-v1", 8, 400, 16_000, {"rollout_steps": 5}),
     "cartpole-dqn": Workload(
-        "dqn", "CartPole", 4, 400, 2400, _DQN | {"batch_size": 64, "train_every": 4, "updates": 2}, (256, 256)
+        "dqn", "CartPole-v1", 4, 400, 2400, _DQN | {"batch_size": 64, "train_every": 4, "updates": 2}, (256, 256)
     ),
     "pong-ppo": Workload(
         "ppo", "Pong", 8, 1024, 2048, {"rollout_steps": 128, "epochs": 4, "minibatch_size": 256}, (512,), cores=2
     ),
     "pong-dqn": Workload("dqn", "Pong", 4, 80, 480, _DQN | {"batch_size": 32, "train_every": 4}, (512,), cores=2),
+    "halfcheetah-sac": Workload("sac", "HalfCheetah-v5", 1, 200, 600, _SAC, (256, 256)),
 }
-RATES = {"ppo": 3e-4, "a2c": 7e-4, "dqn": 1e-4}
+RATES = {"ppo": 3e-4, "a2c": 7e-4, "dqn": 1e-4, "sac": 3e-4}
 EPSILON = 0.05
 
 #: Running totals at the end of each round: seconds, steps, updates and, for us, the seconds of each activity.
@@ -69,20 +74,20 @@ def ours(work: Workload) -> Marks:
     from accel_opt.experiment.training import Run
     from accel_opt.sync import timing
 
-    is_dqn = work.agent == "dqn"
+    is_dqn, has_replay = work.agent == "dqn", "replay_size" in work.options
     config = Config.model_validate(
         {
             "total_steps": work.warm_up + work.timed,
             "device": work.device,
-            "env": (_PONG if work.pixels else {"id": "CartPole-v1"}) | {"count": work.envs, "on_device": False},
-            "network": {"hidden": work.hidden, "activation": "relu" if is_dqn or work.pixels else "tanh"}
+            "env": (_PONG if work.pixels else {"id": work.env}) | {"count": work.envs, "on_device": False},
+            "network": {"hidden": work.hidden, "activation": "relu" if has_replay or work.pixels else "tanh"}
             | ({"conv": "nature", "shared": True} if work.pixels else {}),
             "agent": {"name": work.agent, **work.options}
             | ({"epsilon_start": EPSILON, "epsilon_end": EPSILON} if is_dqn else {}),
             "optimizer": {
                 "learning_rate": RATES[work.agent],
                 "update_method": "rmsprop" if work.agent == "a2c" else "adam",
-                "grad_norm_clip": 10 if is_dqn else 0.5,
+                "grad_norm_clip": {"dqn": 10, "sac": None}.get(work.agent, 0.5),
             },
             "log": {"every_steps": work.warm_up},
             "eval": {"episodes": 0},
@@ -111,7 +116,7 @@ def peer(package: str, work: Workload) -> Marks:
         importlib.import_module("ale_py")
         env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", work.envs, seed=0), 4)
     else:
-        env = make_vec_env("CartPole-v1", work.envs, seed=0)
+        env = make_vec_env(work.env, work.envs, seed=0)
     options, policy = _peer_options(work), {} if work.pixels else {"net_arch": list(work.hidden)}
     if package == "stable_baselines3" and work.agent != "a2c":
         policy["optimizer_kwargs"] = {"fused": True}
@@ -134,12 +139,16 @@ def _peer_options(work: Workload) -> dict[str, Any]:
         return {"n_steps": ours["rollout_steps"]}
     if work.agent == "ppo":
         return {"n_steps": ours["rollout_steps"], "n_epochs": ours["epochs"], "batch_size": ours["minibatch_size"]}
-    return {
+    replay = {
         "learning_starts": ours["learning_starts"],
         "buffer_size": ours["replay_size"],
         "batch_size": ours["batch_size"],
         "train_freq": ours["train_every"] // work.envs,
         "gradient_steps": ours["updates"],
+    }
+    if work.agent == "sac":
+        return replay
+    return replay | {
         "target_update_interval": ours["target_period"],
         "exploration_initial_eps": EPSILON,
         "exploration_final_eps": EPSILON,
