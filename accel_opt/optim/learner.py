@@ -109,7 +109,7 @@ class Learner:
     def gradient(
         self, state: LearnerState, arrays: Sequence[ArrayLike], weight: ArrayLike | None = None
     ) -> tuple[LearnerState, Gradient, tuple[jax.Array, ...]]:
-        """This rank's gradient, flat in ``grad.vector``. The outputs are the loss and, for DQN, the priorities."""
+        """This rank's gradient, flat in ``grad.vector``. The outputs are the loss, DQN's priorities, and any extras."""
         return self._wide(lambda state: self._gradient(state, *self._batch(arrays, weight)), state, arrays)
 
     def all_reduce(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, Gradient]:

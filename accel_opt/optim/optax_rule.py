@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeGuard
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 
@@ -141,16 +142,26 @@ class OptaxRule(Rule):
     ) -> tuple[jax.Array | None, Scope, None]:
         return jnp.asarray(loss, theta.dtype)[None] if self.observed_size else None, {}, None
 
-    def apply(self, step: Step) -> Applied:
-        extras = {} if step.observed is None else {"value": step.observed[0]}
-        grads, params = self._as_tree(step.gradient), self._as_tree(step.theta)
-        with self._own_width():
-            leaves = [_from_numbers(step.state[slot], like) for slot, like in self._leaves.items()]
-            updates, state = self._updated(grads, jax.tree.unflatten(self._structure, leaves), params, extras)
-            stored = self._stored(state)
+    def _direction(
+        self, theta: jax.Array, gradient: jax.Array, stored: RuleState, observed: jax.Array | None
+    ) -> tuple[jax.Array, RuleState]:
+        extras = {} if observed is None else {"value": observed[0]}
+        leaves = [_from_numbers(stored[slot], like) for slot, like in self._leaves.items()]
+        state = jax.tree.unflatten(self._structure, leaves)
+        updates, state = self._updated(self._as_tree(gradient), state, self._as_tree(theta), extras)
         by_position = dict(zip(jax.tree.leaves(self._tree), jax.tree.leaves(updates), strict=True))
-        direction = -self._layout.join([by_position[position] for position in sorted(by_position)])
-        return agreed(step, step.treatment.moved(step.theta, direction, step.rate), stored, sums=self._sums)
+        return -self._layout.join([by_position[position] for position in sorted(by_position)]), self._stored(state)
+
+    def apply(self, step: Step) -> Applied:
+        arguments, direction = (step.theta, step.gradient, step.state, step.observed), self._direction
+        widths_differ = jax.dtypes.canonicalize_dtype(np.float64) != self._layout.dtype
+        with self._own_width():
+            # JAX 0.7.1 would lower its Python numbers in the outer program's width, and 0.10 does not.
+            if widths_differ and jax.__version_info__ < (0, 10):
+                outlines = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+                direction = jax.export.export(jax.jit(direction))(*outlines).call
+            values, state = direction(*arguments)
+        return agreed(step, step.treatment.moved(step.theta, values, step.rate), state, sums=self._sums)
 
 
 def _is_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:

@@ -12,7 +12,7 @@ import safetensors.numpy
 import accel_opt as ao
 from tests.optim.problems import Regression, batches, flat, linear
 
-pytestmark = [pytest.mark.device, pytest.mark.graphless]
+pytestmark = pytest.mark.device
 NAMES = ("w1", "b1", "w2", "b2")
 # Between them they keep a random key, bfloat16, integers, an infinity and a copy of the parameters, and need the loss.
 STATEFUL = optax.chain(
@@ -45,6 +45,7 @@ def by_optax(transformation, data, rate=1.0, names=None):
     return flat(listed(params))
 
 
+@pytest.mark.graphless
 @pytest.mark.parametrize(
     ("options", "reference", "names"),
     [
@@ -91,12 +92,14 @@ def test_any_state_is_saved_kept_through_a_skipped_step_and_shared_with_the_lear
         Regression().optimizer(update_method=optax.adam).load_state_dict(saved)
 
 
+@pytest.mark.graphless
 def test_a_rate_that_the_user_has_bound_stays():
     w, optimizer = linear(0.5, update_method=functools.partial(optax.sgd, learning_rate=0.25))
     optimizer.optimize([[8]])
     assert w.get_value() == -1
 
 
+@pytest.mark.graphless
 @pytest.mark.parametrize(
     ("options", "message"),
     [
