@@ -13,13 +13,13 @@ from accel_opt.graph.computation import Pairs
 from accel_opt.graph.function import Outputs, listed_outputs
 from accel_opt.graph.library import Variable, is_variable
 from accel_opt.graph.residency import wide_types
-from accel_opt.optim import strategies
+from accel_opt.optim import calls, strategies
 from accel_opt.optim.agent_learner import AgentLearner, AsyncLearner
 from accel_opt.optim.groups import GroupList, Groups, checked_groups
 from accel_opt.optim.learner import Learner
 from accel_opt.optim.methods import UpdateMethod, rule_maker
 from accel_opt.optim.misuse import explained
-from accel_opt.optim.objective import Objective, rows_of
+from accel_opt.optim.objective import Objective
 from accel_opt.optim.progress import Progress
 from accel_opt.optim.rule import Rule
 from accel_opt.optim.stage_times import time_stages
@@ -47,11 +47,6 @@ def in_turn(method: Callable[Concatenate[_O, _P], _R]) -> Callable[Concatenate[_
             return method(self, *arguments, **keywords)
 
     return locked
-
-
-def _joined(runs: Sequence[np.ndarray]) -> Any:
-    """One array, or a list if the steps' values differ in shape, as those with a row for each sample may."""
-    return np.concatenate(runs) if len({run.shape[1:] for run in runs}) == 1 else [row for run in runs for row in run]
 
 
 class Optimizer:
@@ -193,62 +188,18 @@ class Optimizer:
             raise RuntimeError("The optimizer is closed.")
         return self._started
 
-    def _feed(self, arrays: Any, *, stacked: bool = False) -> list[Any]:
-        return self._engine().parts.objective.computation.feed(arrays, stacked=stacked)
-
-    def _batch(self, arrays: Any, weight: float | None) -> tuple[list[Any], float]:
-        """One step's arrays, checked, and their weight."""
-        arrays = self._feed(arrays)
-        rows = rows_of(arrays)
-        weight = rows if weight is None else _checks.real("weight", weight)
-        if rows:
-            self._engine().parts.objective.check(arrays)
-        return arrays, weight if rows else 0
-
     def _step(self, arrays: Any, weight: float | None, wait: bool = True) -> Any:
-        engine, by_rows = self._engine(), weight is None
+        engine = self._engine()
         with engine.lock:
-            fed, counted = self._batch(arrays, weight)
-            self._require_data(counted)
-            if not wait and (started := engine.start_step(fed, counted, by_rows=by_rows)):
-                *outputs, self._report, norm = started
-                return self._with_extras(outputs, norm)
-            engine.settle()
-            loss, *others, self._report = engine.step(fed, counted, by_rows=by_rows)
-            return self._with_extras([loss[()], *others], self._report[0])
-
-    def _require_data(self, weight: float) -> None:
-        if not weight and not self._engine().takes_empty:
-            raise ValueError("The batch is empty, or has weight 0: there is no gradient to step by.")
-
-    def _count_steps(self, stacked: list[Any]) -> int:
-        """The length of the first axis, on which the arrays and the ranks must agree."""
-        lengths = {len(array) for array in stacked if getattr(array, "ndim", 0)}
-        if len(lengths) != 1 or 0 in lengths:
-            raise ValueError(f"Every array needs the same number of steps in its first axis, not {sorted(lengths)}.")
-        (count,) = lengths
-        self._engine().agree(count, "the number of steps")
-        return count
+            return self._returned(calls.step(engine, arrays, weight, wait))
 
     @in_turn
     def _step_many(self, arrays: Any, weight: float | None) -> Any:
-        arrays = self._feed(arrays, stacked=True)
-        picks = np.arange(self._count_steps(arrays), dtype=np.int32)
-        rows = next((array.shape[1] for array in arrays if getattr(array, "ndim", 0) > 1), 1)
-        each = rows if weight is None else _checks.real("weight", weight)
-        weights = np.full(len(picks), each if rows else 0)
-        return self._steps(arrays, [(picks, weights)], by_rows=weight is None)
+        return self._returned(calls.step_many(self._engine(), arrays, weight))
 
-    def _steps(self, arrays: list[Any], runs: Sequence[tuple[np.ndarray, np.ndarray]], *, by_rows: bool) -> Any:
-        """Each run has picks of one shape and their weights, and is one compiled call."""
-        engine = self._engine()
-        for picks, weights in runs:
-            self._require_data(weights.min())
-            if weights.any():
-                engine.parts.objective.check(arrays, picks)
-        results = [engine.steps(arrays, weights, picks, by_rows=by_rows) for picks, weights in runs]
-        *outputs, self._report = map(_joined, zip(*results, strict=True))
-        return self._with_extras(outputs, self._report[:, 0].copy())
+    def _returned(self, stepped: calls.Stepped) -> Any:
+        self._report = stepped.norms
+        return self._with_extras(stepped.outputs, stepped.norm)
 
     def statistics(self) -> Statistics:
         """The norms of the latest call's steps. Needs ``statistics=True``."""
@@ -264,12 +215,12 @@ class Optimizer:
     @in_turn
     def gradients(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """Each parameter's gradient on this rank's arrays, before decay and clipping. Changes nothing."""
-        return self._probe.gradients(self._feed(arrays))
+        return self._probe.gradients(calls.feed(self._engine(), arrays))
 
     @in_turn
     def gradient_diversity(self, arrays: Sequence[Any], per_example_loss: Variable) -> Diversity:
         """The diversity of the gradients of a vector of losses, on this rank's arrays. Changes nothing."""
-        return self._probe.diversity(self._feed(arrays), per_example_loss)
+        return self._probe.diversity(calls.feed(self._engine(), arrays), per_example_loss)
 
     @in_turn
     def time_stages(self, arrays: Sequence[Any], weight: float | None = None, *, repeats: int = 20) -> dict[str, float]:

@@ -13,6 +13,7 @@ from accel_opt.graph import compile_function
 from accel_opt.graph.computation import Pairs
 from accel_opt.graph.function import Outputs
 from accel_opt.graph.library import Variable, is_variable, require_variable
+from accel_opt.optim import calls
 from accel_opt.optim.misuse import explained
 from accel_opt.optim.objective import rows_of, scalar_loss, summed_loss
 from accel_opt.optim.optimizer import Optimizer, in_turn
@@ -165,7 +166,8 @@ class PpoOptimizer(_PolicyOptimizer):
         as its count of valid steps; a minibatch then weighs as much as its rows together, and is left out
         if that is 0 on every rank.
         """
-        arrays, engine = self._feed(arrays), self._engine()
+        engine = self._engine()
+        arrays = calls.feed(engine, arrays)
         rows, size = rows_of(arrays), self._minibatch_size
         for array, label in zip(arrays, engine.parts.objective.computation.feed.labels, strict=True):
             if getattr(array, "ndim", 0) and len(array) != rows:
@@ -193,4 +195,4 @@ class PpoOptimizer(_PolicyOptimizer):
             runs = [
                 (picks[keep], weights[keep]) for (picks, weights), keep in zip(runs, kept, strict=True) if keep.any()
             ]
-        return self._steps(arrays, runs, by_rows=weight is None)
+        return self._returned(calls.steps(engine, arrays, runs, by_rows=weight is None))
