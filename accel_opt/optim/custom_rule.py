@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Pairs, as_mapping
-from accel_opt.graph.library import T, is_stream, is_variable
+from accel_opt.graph.library import T, Variable, is_stream, is_variable
 from accel_opt.graph.residency import Container
 from accel_opt.optim.groups import Groups
 from accel_opt.optim.objective import Objective
@@ -33,7 +33,7 @@ class CustomRule(Rule):
         for position, lr_mult in enumerate(groups.lr_mults):
             if not groups.frozen[position]:
                 positions.setdefault(lr_mult, []).append(position)
-        pairs = []
+        pairs: list[tuple[Variable, Variable]] = []
         for lr_mult, own in positions.items():
             own_rate = rate if lr_mult == 1 else rate * self._layout.dtype.type(lr_mult)
             result = method([grads[n] for n in own], [parameters[n] for n in own], own_rate, **arguments)

@@ -166,7 +166,7 @@ class Stages:
     def update(self, state: LearnerState, grad: Gradient) -> tuple[LearnerState, jax.Array, jax.Array]:
         theta, start = self.ranks.own_chunk(state.params) if self.sharded else (state.params, None)
         apply = functools.partial(self._apply, state, grad, theta, start)
-        if grad.own_norms is None:
+        if grad.own_norms is None or grad.due is None:
             state, chunk, norms = apply()
         else:
             own = jnp.pad(grad.own_norms, (0, self.arithmetic.n_norms - len(grad.own_norms)))
