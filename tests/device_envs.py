@@ -1,9 +1,9 @@
-"""Tiny device environments whose right answers are known. The first four are those of envs.py."""
+"""Tiny device environments whose right answers are known. The first five are those of envs.py."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from accel_opt import DeviceEnv
 
@@ -56,6 +56,35 @@ class Lamps(DeviceEnv):
 
     def _image(self, lit):
         return jnp.zeros((6, 6, 2), np.uint8).at[..., lit].set(255)
+
+
+class Doors(DeviceEnv):
+    """It has two factors, and a forbidden action pays NaN. After step ``stuck``, the second has no open door."""
+
+    observation_space = Dict(cue=Discrete(2), action_mask=MultiBinary(7))
+    action_space = MultiDiscrete([3, 4], start=[1, 1])
+
+    def __init__(self, stuck=2):
+        self._stuck = stuck
+
+    def _shown(self, key, time, score):
+        cue, first, second = jax.random.randint(key, (3,), 0, 12)
+        masks = (jnp.arange(3) + first) % 3 < 2, ((jnp.arange(4) + second) % 4 < 2) & (time < self._stuck)
+        return (cue % 2, masks, time, score), {"cue": cue % 2, "action_mask": jnp.concatenate(masks)}
+
+    def reset(self, key):
+        return self._shown(key, 0, 0.0)
+
+    def step(self, key, state, action):
+        (cue, masks, time, score), reward = state, 0.0
+        for mask, door in zip(masks, action - 1, strict=True):
+            best = jnp.where(cue, len(mask) - 1 - mask[::-1].argmax(), mask.argmax())
+            reward += jnp.where(mask[door], (door == best) / 2, jnp.nan)
+        return *self._shown(key, time + 1, score + reward), reward, time == 1
+
+    def episode_info(self, state):
+        score = state[3]
+        return {"is_success": score == 2, "perfect": jnp.where(score == 2, score, jnp.nan), "masks": state[1], "a": "b"}
 
 
 class Ledge(DeviceEnv):

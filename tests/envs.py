@@ -7,7 +7,7 @@ import time
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 
 class Counter(gym.Env):
@@ -156,5 +156,44 @@ class Spiky(gym.Env):
         return np.array([action, seen if now else 1]), reward if now else 1, now and self._spoils == "final", False, {}
 
 
-for _kind in (Spiky, Counter, Recall, Aim, Lamps, Echo, Wild):
+class Doors(gym.Env):
+    """For two steps, each factor pays for its last open door if the cue is 1, and otherwise for its first.
+
+    The mask comes ``via`` the observation, info or a method. A perfect episode scores 2, and reports success.
+    """
+
+    def __init__(self, via="info", factors=None, breaks_at=None):
+        self._via, self._sizes, self._steps_left = via, factors or [4], breaks_at or -1
+        self.action_space = MultiDiscrete(factors, start=[1] * len(factors)) if factors else Discrete(4, start=1)
+        self.observation_space = Discrete(2)
+        if via == "observation":
+            self.observation_space = Dict(cue=Discrete(2), action_mask=Tuple(map(MultiBinary, self._sizes)))
+        if via == "method":
+            self.action_masks = lambda: np.concatenate(self._open).astype(bool).tolist()
+
+    def _shown(self):
+        self._cue = self.np_random.integers(2)
+        self._open = tuple(np.int8(self.np_random.permutation(size) < 2 * (self._time < 2)) for size in self._sizes)
+        if self._via == "observation":
+            return {"cue": self._cue, "action_mask": self._open}, {}
+        return self._cue, {"action_mask": self._open} if self._via == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._time = self._score = 0
+        return self._shown()
+
+    def step(self, action):
+        self._steps_left -= 1
+        if not self._steps_left:
+            raise OSError("the simulator broke")
+        doors = list(zip(self._open, np.atleast_1d(action) - 1, strict=True))
+        assert all(mask[door] for mask, door in doors), "a forbidden action"
+        reward = np.mean([door == np.flatnonzero(mask)[-self._cue] for mask, door in doors])
+        self._time, self._score = self._time + 1, self._score + reward
+        observation, info = self._shown()
+        return observation, reward, self._time == 2, False, info | {"is_success": self._score == 2}
+
+
+for _kind in (Doors, Spiky, Counter, Recall, Aim, Lamps, Echo, Wild):
     gym.register(f"{_kind.__name__}-v0", _kind, disable_env_checker=True)

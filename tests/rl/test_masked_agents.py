@@ -1,0 +1,46 @@
+"""Agents under masks and with factors. The environments fail on a forbidden action, in training and in evaluation."""
+
+import numpy as np
+import pytest
+
+from accel_opt.rl.evaluation import evaluate
+from accel_opt.rl.faults import UnfitError
+from accel_opt.rl.group import Group
+from tests.rl.driving import figures, make, run
+
+pytestmark = pytest.mark.graphless
+
+DQN = {"name": "dqn", "learning_starts": 64, "train_every": 16, "epsilon_steps": 1500, "target_period": 100}
+AGENTS = {
+    "ppo": ({"name": "ppo", "rollout_steps": 8, "minibatch_size": 64}, 0.02),
+    "a2c": ({"name": "a2c", "rollout_steps": 4}, 0.02),
+    "acktr": ({"name": "acktr", "rollout_steps": 4}, 0.25),
+    "dqn": (DQN | {"double": True, "gamma": 0.5}, 0.02),
+}
+
+
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.device)], ids=["info", "factors"])
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_keeps_to_the_mask_and_learns(name, on_device):
+    """Chance scores 1, and succeeds in a quarter or a sixteenth of the episodes."""
+    (options, rate), network = AGENTS[name], {"hidden": [32] if name == "dqn" else []}
+    driver = make("Doors", options, network, on_device=on_device, steps=3200, rate=rate)
+    agent = driver.agent
+    with agent.learners:
+        log = figures(run(driver, 3200 // driver.steps_per_round))
+        agent.commit(driver.state)
+    assert np.mean(evaluate(agent.greedy_policy, agent.settings.env, 0, 32, None, Group(None))) > 1.9
+    successes, episodes = log["episode/is_success"]
+    np.testing.assert_array_equal(episodes, log["return_mean"][1])
+    early, late = (ours.sum() / all_.sum() for ours, all_ in np.split(log["episode/is_success"], 10, axis=1)[::9])
+    assert early + 0.2 < late and np.isfinite(log["loss"]).all()
+    if on_device:  # The number that is NaN without success is left out just then.
+        np.testing.assert_array_equal(log["episode/perfect"], [2 * successes, successes])
+        assert {name for name in log if name.startswith("episode/")} == {"episode/is_success", "episode/perfect"}
+
+
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.device)])
+def test_a_state_without_an_allowed_action_stops_the_run(on_device):
+    driver = make("tests.device_envs:Doors", {"name": "a2c"}, {"hidden": []}, on_device=on_device, kwargs={"stuck": 1})
+    with pytest.raises(UnfitError, match="Environment 0 .* action mask at step 8, which allows no action in factor 1"):
+        run(driver, 1)
