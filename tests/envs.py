@@ -162,8 +162,8 @@ class Doors(gym.Env):
     The mask comes ``via`` the observation, info or a method. A perfect episode scores 2, and reports success.
     """
 
-    def __init__(self, via="info", factors=None, breaks_at=None):
-        self._via, self._sizes, self._steps_left = via, factors or [4], breaks_at or -1
+    def __init__(self, via="info", factors=None):
+        self._via, self._sizes = via, factors or [4]
         self.action_space = MultiDiscrete(factors, start=[1] * len(factors)) if factors else Discrete(4, start=1)
         self.observation_space = Discrete(2)
         if via == "observation":
@@ -184,9 +184,6 @@ class Doors(gym.Env):
         return self._shown()
 
     def step(self, action):
-        self._steps_left -= 1
-        if not self._steps_left:
-            raise OSError("the simulator broke")
         doors = list(zip(self._open, np.atleast_1d(action) - 1, strict=True))
         assert all(mask[door] for mask, door in doors), "a forbidden action"
         reward = np.mean([door == np.flatnonzero(mask)[-self._cue] for mask, door in doors])

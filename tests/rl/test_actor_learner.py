@@ -9,12 +9,16 @@ import jax
 import numpy as np
 import pytest
 
+import accel_opt as ao
+from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.rl.drivers.actor_learner import ActorLearnerDriver
 from accel_opt.rl.drivers.host import HostDriver
 from accel_opt.rl.envs import make_envs
 from accel_opt.rl.faults import UnfitError
 from accel_opt.rl.sampler import Sampler
+from tests import ranks
 from tests.envs import Recall
+from tests.rl.actor_learner_job import CONFIG
 from tests.rl.driving import configure, everything, figures, make, run
 
 pytestmark = pytest.mark.graphless
@@ -154,3 +158,17 @@ def test_the_choice_of_driver(agent, asked, on_device, kind):
     ):
         make("tests.device_envs:Counter", {"name": agent}, on_device=on_device, actor_learner=asked)
     chosen.assert_called_once()
+
+
+def test_on_two_ranks_it_resumes_exactly_and_one_actors_failure_ends_the_job(tmp_path):
+    status, output = ranks.run(2, "-m", "tests.rl.actor_learner_job", tmp_path)
+    assert status != 0 and "OSError: the simulator broke" in output, output
+    whole, resumed = (RunFolder(tmp_path / name) for name in ("whole", "resumed"))
+    assert whole.summary()["params_sha256"] == resumed.summary()["params_sha256"]
+    logs = [[(row["steps"], row["loss"], row["episode/is_success"]) for row in run.rows()] for run in (whole, resumed)]
+    assert logs[0] == logs[1] and len(logs[0]) == 10
+
+    ao.train(CONFIG, out=tmp_path / "stopped")  # One rank takes over from two.
+    expected, alone = (run.checkpoints.latest().read("team") for run in (whole, RunFolder(tmp_path / "stopped")))
+    for name in ("lagging/params", *(name for name in expected if name.startswith("optimizer/params/"))):
+        np.testing.assert_allclose(alone[name], expected[name], atol=1e-5)

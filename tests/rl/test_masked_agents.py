@@ -12,22 +12,30 @@ pytestmark = pytest.mark.graphless
 
 DQN = {"name": "dqn", "learning_starts": 64, "train_every": 16, "epsilon_steps": 1500, "target_period": 100}
 AGENTS = {
-    "ppo": ({"name": "ppo", "rollout_steps": 8, "minibatch_size": 64}, 0.02),
-    "a2c": ({"name": "a2c", "rollout_steps": 4}, 0.02),
+    "ppo": ({"name": "ppo", "rollout_steps": 8, "minibatch_size": 64}, 0.1),
+    "a2c": ({"name": "a2c", "rollout_steps": 4, "entropy_coef": 0.1}, 0.05),
     "acktr": ({"name": "acktr", "rollout_steps": 4}, 0.25),
-    "dqn": (DQN | {"double": True, "gamma": 0.5}, 0.02),
+    "dqn": (DQN | {"double": True}, 0.02),
 }
 
 
-@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.device)], ids=["info", "factors"])
-@pytest.mark.parametrize("name", AGENTS)
-def test_an_agent_keeps_to_the_mask_and_learns(name, on_device):
+@pytest.mark.parametrize(
+    ("name", "on_device", "kwargs"),
+    [
+        ("ppo", False, {"via": "method"}),
+        ("dqn", False, {"via": "info"}),
+        ("a2c", False, {"via": "observation", "factors": [3, 4]}),
+        ("acktr", False, {"via": "info", "factors": [3, 4]}),
+        *(pytest.param(name, True, {}, marks=pytest.mark.device) for name in ("ppo", "dqn")),
+    ],
+)
+def test_an_agent_keeps_to_the_mask_and_learns(name, on_device, kwargs):
     """Chance scores 1, and succeeds in a quarter or a sixteenth of the episodes."""
     (options, rate), network = AGENTS[name], {"hidden": [32] if name == "dqn" else []}
-    driver = make("Doors", options, network, on_device=on_device, steps=3200, rate=rate)
+    driver = make("Doors", options | {"gamma": 0.5}, network, on_device=on_device, steps=4800, rate=rate, kwargs=kwargs)
     agent = driver.agent
     with agent.learners:
-        log = figures(run(driver, 3200 // driver.steps_per_round))
+        log = figures(run(driver, 4800 // driver.steps_per_round))
         agent.commit(driver.state)
     assert np.mean(evaluate(agent.greedy_policy, agent.settings.env, 0, 32, None, Group(None))) > 1.9
     successes, episodes = log["episode/is_success"]

@@ -58,7 +58,7 @@ def test_a_space_is_made_again_from_its_description(space):
 
 
 def test_spaces_alone_give_the_flattening_and_the_actions(mine):
-    space, taken = Dict(view=IMAGE, rest=Tuple([Discrete(3), Box(-1, 1, (2, 2))]), word=Text(2)), []
+    space, taken = Dict(rest=Tuple([Discrete(3), Box(-1, 1, (2, 2))]), view=IMAGE, word=Text(2)), []
     seen = space.sample()
     members = {"observation_space": space, "action_space": MultiDiscrete([[5000, 3], [2, 2]], start=[[1, 0], [0, -1]])}
     members["step"] = lambda self, action: (taken.append(action) or seen, 0, False, False, {})
@@ -102,7 +102,7 @@ def test_a_mask_is_taken_from_wherever_it_is_put(via, workers):
             assert resumed.restore([sampler.env_state(env) for env in range(2)]) == []
     spaces, episodes = sampler.spaces, sampler.take_episodes()
     assert rollout.reached()[..., spaces.mask].sum(axis=2).T.tolist() == [[4, 0] * 10 + [4]] * 2
-    assert spaces.observation_dtype == "uint8" and "action_mask" in to_space(spaces.observation_space).keys()
+    assert spaces.observation_dtype == "uint8" and "action_mask" in to_space(spaces.observation_space).spaces
     assert [each.report for each in episodes] == [{"is_success": each.score == 2} for each in episodes]
     assert {each.score for each in episodes} == {0, 1, 2}
 

@@ -14,7 +14,7 @@ from accel_opt.rl.envs.actions import Rescaling, combinations, counts
 from accel_opt.rl.envs.contract import layers
 from accel_opt.rl.envs.descriptions import to_description
 from accel_opt.rl.envs.interface import Channels, Part, Spaces
-from accel_opt.rl.envs.masks import MASK, has_mask, needed_size
+from accel_opt.rl.envs.masks import MASK, has_mask, needed_size, space_with_mask
 from accel_opt.rl.settings import EnvSettings
 
 _MOST_COLOURS = 4
@@ -60,8 +60,8 @@ def describe(
 ) -> Spaces:
     spaces, source = _with_actions(actions, settings), observed if wrapping.source is None else wrapping.source
     if adds_mask:
-        mask, own = MultiBinary(spaces.action_size), observed.items() if isinstance(observed, Dict) else None
-        observed, source = Dict([*(own or [("observation", observed)]), (MASK, mask)]), Tuple([source, mask])
+        observed = space_with_mask(observed, spaces.action_size)
+        source = Tuple([source, observed[MASK]])
     flat, parts = _flat(observed), ()
     masks = has_mask(observed) and settings.mask_actions is not False
     is_bytes = flat.dtype in (np.uint8, np.bool_)

@@ -28,7 +28,7 @@ class DeviceEnv(abc.ABC):
     Write it without a batch axis: the trainer batches it, counts time and resets it. All that changes belongs in the
     state, a pytree of arrays whose shapes stay the same. Name the class as ``env.id: my_module:MyEnv``, and
     ``env.kwargs`` go to its constructor. The three attributes may be set on the class or in the constructor. An action
-    mask is the key ``action_mask`` of a Dict observation.
+    mask is the key ``action_mask`` of a Dict observation, or what a method ``action_masks(state)`` returns.
     """
 
     observation_space: gym.Space

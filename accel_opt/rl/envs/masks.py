@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, MultiBinary
 
 from accel_opt.rl.envs.contract import Stepped, Unlisted, layers
 from accel_opt.rl.envs.interface import Spaces
@@ -14,10 +14,16 @@ from accel_opt.rl.envs.screening import UnfitValueError
 
 #: The key, in a Dict observation and in ``info``.
 MASK = "action_mask"
+#: The key of an observation that is no Dict, once a mask stands beside it.
+REST = "observation"
 
 
 def has_mask(space: gym.Space) -> bool:
     return isinstance(space, Dict) and MASK in space.spaces
+
+
+def space_with_mask(space: gym.Space, size: int) -> Dict:
+    return Dict([*(space.items() if isinstance(space, Dict) else [(REST, space)]), (MASK, MultiBinary(size))])
 
 
 def in_info(info: object) -> object:

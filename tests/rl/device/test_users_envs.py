@@ -98,6 +98,9 @@ FAULTS = {
     "KeyError: 'y'": stepping(lambda s, a: (s, s["y"], 0, False)),
     "cannot trace its step .*vmap": stepping(lambda s, a: (s, ZERO, on_the_host(a), False)),
     "draws from numpy.random": stepping(lambda s, a: (s, ZERO, np.random.rand(), False)),
+    r"'action_mask'\] has the shape \(3,\), but its space has \(2,\)": {"action_masks": lambda self, s: [1, 1, 0]},
+    r"'action_mask'\] has -1, and must have 1 for allowed": {"action_masks": lambda self, state: jnp.array([0, -1])},
+    "episode_info must return a dict of numbers, not float": {"episode_info": lambda self, state: 1.0},
     "sets self.last": {"step": remember},
 }
 
@@ -190,6 +193,19 @@ def test_actions_are_translated_as_on_the_host(mine, space, action, expected):
     hosted.reset()
     assert hosted.step(translation(adapt(hosted, settings))(np.array(action)))[0].tolist() == expected
     assert jax.jit(load(settings).step)(KEY, (), np.array(action))[1].tolist() == expected
+
+
+@pytest.mark.graphless
+def test_a_methods_mask_and_an_episodes_numbers_are_the_same_on_the_host(mine):
+    members = {"action_masks": lambda self, state: (True, state["x"] > 0), "max_episode_steps": 1}
+    settings = mine(**members, episode_info=lambda self, state: {"far": 3 * state["x"], "all": jnp.ones(2)})
+    env = load(settings)
+    state, observation, *_ = env.step(KEY, env.reset(KEY)[0], 0)
+    assert (observation.tolist(), env.reported, env.report(state).tolist()) == ([1, 1, 1], ["far"], [3])
+    with contextlib.closing(make_envs(settings, [0])) as envs:
+        assert envs.spaces == env.spaces and envs.reset()[:, env.spaces.mask].tolist() == [[1, 0]]
+        step = envs.step(np.zeros(1, int))
+    assert (step.finals[0].tolist(), step.reports) == ([1, 1, 1], {0: {"far": 3}})
 
 
 @pytest.mark.graphless

@@ -8,9 +8,10 @@ import jax
 import jax.experimental
 import jax.numpy as jnp
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 
 from accel_opt import _user_code
+from accel_opt.rl.envs import masks
 from accel_opt.rl.envs.adapting import describe
 from accel_opt.rl.envs.device import spaces
 from accel_opt.rl.envs.device.spaces import MisfitError
@@ -48,6 +49,12 @@ class CheckedEnv:
         self._env, self.max_episode_steps = env, max_episode_steps
         self.observation_space, self.action_space = _space(env, "observation_space"), _space(env, "action_space")
         self.spaces = describe(self.observation_space, self.action_space, settings)
+        asks = settings.mask_actions is not False and callable(getattr(env, "action_masks", None))
+        #: The environment's own space of observations, if its method's mask is added to them.
+        self._unmasked = self.observation_space if asks and not masks.has_mask(self.observation_space) else None
+        if self._unmasked is not None:
+            self.observation_space = masks.space_with_mask(self._unmasked, self.spaces.action_size)
+            self.spaces = describe(self.observation_space, self.action_space, settings)
         with in_32_bits(), _purely(env):
             self._form = self._find_form()
             jax.eval_shape(lambda: jax.vmap(self._first_step)(jax.random.split(_any_key())))
@@ -109,6 +116,9 @@ class CheckedEnv:
             arrays = jax.jit(lambda: jax.vmap(parts)(jax.random.split(_any_key(), _STARTS_CHECKED)))()
         for (space, name), array in zip(owners, arrays, strict=True):
             values, low, high = np.broadcast_arrays(np.asarray(array, float), *spaces.bounds(space))
+            is_mask = self.spaces.mask and name.startswith(f"reset's observation[{masks.MASK!r}]")
+            if is_mask and (odd := ~np.isin(values, (0, 1))).any():
+                raise MisfitError(f"{name} has {values[odd][0]:g}, and must have 1 for allowed and 0 for forbidden")
             rounding = 1e-5 * (1 + np.abs(values)) if isinstance(space, Box) else 0
             if (outside := ~((low <= values + rounding) & (values - rounding <= high))).any():
                 at = tuple(np.argwhere(outside)[0].tolist())
@@ -123,7 +133,13 @@ class CheckedEnv:
         if not isinstance(results, tuple | list) or len(results) != len(expected):
             count = len(results) if isinstance(results, tuple | list) else 1
             raise MisfitError(f"{method} must return {len(expected)} results ({', '.join(expected)}), not {count}")
-        return tuple(results)
+        if self._unmasked is None:
+            return tuple(results)
+        state, observation, *rest = results
+        with _tracing("action_masks"):
+            mask = jnp.hstack([jnp.ravel(each) for each in jax.tree.leaves(self._env.action_masks(state))])  # type: ignore[attr-defined]
+        is_dict = isinstance(self._unmasked, Dict) and isinstance(observation, Mapping)
+        return state, {**(observation if is_dict else {masks.REST: observation}), masks.MASK: mask}, *rest
 
     def _translate(self, action: jax.Array) -> jax.Array:
         action = jnp.asarray(action, self.spaces.action_dtype)
