@@ -5,6 +5,7 @@ device: auto
 env:
   id: CartPole-v1
   count: 16
+  actor_learner: true
   normalize_rewards: true
 network:
   hidden: [64, 64]
