@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from accel_opt.graph import cpu
 from accel_opt.optim.strategies import Single
 from accel_opt.rl.agents import make_agent
 from accel_opt.rl.agents.agent import Placement, Rollout
 from accel_opt.rl.envs.interface import Part, Spaces
 from accel_opt.rl.group import Group
-from tests.rl.driving import configure
+from tests.rl.driving import configure, make
 
 pytestmark = pytest.mark.device
 
@@ -153,3 +154,12 @@ def test_impala_on_what_another_policy_played(rng, recurrent, minibatches):
 
     parts = map(Rollout, *(np.split(column, minibatches, axis=1) for column in rollout))
     assert_learns(agent, rollout, *descended(params, loss, parts))
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize("options", [{"name": "pqn"}, {"name": "impala", "minibatches": 2}], ids=["pqn", "impala"])
+def test_a_gpus_round_has_no_branch_and_no_loop_of_unknown_length(options, monkeypatch):
+    monkeypatch.setattr(cpu, "in_use", lambda: False)
+    driver = make("Ledge", options, {"hidden": []}, on_device=True)
+    program = str(driver._rounds.trace(*driver.arguments(np.bool_(True), *driver._plans(0, 1))).jaxpr)
+    assert "scan[" in program and "cond[" not in program and "while[" not in program

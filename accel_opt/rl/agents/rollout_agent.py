@@ -11,7 +11,7 @@ import numpy as np
 from accel_opt.graph import cpu
 from accel_opt.optim.optimizer import Optimizer
 from accel_opt.optim.state import LearnerState
-from accel_opt.rl.agents.agent import Agent, Figures, Plan, Rollout, namespace
+from accel_opt.rl.agents.agent import Agent, Figures, Plan, Rollout
 from accel_opt.rl.minibatches import Minibatches
 from accel_opt.rl.normalization import CLIP, Moments, pooled
 from accel_opt.rl.state import State
@@ -59,10 +59,7 @@ class RolloutAgent(Agent[RolloutState]):
     def _update(self, learner: LearnerState, minibatches: Minibatches, plan: Plan) -> tuple[LearnerState, jax.Array]:
         """It also returns the figures of its steps, and then the means of the optimizer's vector of ``outputs``."""
         learner, (losses, figures, norms) = self.learner.steps(learner, *minibatches, plan["rate"])
-        xp = namespace(losses)
-        weights = xp.asarray(minibatches.weights)
-        means = xp.where(weights[:, None] > 0, xp.asarray(figures), 0).T @ (weights / weights.sum())
-        return learner, xp.hstack([self.step_figures(losses, norms, weights), means])
+        return learner, self.step_figures(losses, norms, minibatches.weights, figures)
 
     def _trace_scaled(
         self, state: RolloutState, rewards: jax.Array, ended: jax.Array
