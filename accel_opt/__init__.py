@@ -15,6 +15,7 @@ _aesara_import.keep_mpi_unstarted()
 
 _HOMES = {
     "train": "accel_opt.experiment.calling",
+    "load_policy": "accel_opt.experiment.exporting",
     "ConfigError": "accel_opt.experiment.config",
     "compile_function": "accel_opt.graph",
     "recompute_grad": "accel_opt.backprop",
@@ -50,6 +51,7 @@ if _typing.TYPE_CHECKING:
     from accel_opt.channel import Channel as Channel
     from accel_opt.experiment.calling import train as train
     from accel_opt.experiment.config import ConfigError as ConfigError
+    from accel_opt.experiment.exporting import load_policy as load_policy
     from accel_opt.graph import compile_function as compile_function
     from accel_opt.optim.faults import NonFiniteError as NonFiniteError
     from accel_opt.optim.kfac import KfacLayer as KfacLayer

@@ -178,21 +178,33 @@ def report(folder: Path) -> None:
         write_report(folder).show()
 
 
+def _stored_policy(command: Callable[..., None]) -> Callable[..., None]:
+    which = click.Choice(["latest", "best"], case_sensitive=False)
+    command = click.option("--which", type=which, default="latest", help="best needs eval.every_steps.")(command)
+    return click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))(command)
+
+
 @main.command("eval")
-@click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@_stored_policy
 @click.option("--episodes", type=click.IntRange(1), help="Default: the run's eval.episodes.")
 @click.option("--seed", type=click.IntRange(0), help="For the environments. Default: the run's.")
 @click.option("--max-steps", type=click.IntRange(1), help="Count only so many steps. Default: eval.max_steps.")
 @click.option("--video", type=click.Path(dir_okay=False, path_type=Path), help="Record one episode, as .mp4 or .gif.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def evaluate(
-    run: Path, episodes: int | None, seed: int | None, max_steps: int | None, video: Path | None, as_json: bool
+    run: Path,
+    which: str,
+    episodes: int | None,
+    seed: int | None,
+    max_steps: int | None,
+    video: Path | None,
+    as_json: bool,
 ) -> None:
-    """Score the greedy policy of RUN: a run's folder, for its latest checkpoint, or a checkpoint's."""
+    """Score the greedy policy of RUN: a run's folder, for its latest or its best, or a checkpoint's."""
     with _plain_errors(), _plain_failures():
         from accel_opt.experiment.scoring import score_checkpoint
 
-        result = score_checkpoint(run, episodes, seed, video, max_steps)
+        result = score_checkpoint(run, episodes, seed, video, max_steps, which)
     if accel_opt.world().rank:
         return
     scores = result["eval_returns"]
@@ -201,6 +213,18 @@ def evaluate(
         f"from {min(scores):.1f} to {max(scores):.1f}"
     )
     click.echo(json.dumps(result) if as_json else text + (f"\nRecorded {video}" if video else ""))
+
+
+@main.command()
+@_stored_policy
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="policy.onnx", show_default=True)
+def export(run: Path, which: str, out: Path) -> None:
+    """Write the greedy policy of RUN as an ONNX model, from raw observations to the environment's actions."""
+    with _plain_errors():
+        from accel_opt.experiment import exporting
+
+        steps = exporting.export(run, which, out)
+    click.echo(f"Wrote {out}: the policy at step {steps:,}")
 
 
 @main.command()

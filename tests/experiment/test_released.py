@@ -4,8 +4,10 @@ That release wrote everything in tests/fixtures/release_1, under PyTensor, and r
 their results. Only the Pendulum run and one trial are finished: SIGTERM stopped the others. Never write them anew.
 """
 
+import contextlib
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +17,12 @@ import pytest
 import safetensors.numpy
 from click.testing import CliRunner
 
+import accel_opt as ao
 from accel_opt.cli import main
+from accel_opt.experiment.loading import load_config
+from accel_opt.experiment.run_folder import RunFolder
+from accel_opt.rl.envs.making import make_env
+from accel_opt.rl.seeds import Stream, derive_seed
 from tests import ranks
 from tests.experiment import released_optimizers
 
@@ -82,6 +89,43 @@ def test_eval_gives_the_recorded_returns(name):
 def test_an_interrupted_run_goes_on_by_the_same_command(name):
     run = RUNS[name]
     assert_went_on(run["folder"], command(*run["command"], processes=run["ranks"]))
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize("name", ["pendulum", "recurrent_ppo", "server"])
+def test_a_loaded_policy_plays_the_recorded_episode_in_gymnasium_and_changes_no_file(name):
+    folder = RUNS[name]["folder"]
+    before, policy, config = contents(folder), ao.load_policy(folder), RunFolder(Path(folder)).config()
+    env = make_env(config.env)
+    observation, _ = env.reset(seed=derive_seed(config.seed, Stream.EVALUATION_ENV, 0))
+    score, ended, state = 0.0, False, policy.initial_state(1)
+    while not ended:
+        actions, state = policy.step(observation[None], state, [False])
+        observation, reward, terminated, truncated, _ = env.step(actions[0])
+        score, ended = score + reward, terminated or truncated
+    assert score == pytest.approx(RUNS[name]["eval"]["eval_returns"][0], rel=1e-3) and contents(folder) == before
+
+
+@pytest.mark.graphless
+def test_a_run_whose_config_has_changed_in_place_goes_on_by_the_command_in_the_error():
+    run = RUNS["n_step_dqn"]
+    file = Path(run["command"][1])
+    file.write_text(file.read_text() + "\nagent.gamma: 0.5\n")
+    refusal = CliRunner().invoke(main, [*run["command"], "--out", run["folder"]])
+    assert refusal.exit_code == 1 and "agent.gamma: 0.99 there, 0.5 now" in refusal.output
+    advice = shlex.split(refusal.output.partition("as it was: accel-opt ")[2])
+    assert advice == ["train", f"{run['folder']}/config.yaml", "--out", run["folder"]]
+    assert_went_on(run["folder"], command(*advice))
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize("name", RUNS)
+def test_each_runs_own_config_continues_it(name):
+    folder = Path(RUNS[name]["folder"])
+    config = RunFolder.as_begun(folder, "config", load_config(folder / "config.yaml"))
+    with contextlib.ExitStack() as stack:
+        stack.callback((claimed := RunFolder.claim(folder, "config", config)).release)
+        assert claimed.latest_checkpoint(config).steps == RUNS[name]["eval"]["steps"]
 
 
 def test_a_finished_run_is_not_run_again_but_can_be_extended():
