@@ -24,6 +24,7 @@ _HOMES = {
     "PpoOptimizer": "accel_opt.optim.optimizers",
     "KfacOptimizer": "accel_opt.optim.kfac",
     "KfacLayer": "accel_opt.optim.kfac",
+    "ParameterGroup": "accel_opt.optim.groups",
     "Solver": "accel_opt.optim.solver",
     "load_parameters": "accel_opt.optim.parameter_files",
     "save_parameters": "accel_opt.optim.parameter_files",
@@ -54,6 +55,7 @@ if _typing.TYPE_CHECKING:
     from accel_opt.experiment.exporting import load_policy as load_policy
     from accel_opt.graph import compile_function as compile_function
     from accel_opt.optim.faults import NonFiniteError as NonFiniteError
+    from accel_opt.optim.groups import ParameterGroup as ParameterGroup
     from accel_opt.optim.kfac import KfacLayer as KfacLayer
     from accel_opt.optim.kfac import KfacOptimizer as KfacOptimizer
     from accel_opt.optim.optimizers import A2cOptimizer as A2cOptimizer
@@ -76,6 +78,11 @@ if _typing.TYPE_CHECKING:
 def __getattr__(name: str) -> _typing.Any:
     if name in _MODULES:
         return _importlib.import_module(_MODULES[name])
+    if name.endswith("StatsOptimizer") or (name.startswith(("Sync", "Async")) and name.endswith("Optimizer")):
+        raise AttributeError(  # These are accel_rl's, and the first that its users try.
+            f"accel_opt has no {name}. Use DqnOptimizer, A2cOptimizer or PpoOptimizer, "
+            'with strategy="sync" or "async", or statistics=True.'
+        )
     if name not in _HOMES:
         raise AttributeError(f"module 'accel_opt' has no attribute {name!r}")
     globals()[name] = getattr(_importlib.import_module(_HOMES[name]), name)

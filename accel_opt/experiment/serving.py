@@ -61,6 +61,7 @@ class ServedRun:
             names=[param.name for param in params],
             update_method=config.optimizer.update_method,
             update_method_args=config.optimizer.update_method_args,
+            groups=config.optimizer.model_dump()["groups"],
             strategy=for_agent(config.async_strategy(), config, self._agent),
             address=address,
             keys=keys,

@@ -7,7 +7,7 @@ from pathlib import Path
 import accel_opt as ao
 from accel_opt.experiment.run_folder import RunFolder
 from tests import envs
-from tests.experiment.small_runs import EVALUATING, outcome, rows, scores, train, until
+from tests.experiment.small_runs import EVALUATING, rows, scores, train, until
 from tests.ranks import message_of
 
 OUT = Path(os.environ.get("OUT", ""))
@@ -33,24 +33,23 @@ class Latecomer(envs.Counter):
 
 def case_sync(world):
     seen = []
-    plain, whole = train(OUT / "plain"), train(OUT / "whole", EVALUATING)
+    plain = train(OUT / "plain")
     # Only rank 0 needs a callback.
     first = train(OUT / "stopped", EVALUATING, None if world.rank else until(240))
     failure = message_of(train, OUT / "stopped", EVALUATING, lambda row: 1 / (row["steps"] - 400))
     after = RunFolder(OUT / "stopped").checkpoints.latest().steps
-    train(OUT / "stopped", EVALUATING, seen.append)
+    whole = train(OUT / "stopped", EVALUATING, seen.append)
     return {
         "digests": [plain["params_sha256"], whole["params_sha256"]],
         "summary": whole,
-        "scores": list(scores(OUT / "whole").items()),
+        "scores": list(scores(OUT / "stopped").items()),
         "stops": [first["status"], first["steps"], after, [row["steps"] for row in seen]],
         "failure": failure,
-        "same": outcome(OUT / "stopped") == outcome(OUT / "whole"),
     }
 
 
 def _interrupted_and_resumed(name, overrides):
-    overrides |= EVALUATING | {"env.id": Latecomer, "log.tensorboard": name == "sync", "total_steps": 4000}
+    overrides |= EVALUATING | {"env.id": Latecomer, "log.tensorboard": name == "sync", "total_steps": 1200}
     Latecomer.signals, interrupted = True, None
     try:
         train(OUT / name, overrides)
@@ -70,5 +69,5 @@ def case_async_figures(world):
 
 
 def case_async_callback(world):
-    overrides = {"strategy": "async", "total_steps": 10**7, "init_from": OUT / "whole/best"}
+    overrides = {"strategy": "async", "total_steps": 10**7, "init_from": OUT / "stopped/best"}
     return train(OUT / "endless", overrides, until(400))["status"]

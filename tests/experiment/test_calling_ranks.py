@@ -15,6 +15,7 @@ def results(tmp_path_factory):
 def test_evaluation_changes_no_bit_and_all_ranks_get_one_summary(results):
     first, second = results["sync"]
     assert first["summary"] == second["summary"] and len(set(first["digests"])) == 1
+    assert [steps for steps, _ in first["scores"]] == [*range(120, 800, 120), 800]
     steps, score = max(first["scores"], key=lambda pair: pair[1])
     assert (first["summary"]["best_steps"], first["summary"]["best_eval_return_mean"]) == (steps, score)
 
@@ -22,7 +23,7 @@ def test_evaluation_changes_no_bit_and_all_ranks_get_one_summary(results):
 def test_a_callback_on_rank_0_stops_all_and_so_does_its_exception(results):
     first, second = results["sync"]
     assert first["stops"] == ["interrupted", 240, 400, [480, 600, 720, 800]]
-    assert second["stops"] == ["interrupted", 240, 400, []] and first["same"]
+    assert second["stops"] == ["interrupted", 240, 400, []]
     assert first["failure"] == "ZeroDivisionError: division by zero"
     assert second["failure"].startswith(f"RankError: The callback on rank 0 raised {first['failure']}")
     assert results["async_callback"] == ["interrupted"] * 2
