@@ -40,7 +40,7 @@ def train(
         raise ConfigError(f"out must be the path of a folder, not {out!r:.200}.")
     with working_folder_on_path():
         settings, name = python_values.read(config, overrides)
-        folder = None if out is None else Path(out).expanduser()
+        folder = None if out is None else Path(out).expanduser().absolute()
         summary, signals = run_config(settings, name, folder, callback=callback)
     stopping.pass_on(signals, f"The run in {summary['folder']} is saved at step {summary['steps']:,}.")
     return summary

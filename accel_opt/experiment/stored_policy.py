@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Self
 
-from accel_opt.experiment import migrate
+from accel_opt.experiment import fitting, migrate
 from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.experiment.run_folder import BEST, RunFolder
@@ -54,6 +54,12 @@ class StoredPolicy:
                 f"{self.folder.path} is an old server's, without observation statistics. Take a worker's folder."
             )
         agent = make_agent(config, migrate.spaces(self.checkpoint.manifest, config), Group(None))
+        fitting.require_fit(
+            fitting.shapes(fitting.stored_parameters(inside("optimizer", self.common))),
+            fitting.shapes(fitting.named(agent.network.get_params())),
+            f"{self.checkpoint.path} does not fit the network that its config now makes",
+            "Undo the change to config.yaml, or to the code that it names.",
+        )
         agent.load_policy(self.common)
         return agent
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from accel_opt.experiment import serving
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.scoring import score_checkpoint
@@ -20,9 +19,9 @@ SMALL = ["env={id: 'tests.envs:Counter-v0', count: 2, normalize_observations: tr
 DQN = "agent={name: dqn, learning_starts: 60, train_every: 6, n_step: 1, updates: 1, target_period: 1000}"
 
 
-def config(steps):
+def config(steps, *overrides):
     return load_config(
-        "async_dqn_cartpole", [*SMALL, DQN, f"total_steps={steps}", "log.every_steps=30", "eval.episodes=1"]
+        "async_dqn_cartpole", [*SMALL, DQN, f"total_steps={steps}", "log.every_steps=30", "eval.episodes=1", *overrides]
     )
 
 
@@ -52,7 +51,7 @@ def test_a_resumed_worker_has_its_replay_and_its_target_network(tmp_path):
 
 @contextlib.contextmanager
 def served(steps):
-    run = ServedRun(config(steps), "", Path("server"), "tcp://127.0.0.1:0", None)
+    run = ServedRun(config(steps, "eval.every_steps=60"), "", Path("server"), "tcp://127.0.0.1:0", None)
     with ThreadPoolExecutor() as pool:
         ending = pool.submit(run.serve)
         try:
@@ -64,12 +63,14 @@ def served(steps):
 
 def test_a_server_keeps_the_log_and_a_whole_policy_and_its_workers_their_replay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(serving, "stop_requests", lambda: contextlib.nullcontext([]))  # It is on a thread.
     with served(90) as server:
         first = Run(config(90), "dqn", None, server.address)
         first.train()
     assert_whole(server.folder, 90)
     assert score_checkpoint(server.folder.path, None, None, None)["eval_returns"] == [3]
+    best = score_checkpoint(server.folder.path, None, None, None, which="best")
+    assert best["steps"] == server.folder.summary()["best_steps"] >= 60
+    assert best["eval_return_mean"] == server.folder.rows()[-1]["eval_return_mean"] == 3
     with served(120) as server:
         second = Run(config(120), "dqn", None, server.address)
         assert (second.folder.path, replay_size(second)) == (first.folder.path, 90)

@@ -75,6 +75,13 @@ def test_what_has_no_such_policy_is_named(path, which, message):
         ao.load_policy(RELEASED / path, which)
 
 
+def test_a_network_that_has_changed_since_is_named(run, tmp_path):
+    file = shutil.copytree(run, tmp_path / "run") / "config.yaml"
+    file.write_text(file.read_text().replace("hidden: []", "hidden: [3]"))
+    with pytest.raises(ao.ConfigError, match=r"(?s)that its config now makes.*policy.W has shape \(4, 2\) there"):
+        ao.load_policy(file.parent)
+
+
 def test_a_released_trial_is_exported_and_its_missing_best_is_an_error(tmp_path):
     words = ["export", str(RELEASED / "rates/trials/7147bea918d9"), "--out", str(tmp_path / "policy.onnx")]
     refusal = CliRunner().invoke(main, [*words, "--which", "best"])
@@ -128,4 +135,4 @@ def test_all_that_does_not_fit_is_named_and_no_folder_is_left(run, tmp_path):
     lines = str(caught.value).splitlines()
     assert "  policy.W has shape (4, 2) there, and (3, 2) here" in lines and not list(tmp_path.iterdir())
     assert sum(line.endswith("is missing there") for line in lines) == 4
-    assert "  the normalizer of observations (env.normalize_observations) is extra: this run has none" in lines
+    assert "  the normalizer of observations (env.normalize_observations) is extra: there is none here" in lines
