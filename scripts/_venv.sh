@@ -1,4 +1,5 @@
 # Sourced by the other scripts. make_venv DIR PIP_ARGUMENTS... installs into DIR, unless it is up to date.
+# It uses the program that $UV names, if any, and else pip.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 make_venv() {
@@ -11,9 +12,25 @@ make_venv() {
     return 1
   }
   echo "Installing into $folder ..."
-  [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
-  "$folder/bin/pip" install --quiet --upgrade "$@"
+  [ -x "$folder/bin/python" ] || "$python" -m venv --without-pip "$folder"
+  # uv takes a fifth of pip's time, but does not read pip's settings, which may name the only index within reach.
+  if [ -z "${UV-}" ] || ! "$UV" pip install --python "$folder/bin/python" --quiet --upgrade "$@"; then
+    [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
+    "$folder/bin/pip" install --quiet --upgrade "$@"
+  fi
   echo "$stamp" >"$folder/.installed"
+}
+
+# Prints python3; or the system's, if that has the same version and python3 lacks its profile-guided optimization.
+# pyenv builds without it, and the tests then take a seventh longer.
+quickest_python() {
+  local version='import ensurepip, sys; print(sys.version_info[:2])'
+  local optimized='import sys, sysconfig; sys.exit("optimizations" not in sysconfig.get_config_var("CONFIG_ARGS"))'
+  if ! python3 -c "$optimized" && [ "$(/usr/bin/python3 -c "$version" 2>&1)" = "$(python3 -c "$version")" ]; then
+    echo /usr/bin/python3
+  else
+    echo python3
+  fi
 }
 
 # Prints a Python of 3.12 or later, which the newest JAX needs: NEWER_PYTHON, one on PATH, or one of pyenv's.

@@ -9,8 +9,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-import accel_opt
-
 # Left to itself, onnx stamps a model with its newest versions, which runtimes may refuse.
 OPSET, IR_VERSION = 17, 8
 _MOST_BYTES = 2**31 - 1
@@ -191,5 +189,4 @@ class Builder:
             list(itertools.starmap(declared, outputs.items())),
             [self._onnx.numpy_helper.from_array(array, label) for label, array in arrays.items()],
         )
-        producer = {"producer_name": "accel-opt", "producer_version": accel_opt.__version__}
-        return helper.make_model(graph, opset_imports=self._opsets, ir_version=IR_VERSION, **producer)
+        return helper.make_model(graph, opset_imports=self._opsets, ir_version=IR_VERSION, producer_name="accel-opt")
