@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from accel_opt import _checks
-from accel_opt.graph import T
+from accel_opt.graph import T, lib
 from accel_opt.graph.library import Variable
 from accel_opt.nn.layers import Layer
 
@@ -69,7 +69,9 @@ class BatchNorm(_Norm):
         if x.ndim < 2:
             raise ValueError(f"{self.name} needs a batch axis before the features, but its input has {x.ndim} axes.")
         if not training:
-            return self._standardized(x - _along_features(self.mean, x), _along_features(self.variance, x))
+            # Or a solver would take them for parameters.
+            mean, variance = (_along_features(lib.gradient.disconnected_grad(v), x) for v in (self.mean, self.variance))
+            return self._standardized(x - mean, variance)
         axes = [axis for axis in range(x.ndim) if axis != _feature_axis(x)]
         mean = _mean(x, axes)
         variance = _mean((x - mean) ** 2, axes)

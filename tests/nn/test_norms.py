@@ -39,3 +39,4 @@ def test_batch_norm_trains_by_the_batch_and_then_acts_by_its_running_moments(rng
     act = ao.compile_function([x], loaded(x, training=False))
     for _ in range(2):
         np.testing.assert_allclose(act(values), (values - mean) / np.sqrt(variance), atol=1e-4)
+    assert ao.Solver([x], loaded(x, training=False).sum(), "sgd", 0.1).parameters == loaded.get_params()
