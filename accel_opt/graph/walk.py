@@ -92,11 +92,26 @@ def substitute(
     ``rewrite`` sees each node, its inputs already rebuilt, and may return other outputs for it.
     """
     new = dict(replacements)
+    # All else is the same graph over other roots. The library would infer the shapes of its fills all over again, each
+    # time through all that lies upstream.
+    altered = {old for old, other in new.items() if not (_is_free(old) and _is_free(other) and old.type == other.type)}
     for old in nodes_in_order(outputs, replacements):
         arguments = [new.get(argument, argument) for argument in old.inputs]
-        unchanged = all(a is b for a, b in zip(arguments, old.inputs, strict=True))
-        node = old if unchanged else old.clone_with_new_inputs(arguments, strict=False)
-        results = (rewrite(node) if rewrite else None) or node.outputs
-        for before, after in zip(old.outputs, results, strict=True):
+        is_alike = altered.isdisjoint(old.inputs)
+        if all(a is b for a, b in zip(arguments, old.inputs, strict=True)):
+            node = old
+        elif is_alike:
+            node = old.clone()
+            node.inputs = arguments
+        else:
+            node = old.clone_with_new_inputs(arguments, strict=False)
+        rewritten = rewrite(node) if rewrite else None
+        if rewritten or not is_alike:
+            altered.update(old.outputs)
+        for before, after in zip(old.outputs, rewritten or node.outputs, strict=True):
             new.setdefault(before, after)
     return [new.get(output, output) for output in outputs]
+
+
+def _is_free(variable: Variable) -> bool:
+    return variable.owner is None and not isinstance(variable, Constant)
