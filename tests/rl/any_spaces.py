@@ -24,6 +24,7 @@ OBSERVED = {
 ACTED = {
     "discrete": Discrete(5, start=-1),
     "unit": Box(-1, 1, (2,)),
+    "bounded": Box(np.float64([0, -5]), np.float64([10, -4]), dtype=np.float64),
     "box": Box(np.float32([[0, -np.inf], [-5, 2]]), np.float32([[10, 3], [-4, np.inf]])),
     "integers": Box(-2, 9, (3,), np.int32),
     "multi": MultiDiscrete([[3, 2], [2, 4]], np.int16, start=[[1, 0], [-1, 3]]),

@@ -41,7 +41,7 @@ CASES = {
     "gru": ("a2c", {"recurrent": "gru", "recurrent_size": 3, "shared": True}, ("nested", "discrete", True), {}),
     "own agent": ("examples.own_agent:Awr", {}, ("vector", "multi"), {}),
     "own network": ("ppo", {"builder": "examples.own_network:Fourier"}, ("multi", "unit"), {}),
-    "sac": ("sac", {}, ("vector", "box"), NORMALIZED),
+    "sac": ("sac", {}, ("vector", "bounded"), NORMALIZED),
     "td3": ("td3", CONV, ("pixels", "unit"), {}),
 }
 ON_BOTH_LIBRARIES = ("box", "pixels", "gru")
