@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     monkeypatch.setenv("PYTHONPATH", str(ranks.ROOT))
     yield tmp_path
-    for name in ("corridor", "rules"):
+    for name in ("corridor", "rules", "corners"):
         sys.modules.pop(name, None)
 
 
@@ -55,3 +55,14 @@ def test_a_run_with_the_rule_resumes_exactly(folder):
         return Run(config, "run", folder / out).train()["params_sha256"]
 
     assert train("parts", 512) != train("parts", 1024) == train("whole", 1024)
+
+
+def test_a_users_network_learns_masked_actions_from_python_and_its_onnx_file_plays(folder, capsys):
+    assert runpy.run_path("train_corners.py")["summary"]["eval_return_mean"] > 0.7
+    shown = capsys.readouterr().out
+    assert all(f"{name}=" in shown for name in ("is_success", "eval_return_mean", "approx_kl", "explained_variance"))
+    [export] = [line.split()[1:] for line in tutorial.commands() if line.startswith("accel-opt export")]
+    result = CliRunner().invoke(main, export)
+    assert result.exit_code == 0, result.output
+    played = runpy.run_path("play_corners.py")
+    assert played["arrived"] and played["steps"] <= 4
