@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "sync.py").write_text("OWNER = 'the user'\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
-    monkeypatch.setenv("PYTHONPATH", str(ranks.ROOT))
+    monkeypatch.setenv("PYTHONPATH", ranks.environment()["PYTHONPATH"])
     yield tmp_path
     for name in ("corridor", "rules", "corners"):
         sys.modules.pop(name, None)

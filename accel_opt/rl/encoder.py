@@ -64,18 +64,18 @@ def _convolved(lengths: tuple[int, ...], conv: str) -> tuple[int, ...]:
     return lengths
 
 
+def _is_image(part: Part, conv: str) -> bool:
+    """A matrix counts as a grey image if it is large enough for the convolutions."""
+    frame = part.shape[1:] if part.stacked else part.shape
+    return not part.is_mask and (len(frame) > 2 or (len(frame) == 2 and min(_convolved(frame, conv)) > 0))
+
+
 def _images(spaces: Spaces, conv: str) -> list[Part]:
-    """Among parts, a matrix counts as a grey image if it is large enough for the convolutions."""
     if conv == "none":
         return []
     if not spaces.parts:
         return [Part("", spaces.observation_shape, spaces.channels)]
-    found = [
-        part
-        for part in spaces.parts
-        if not part.is_mask
-        and (len(part.shape) > 2 or (len(part.shape) == 2 and min(_convolved(part.shape, conv)) > 0))
-    ]
+    found = [part for part in spaces.parts if _is_image(part, conv)]
     if not found:
         shapes = ", ".join(f"{part.name} {part.shape}" for part in spaces.parts)
         raise ValueError(f"network.conv is {conv!r}, but no part of the observations is an image for it: {shapes}.")
