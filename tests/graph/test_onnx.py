@@ -31,6 +31,13 @@ def recurrent(kind):
     return layer(cube, x[:, : layer.state_size], cube[:, :, 0] > 0)
 
 
+def norms():
+    conv, by_layer, by_batch = nn.Conv(2, 5, 3, rng=RNG, padding=1), nn.LayerNorm(5), nn.BatchNorm(5)
+    for variable in [*by_layer.get_params(), *by_batch.get_params(), by_batch.mean, by_batch.variance]:
+        variable.set_value(RNG.uniform(1, 2, 5).astype("float32"))
+    return [by_layer(x), by_layer(conv(images)), by_batch(x, training=False), by_batch(conv(images), training=False)]
+
+
 def aesaras_own():
     nnet, pool = module("tensor.nnet"), module("tensor.signal.pool").pool_2d
     statistics = [W[:, 0], W[:, 1], W[:, 2], W[:, 3] ** 2]
@@ -98,7 +105,7 @@ CASES = {
         *(conv2d(images, FILTERS), conv2d(images, FILTERS, stride=(2, 1), padding=(1, 2))),
         *(pool2d(images, 2), pool2d(images, (3, 2), stride=1, mode="mean")),
     ],
-    "layer norm": lambda: [nn.LayerNorm(5)(x)],
+    "norms": norms,
     "residual": lambda: [
         ResidualTrunk(5, 3, 2, rng=RNG, activation=T.tanh, backprop=backprop)(x)
         for backprop in ("plain", "recompute", "reversible")
