@@ -103,8 +103,8 @@ class Run:
             return
         checkpoint = Checkpoint(Path(latest[0]), latest[1]) if latest else None
         source = None if checkpoint else self.config.init_from
-        if source:  # That run may be going on, and all ranks must take the same of its checkpoints.
-            source = self._on_rank_0(lambda: str(init_from.open_source(source).checkpoint.path))
+        if given := source:  # That run may be going on, and all ranks must take the same of its checkpoints.
+            source = self._on_rank_0(lambda: str(init_from.open_source(given).checkpoint.path))
         inherited: State = {}
 
         def prepare(agent: Agent) -> None:

@@ -12,6 +12,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -21,7 +22,6 @@ import accel_opt as ao
 from accel_opt.cli import main
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
-from accel_opt.rl.envs.making import make_env
 from accel_opt.rl.seeds import Stream, derive_seed
 from tests import ranks
 from tests.experiment import released_optimizers
@@ -96,13 +96,15 @@ def test_an_interrupted_run_goes_on_by_the_same_command(name):
 def test_a_loaded_policy_plays_the_recorded_episode_in_gymnasium_and_changes_no_file(name):
     folder = RUNS[name]["folder"]
     before, policy, config = contents(folder), ao.load_policy(folder), RunFolder(Path(folder)).config()
-    env = make_env(config.env)
+    env = gym.make(config.env.id)
     observation, _ = env.reset(seed=derive_seed(config.seed, Stream.EVALUATION_ENV, 0))
-    score, ended, state = 0.0, False, policy.initial_state(1)
-    while not ended:
+    score, state = 0.0, policy.initial_state(1)
+    for _ in range(config.eval.max_steps or env.spec.max_episode_steps):
         actions, state = policy.step(observation[None], state, [False])
         observation, reward, terminated, truncated, _ = env.step(actions[0])
-        score, ended = score + reward, terminated or truncated
+        score += reward
+        if terminated or truncated:
+            break
     assert score == pytest.approx(RUNS[name]["eval"]["eval_returns"][0], rel=1e-3) and contents(folder) == before
 
 
