@@ -1,6 +1,7 @@
 """Training as one call, for Python and for the command."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -42,6 +43,7 @@ def train(
         settings, name = python_values.read(config, overrides)
         folder = None if out is None else Path(out).expanduser().absolute()
         summary, signals = run_config(settings, name, folder, callback=callback)
+    gc.collect()  # A run's objects form cycles, and its replay must not crowd out the next one's.
     stopping.pass_on(signals, f"The run in {summary['folder']} is saved at step {summary['steps']:,}.")
     return summary
 

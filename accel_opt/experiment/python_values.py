@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -73,10 +74,11 @@ def _plain(value: object, path: tuple[str, ...]) -> JsonValue:
     )
 
 
-def _name_of(code: Any, key: str) -> str:
-    if getattr(sys.modules.get(code.__module__), code.__name__, None) is not code:
+def _name_of(code: type | types.FunctionType, key: str) -> str:
+    name, module = code.__name__, sys.modules.get(code.__module__)
+    if getattr(module, name, None) is not code:
         raise ConfigError(
-            f"{key} is {code.__qualname__}, which cannot be found by its name when the run resumes. "
+            f"{key} is {name}, which cannot be found by its name when the run resumes. "
             "Define it at the top level of a module or a notebook."
         )
-    return f"{code.__module__}:{code.__name__}"
+    return f"{code.__module__}:{name}"
