@@ -1,5 +1,6 @@
+# Beside RL Baselines3 Zoo's settings: a smaller network and batch, a higher rate and faster target networks.
 seed: 0
-total_steps: 12_000
+total_steps: 10_000
 strategy: auto
 device: auto
 env:

@@ -60,10 +60,13 @@ class Learners:
         return state._replace(learner=acting, **{name: own}), results
 
     def set_value(self, state: _S, variable: Variable, value: ArrayLike) -> _S:
-        """In every learner that reads the variable."""
+        """In every learner that reads the variable. Each gets a copy, as no array can be donated twice."""
         readers = {name: learner for name, learner in self._learners.items() if learner.holds(variable)}
         return state._replace(
-            **{name: learner.set_values(getattr(state, name), {variable: value}) for name, learner in readers.items()}
+            **{
+                name: learner.set_values(getattr(state, name), {variable: jnp.array(value)})
+                for name, learner in readers.items()
+            }
         )
 
     def counts(self, state: Any) -> tuple[Count, jax.Array]:
