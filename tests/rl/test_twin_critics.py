@@ -139,7 +139,9 @@ def test_both_drivers_and_a_gpus_rounds_make_the_same_updates(monkeypatch):
     ids=["pixels in the host's replay", "a user's layer on a Dict"],
 )
 def test_it_learns_actions_within_the_environments_bounds(env, options, network, on_device):
-    options = options | {"learning_starts": 160, "batch_size": 32, "train_every": 8, "updates": 4}
+    """The critics learn faster than the actor, which would else run to a bound, where tanh has no slope."""
+    options = options | {"critic_learning_rate": 0.02}
+    options |= {"learning_starts": 160, "batch_size": 32, "train_every": 8, "updates": 4}
     network = network | {"hidden": [32], "activation": "relu"}
-    driver = make(ENVS + env, options, network, on_device=on_device, steps=2000)
+    driver = make(ENVS + env, options, network, on_device=on_device, steps=2000, rate=0.002)
     assert driver.agent.traceable == on_device and train(driver) > 0.8

@@ -42,14 +42,14 @@ class DqnState(NamedTuple):
 
 
 class Dqn(ReplayAgent[DqnState]):
+    options: DqnSettings
     network: QNetwork
     optimizer: DqnOptimizer
     logged = ("epsilon",)
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         super().__init__(settings, spaces, group)
-        assert isinstance(settings.agent, DqnSettings)
-        self.options = options = settings.agent
+        options = self.options
         if not spaces.discrete:
             raise ValueError(
                 f"dqn needs discrete actions, and those of {settings.env.id} are continuous. Use sac, td3 or ppo."

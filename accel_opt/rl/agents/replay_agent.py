@@ -32,12 +32,13 @@ S = TypeVar("S", bound=ReplayState)
 
 
 class ReplayAgent(Agent[S]):
+    options: ReplaySettings
     replay: Store[Any]
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         super().__init__(settings, spaces, group)
         assert isinstance(settings.agent, ReplaySettings)
-        self._options = options = settings.agent
+        self.options = options = settings.agent
         self.round_length = max(1, options.train_every // settings.env.count)
         self.warm_up = max(options.learning_starts, options.n_step * settings.env.count)
         #: This rank's rows of a minibatch.
@@ -59,14 +60,14 @@ class ReplayAgent(Agent[S]):
 
     @property
     def round_updates(self) -> int:
-        return self._most_bursts * self._options.updates
+        return self._most_bursts * self.options.updates
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
         """Every rank counts the same steps, so all start learning together."""
         after = own_steps + self.round_length * self.settings.env.count
         return super().plan(steps, own_steps) | {
             "beta": self._beta(steps),  # type: ignore[arg-type]
-            "bursts": np.where(after < self.warm_up, 0, periods_passed(own_steps, after, self._options.train_every)),
+            "bursts": np.where(after < self.warm_up, 0, periods_passed(own_steps, after, self.options.train_every)),
         }
 
     def learn(self, state: S, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[S, Figures]:
@@ -82,9 +83,9 @@ class ReplayAgent(Agent[S]):
         self, plan: Plan, key: jax.Array, index: jax.Array, carry: tuple[S, Figures]
     ) -> tuple[S, Figures]:
         """A burst's minibatches are drawn together, so their priorities change after it."""
-        (state, earlier), replay, shape = carry, carry[0].replay, (self._options.updates, self.batch_size)
+        (state, earlier), replay, shape = carry, carry[0].replay, (self.options.updates, self.batch_size)
         batch = self.replay.sample(replay, keys.nth(key, 2 * index), shape, plan["beta"])
-        if self._options.prioritized and self.group.size > 1:
+        if self.options.prioritized and self.group.size > 1:
             chances = self.replay.chances(replay, batch.indices)
             learner, importance = self._reweighed(state.learner, chances, plan["beta"])
             state, batch = state._replace(learner=learner), batch._replace(weights=importance)

@@ -73,8 +73,7 @@ class TwinCritics(ReplayAgent[TwinState]):
         _require_bounded_actions(settings, spaces)
         require_room_for_network(settings, spaces, copies=3)
         super().__init__(settings, spaces, group)
-        assert isinstance(settings.agent, TwinCriticSettings)
-        self.options, network, rng = settings.agent, settings.network, self.network_rng
+        network, rng = settings.network, self.network_rng
         actor, critic = (Encoder(name, spaces, network, self.normalizer, rng, None) for name in ("actor", "critic"))
         self.network = Actor(actor, spaces.action_size * self.options.outputs_per_action, network, rng)
         self.critics = Critics(critic, spaces.action_size, network, rng)
