@@ -62,7 +62,8 @@ def describe(
     if adds_mask:
         observed = space_with_mask(observed, spaces.action_size)
         source = Tuple([source, observed[MASK]])
-    flat, parts = _flat(observed), ()
+    flat = _flat(observed)
+    parts: tuple[Part, ...] = ()
     masks = has_mask(observed) and settings.mask_actions is not False
     is_bytes = flat.dtype in (np.uint8, np.bool_)
     if isinstance(observed, Dict | Tuple):
