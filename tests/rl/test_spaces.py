@@ -135,6 +135,16 @@ def test_of_stacked_frames_the_latest_mask_counts(mine):
     assert spaces.observation_dtype == "uint8"
 
 
+@pytest.mark.parametrize("stack", [[], [{"name": "FrameStackObservation", "kwargs": {"stack_size": 2}}]])
+def test_a_mask_is_found_beneath_the_users_own_flattening(stack):
+    def masks(wrappers):
+        with opened(EnvSettings(id="tests.envs:Doors-v0", kwargs={"via": "observation"}, wrappers=wrappers)) as envs:
+            rollout = envs.collect(lambda t, seen, first: seen[:, envs.spaces.mask].argmax(axis=1), 5)
+        return rollout.observations[..., envs.spaces.mask]
+
+    np.testing.assert_array_equal(masks([*stack, {"name": "FlattenObservation"}]), masks([]))
+
+
 def test_looking_for_a_mask_costs_no_reset(mine):
     seeds = []
     make_envs(mine(reset=lambda self, seed, options: (seeds.append(seed) or np.zeros(2), {})), [7, 8]).reset()

@@ -94,7 +94,7 @@ def make_env(settings: EnvSettings) -> gym.Env:
         for wrapper in settings.wrappers:
             env = _wrap(env, wrapper)
         if settings.mask_actions is not False:
-            env = masks.with_method(env)
+            env = masks.into_info(env)
         for layer in layers(env):
             if strict:
                 _refuse_running_statistics(layer)

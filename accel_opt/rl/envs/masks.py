@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict, MultiBinary
+from gymnasium.wrappers import FlattenObservation, FrameStackObservation
 
 from accel_opt.rl.envs.contract import Stepped, Unlisted, layers
 from accel_opt.rl.envs.interface import Spaces
@@ -26,16 +27,34 @@ def space_with_mask(space: gym.Space, size: int) -> Dict:
     return Dict([*(space.items() if isinstance(space, Dict) else [(REST, space)]), (MASK, MultiBinary(size))])
 
 
-def in_info(info: object) -> object:
-    return info.get(MASK) if isinstance(info, dict | Mapping) else None
+def mask_in(mapping: object) -> object:
+    return mapping.get(MASK) if isinstance(mapping, Mapping) else None
 
 
-def with_method(env: gym.Env) -> gym.Env:
-    """If it has sb3-contrib's ``action_masks()``, what that returns is put into ``info``."""
-    for layer in () if has_mask(env.observation_space) else layers(env):
+def into_info(env: gym.Env) -> gym.Env:
+    """A mask in a Dict that the user flattens, or from sb3-contrib's ``action_masks()``, is put into ``info``."""
+    if has_mask(env.observation_space):
+        return env
+    for layer in layers(env):
+        if isinstance(layer, FlattenObservation) and has_mask(layer.env.observation_space):
+            while isinstance(layer.env, FrameStackObservation):
+                layer = layer.env
+            layer.env = _Copying(layer.env)
+            return env
+    for layer in layers(env):
         if callable(method := getattr(layer, "action_masks", None)):
             return _Asking(env, method)
     return env
+
+
+class _Copying(Unlisted):
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, _with_mask(info, mask_in(observation))
+
+    def step(self, action: object) -> Stepped:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, _with_mask(info, mask_in(observation))
 
 
 class _Asking(Unlisted):

@@ -20,7 +20,7 @@ class Observer:
     def __init__(self, env: gym.Env, settings: EnvSettings, info: object) -> None:
         self._space, self._is_box = env.observation_space, isinstance(env.observation_space, Box)
         self._reads_info = settings.mask_actions is not False and not masks.has_mask(self._space)
-        self._adds_mask = self._reads_info and masks.in_info(info) is not None
+        self._adds_mask = self._reads_info and masks.mask_in(info) is not None
         self.spaces = adapt(env, settings, adds_mask=self._adds_mask)
         self._mask = self.spaces.mask
 
@@ -29,7 +29,7 @@ class Observer:
         if not self._is_box:
             observation = np.asarray(gym.spaces.flatten(self._space, observation))
         if self._adds_mask:
-            observation = np.concatenate([np.ravel(observation), self._given(masks.in_info(info), ended=ended)])
+            observation = np.concatenate([np.ravel(observation), self._given(masks.mask_in(info), ended=ended)])
         elif self._reads_info and type(info) is dict and info.get(masks.MASK) is not None:
             why = "its first reset did not give. Give one there too, or set env.mask_actions=false"
             raise UnfitValueError("an action mask", why)
