@@ -12,6 +12,8 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Self
 
+import numpy as np
+
 from ..job import World
 from ..waiting import poll, timeout_seconds
 from .memory import MemoryStore, size_in_bytes
@@ -104,6 +106,8 @@ class SharedMemoryStore(MemoryStore):
 
     def close(self, *, orderly: bool = True) -> None:
         self._file.close()
+        # The mapping has a descriptor of its own, which goes with the last view of it.
+        self._counters = self._clocks = self._ledger = self._rows = np.empty(0)
 
 
 @contextlib.contextmanager
