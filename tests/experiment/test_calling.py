@@ -19,7 +19,7 @@ from accel_opt.experiment import python_values, yaml_reader
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.run_folder import RunFolder
 from tests import envs
-from tests.experiment.small_runs import A2C, outcome, train, until
+from tests.experiment.small_runs import A2C, outcome, train
 
 pytestmark = pytest.mark.graphless
 
@@ -87,7 +87,7 @@ def test_a_callback_its_exception_and_signals_each_save_the_run_at_that_row(whol
     finally:
         signal.signal(signal.SIGTERM, before)
     assert heard == [("interrupted", 800)]
-    train(tmp_path, callback=until(0))
+    train(tmp_path)
     assert outcome(tmp_path) == whole
 
 

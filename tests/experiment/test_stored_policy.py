@@ -1,6 +1,7 @@
 """What opens a run's folder for its policy: ``load_policy``, ``export`` and ``init_from``."""
 
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -104,7 +105,9 @@ def test_a_run_begins_with_anothers_best_and_resumes_without_it(run, tmp_path):
     assert inherited(start) == inherited(RunFolder(run).best.latest())
     shutil.rmtree(source)
     train(tmp_path / "killed", overrides, until(200))
-    train(tmp_path / "killed", overrides)
+    with pytest.raises(ao.ConfigError, match="as it was: accel-opt train") as refusal:
+        train(tmp_path / "killed", overrides | {"optimizer.learning_rate": 1})
+    assert CliRunner().invoke(main, shlex.split(str(refusal.value).partition("accel-opt ")[2])).exit_code == 0
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "whole")
 
 
