@@ -1,7 +1,6 @@
 """Ops that read or make shapes, and those that only move elements."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 
@@ -86,10 +85,9 @@ def _split(builder: Builder, node: Node, x: Value, *rest: Value) -> list[Value]:
 @writes("Repeat")
 def _repeat(builder: Builder, node: Node, x: Value, repeats: Value) -> Value:
     x, axis = (builder.reshape(x, [builder.integers(-1)]), 0) if node.op.axis is None else (x, node.op.axis)
-    length = require_known(builder.lengths(x)[axis], "the length of its axis")
-    return builder(
-        "Gather", x, builder.integers(np.arange(length).repeat(require_known(repeats, "a count"))), axis=axis
-    )
+    length = int(require_known(builder.lengths(x)[axis], "the length of its axis"))
+    sources = np.arange(length).repeat(require_known(repeats, "a count"))
+    return builder("Gather", x, builder.integers(sources), axis=axis)
 
 
 @writes("Pad")
@@ -98,5 +96,5 @@ def _pad(builder: Builder, node: Node, x: Value, widths: Value, *rest: Value) ->
     if mode not in ("constant", "edge", "reflect") or any(value.ndim for value in rest):
         return inline(builder, node, x, widths, *rest)
     pairs = np.broadcast_to(require_known(widths, "its width"), (x.ndim, 2))
-    x, *rest_ = (builder.cast(value, computed_as(x.dtype)) for value in itertools.chain([x], rest))
-    return builder("Pad", x, builder.integers(pairs.T.ravel()), *rest_, mode=mode)
+    wide, *filler = (builder.cast(value, computed_as(x.dtype)) for value in (x, *rest))
+    return builder("Pad", wide, builder.integers(pairs.T.ravel()), *filler, mode=mode)
