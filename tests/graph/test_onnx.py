@@ -68,6 +68,7 @@ UNARY += ["arctanh", "erf", "erfc", "sigmoid", "softplus", "square", "reciprocal
 CASES = {
     "functions": lambda: [getattr(T, name)(unit) for name in UNARY],
     "roots and logs": lambda: [f(x**2 + 1) for f in (T.sqrt, T.log, T.log2, T.log10, T.arccosh, lambda v: v**-0.3)],
+    "what rewrites replace": lambda: [x**3 + x**4, 2**x, T.log(1 - T.exp(-abs(x))), T.log(T.sigmoid(x))],
     "rounding": lambda: [
         *(f(T.floor(4 * x) / 2) for f in (T.ceil, T.trunc, T.round, T.round_half_away_from_zero)),
         *(x % -0.75, x // 0.75, (i - 2) % 3, (i - 2) // -3, T.arctan2(x, x[:, ::-1])),
@@ -89,13 +90,14 @@ CASES = {
     ],
     "shapes": lambda: [
         *(cube.reshape((x.shape[0], -1)), cube.reshape((-1, 5)), cube.flatten(2) / cube.size, x.dimshuffle(1, "x", 0)),
-        *(T.ones_like(x), T.zeros((x.shape[0], 2)), T.tile(x, (1, 2)), T.repeat(x, 2, axis=1), T.roll(x, 2, 1)),
+        *(T.ones_like(x), T.zeros((x.shape[0], 2)), T.tile(x, (1, 2)), T.roll(x, 2, 1)),
+        *(T.repeat(x, 2, axis=1), T.repeat(x, [1, 0, 3, 1, 2], axis=1)),
         *(T.concatenate([x, small], 1), T.stack([x, -x], 1), *T.split(x, [2, 3], n_splits=2, axis=1), x.shape),
     ],
     "slices": lambda: [x[:, 1:4], cube[:, -1, ::-2], cube[:, :, 3:0:-1], x[x.shape[0] // 2 :], W[i[0]]],
     "gathers": lambda: [
         *(W[i], W[small % 5], x[rows, i], x[:, i], x[:, [4, -2]], cube[rows, :, i], cube[:, i % 3, i], cube[0, :, i]),
-        *(W[None, i], T.eye(5)[i], T.take_along_axis(x, i[:, None], 1)),
+        *(W[None, i], x[:, np.arange(5) != 1], T.eye(5)[i], T.take_along_axis(x, i[:, None], 1)),
     ],
     "scatters": lambda: [
         *(T.extra_ops.to_one_hot(i, 5), T.inc_subtensor(W[i], x[:, :4]), T.set_subtensor(x[:, 1::2], 7)),

@@ -1,5 +1,6 @@
 """Elementwise ops, reductions, sorting and products."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -10,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from accel_opt.graph.library import Node
 from accel_opt.graph.onnx.builder import Builder, Value
-from accel_opt.graph.onnx.translation import require_known, rule_for, writes
+from accel_opt.graph.onnx.translation import as_function, require_known, rule_for, writes
+from accel_opt.graph.walk import inner_graph
 
 #: The ops that ONNX has too. Those of two operands are chained over more.
 _SAME = {
@@ -99,6 +101,7 @@ class _Formulas:
             "Sqr": lambda x: op("Mul", x, x),
             "Log1p": lambda x: op("Log", op("Add", x, 1)),
             "Expm1": lambda x: op("Sub", op("Exp", x), 1),
+            "Log1mexp": lambda x: op("Log", op("Sub", 1, op("Exp", x))),
             "Log2": lambda x: op("Div", op("Log", x), math.log(2)),
             "Log10": lambda x: op("Div", op("Log", x), math.log(10)),
             "Exp2": lambda x: op("Pow", 2, x),
@@ -118,13 +121,15 @@ class _Formulas:
 
 
 @writes("Elemwise", "ScalarOp")
-def _elemwise(builder: Builder, node: Node, *operands: Value) -> Value:
+def _elemwise(builder: Builder, node: Node, *operands: Value) -> Value | list[Value]:
     op, result = getattr(node.op, "scalar_op", node.op), node.outputs[0].type.dtype
     name = type(op).__name__
     if not type(op).__module__.startswith(("aesara.", "pytensor.")):
         raise NotImplementedError
     if name in ("Cast", "Identity", "Real"):
         return operands[0]
+    if name == "Composite":  # The rewrites make one of x ** 3. Its scalar ops could not compute known arrays.
+        return as_function(builder, *inner_graph(op))(*(dataclasses.replace(x, known=None) for x in operands))
     if name == "Second":
         return builder.broadcast(operands[1], builder.lengths(operands[0]))
     if name == "Switch":

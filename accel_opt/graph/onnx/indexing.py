@@ -20,12 +20,14 @@ def _make_slice(builder: Builder, node: Node, *bounds: Value | None) -> slice:
     return slice(*bounds)
 
 
-def _plain(entry: Any) -> Any:
-    """Python integers for known scalars."""
+def _plain(builder: Builder, entry: Any) -> Any:
+    """Python integers for known scalars, and indices for a known mask of one axis."""
     if isinstance(entry, slice):
-        return slice(_plain(entry.start), _plain(entry.stop), _plain(entry.step))
+        return slice(*(_plain(builder, part) for part in (entry.start, entry.stop, entry.step)))
     if isinstance(entry, Value) and entry.dtype == bool:
-        raise NotImplementedError("with a mask, as its shape would depend on values (T.switch has no such need)")
+        if entry.known is None or entry.ndim != 1:
+            raise NotImplementedError("with a mask, unless that is a constant vector")
+        return builder.integers(np.flatnonzero(entry.known))
     return entry.integer if isinstance(entry, Value) and entry.known is not None and not entry.ndim else entry
 
 
@@ -71,7 +73,7 @@ def _read_at(builder: Builder, x: Value, index: Sequence[Any]) -> Value:
 
 @writes(*READS)
 def _read(builder: Builder, node: Node, x: Value, *operands: Any) -> Value:
-    index = list(map(_plain, index_of(node.op, operands)))
+    index = [_plain(builder, entry) for entry in index_of(node.op, operands)]
     if x.items and len(index) == 1 and index[0] is not None and _is_known(index[0]):
         picked = x.items[index[0]]
         return picked if isinstance(picked, Value) else builder.vector(picked, x.dtype)
@@ -85,7 +87,7 @@ def _write(builder: Builder, node: Node, x: Value, y: Value, *operands: Any) -> 
     if len(entries) == 1 and isinstance(mask := entries[0], Value) and mask.dtype == bool and set(y.shape) <= {1}:
         mask, y = builder.with_axes(mask, range(mask.ndim, x.ndim)), builder.without_axes(y, range(y.ndim))
         return builder("Where", mask, y if overwrite else builder("Add", x, y), x)
-    index = list(map(_plain, entries))
+    index = [_plain(builder, entry) for entry in entries]
     if not overwrite and getattr(node.op, "ignore_duplicates", False):
         overwrite, y = True, builder("Add", _read_at(builder, x, index), y)
     if overwrite and len(index) == 1 and index[0] == slice(None, getattr(index[0], "stop", None)):
