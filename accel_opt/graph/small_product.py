@@ -20,7 +20,9 @@ _FEWEST_ROWS, _FEWEST_TERMS, _LARGEST_RESULT = 128, 32, 1 << 17
 
 
 def _library() -> ctypes.CDLL | None:
-    return _native.load(Path(__file__).with_suffix(".cpp"), "small_product", "-ffp-contract=fast")
+    # GCC's tuning for AMD would fuse products and sums in some tiles and not in others.
+    options = "-ffp-contract=fast", "--param=avoid-fma-max-bits=0"
+    return _native.load(Path(__file__).with_suffix(".cpp"), "small_product", *options)
 
 
 def is_built() -> bool:
