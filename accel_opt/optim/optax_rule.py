@@ -100,7 +100,7 @@ class OptaxRule(Rule):
             extras = {"value": jax.ShapeDtypeStruct((), layout.dtype)} if wants_loss else {}
             try:
                 with self._own_width():
-                    state = jax.eval_shape(self._transformation.init, params)
+                    state = self._outline(params, extras)
                     program = jax.make_jaxpr(self._updated)(params, state, params, extras)
             except Exception as error:
                 failures.append(error)
@@ -113,14 +113,19 @@ class OptaxRule(Rule):
             "have value, the loss, but none that would evaluate the loss again, as a line search does."
         ) from cause
 
+    def _outline(self, params: Any, extras: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
+        """Shapes and dtypes that hold the state at every step. One may begin as 0, and go on as floats."""
+        state = jax.eval_shape(self._transformation.init, params)
+        while True:
+            _, following = jax.eval_shape(self._transformation.update, params, state, params, **extras)
+            if jax.tree.leaves(wider := jax.tree.map(_holding_both, state, following)) == jax.tree.leaves(state):
+                return state
+            state = wider
+
     def _updated(self, grads: Any, state: Any, params: Any, extras: Mapping[str, jax.Array]) -> tuple[Any, Any]:
         """Compiled steps need results like the arguments, which optax does not promise."""
-
-        def like(new: Any, old: jax.Array) -> jax.Array:
-            return new if _is_key(old) else jnp.broadcast_to(new, old.shape).astype(old.dtype)
-
         updates, following = self._transformation.update(grads, state, params, **extras)
-        return jax.tree.map(like, updates, params), jax.tree.map(like, following, state)
+        return jax.tree.map(_like, updates, params), jax.tree.map(_like, following, state)
 
     @property
     def description(self) -> str:
@@ -130,7 +135,8 @@ class OptaxRule(Rule):
         return jax.tree.map(self._layout.split(vector).__getitem__, self._tree)
 
     def _stored(self, state: Any) -> RuleState:
-        return dict(zip(self._leaves, map(_as_numbers, jax.tree.leaves(state)), strict=True))
+        pairs = zip(self._leaves.items(), jax.tree.leaves(state), strict=True)
+        return {slot: _as_numbers(_like(leaf, outline)) for (slot, outline), leaf in pairs}
 
     def first_state(self, layout: Layout, theta: jax.Array | np.ndarray) -> RuleState:
         with self._own_width():
@@ -168,12 +174,22 @@ def _is_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _as_numbers(leaf: Any) -> jax.Array:
+def _holding_both(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    if _is_key(old):
+        return old
+    return jax.ShapeDtypeStruct(jnp.broadcast_shapes(old.shape, new.shape), jnp.result_type(old.dtype, new.dtype))
+
+
+def _like(new: Any, old: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    return new if _is_key(old) else jnp.broadcast_to(new, old.shape).astype(old.dtype)
+
+
+def _as_numbers(leaf: jax.Array) -> jax.Array:
     """In a dtype that numpy has: a random key as its words, and bfloat16 and its like as their bits."""
-    if _is_key(leaf := jnp.asarray(leaf)):
+    if _is_key(leaf):
         return jax.random.key_data(leaf)
     if leaf.dtype.isbuiltin == 1:
-        return jnp.asarray(leaf, leaf.dtype)
+        return leaf
     return jax.lax.bitcast_convert_type(leaf, f"uint{8 * leaf.dtype.itemsize}")
 
 

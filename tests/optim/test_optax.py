@@ -26,6 +26,15 @@ BY_NAME = optax.multi_transform(
 BY_POSITION = optax.MultiSteps(optax.adamw(0.02, weight_decay=0.5, mask=[True, False, False, True]), 2)
 
 
+def by_running_sizes(grads, state, params):
+    """The state begins as the integer 0, and then has floats for each row of the first parameter."""
+    state = 0.9 * state + abs(jax.tree.leaves(grads)[0]).mean(axis=1)
+    return jax.tree.map(lambda grad: -grad / (1 + state.max()), grads), state
+
+
+GROWING = optax.GradientTransformation(lambda params: 0, by_running_sizes)
+
+
 def by_optax(transformation, data, rate=1.0, names=None):
     transformation, params = optax.with_extra_args_support(transformation), Regression().initial
     params = dict(zip(names, params, strict=True)) if names else params
@@ -51,13 +60,14 @@ def by_optax(transformation, data, rate=1.0, names=None):
     [
         ({"update_method": BY_NAME}, BY_NAME, NAMES),
         ({"update_method": BY_POSITION}, BY_POSITION.gradient_transformation(), None),
+        ({"update_method": GROWING}, GROWING, None),
         (
             {"update_method": optax.lamb, "update_method_args": {"b1": 0.5}, "grad_norm_clip": 0.1},
             optax.chain(optax.clip_by_global_norm(0.1), optax.lamb(1.0, b1=0.5)),
             None,
         ),
     ],
-    ids=["labels by name", "a mask by position", "a function that makes one"],
+    ids=["labels by name", "a mask by position", "a state that changes its type", "a function that makes one"],
 )
 def test_the_rate_multiplies_optax_s_update(options, reference, names):
     problem, data = Regression(), batches(6)
