@@ -1,7 +1,7 @@
 """Update rules that users write as Lasagne does: a function that builds an update graph."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,13 +10,14 @@ from accel_opt.graph import checks
 from accel_opt.graph.computation import Computation, Pairs, as_mapping
 from accel_opt.graph.library import T, Variable, is_stream, is_variable
 from accel_opt.graph.residency import Container
+from accel_opt.graph.walk import roots, substitute
 from accel_opt.optim.groups import Groups
 from accel_opt.optim.objective import Objective
 from accel_opt.optim.rule import Applied, Rule, Step, keep_if
 
 
 class CustomRule(Rule):
-    """Lowers ``method(grads, params, learning_rate, **arguments)``, called once for each rate that the groups set.
+    """Lowers ``method(grads, params, learning_rate, **arguments)``.
 
     Whatever else it updates is its state. That stays in the shared variables that the method made.
     """
@@ -29,16 +30,10 @@ class CustomRule(Rule):
         grads = [parameter.type() for parameter in parameters]
         rate = T.scalar("learning_rate", dtype=self._layout.dtype.name)
         self._check_call(method, arguments)
-        positions: dict[float, list[int]] = {}
-        for position, lr_mult in enumerate(groups.lr_mults):
-            if not groups.frozen[position]:
-                positions.setdefault(lr_mult, []).append(position)
-        pairs: list[tuple[Variable, Variable]] = []
-        for lr_mult, own in positions.items():
-            own_rate = rate if lr_mult == 1 else rate * self._layout.dtype.type(lr_mult)
-            result = method([grads[n] for n in own], [parameters[n] for n in own], own_rate, **arguments)
-            pairs += as_mapping(self._updates_in(result), f"the updates from {self.name}").items()
-        updates = as_mapping(pairs, f"What {self.name} returns for the groups")
+        result = method(list(grads), list(parameters), rate, **arguments)
+        updates = as_mapping(self._updates_in(result), f"the updates from {self.name}")
+        if set(groups.lr_mults) != {1}:
+            updates = self._at_own_rates(updates, rate, list(zip(parameters, grads, groups.lr_mults, strict=True)))
         following = [updates.pop(parameter, parameter) for parameter in parameters]
         self._computation = Computation(
             [rate], following, updates=updates, bound=[*grads, *parameters], precision=objective.precision
@@ -69,6 +64,30 @@ class CustomRule(Rule):
         if not (is_pairs or isinstance(result, Mapping)):
             raise TypeError(f"{self.name} must return updates (a dict, or a list of pairs) or (updates, steps).")
         return result
+
+    def _at_own_rates(
+        self, updates: dict[Variable, Variable], rate: Variable, trained: Sequence[tuple[Variable, Variable, float]]
+    ) -> dict[Variable, Variable]:
+        """``trained`` has each parameter, its gradient and its lr_mult.
+
+        The method has seen all parameters at once, so that its state is the same whatever the groups. A variable of
+        that state goes at the rate of the parameters that it moves, or else of those whose gradients it takes in.
+        """
+        reads, rated = {variable: set(roots([value])) for variable, value in updates.items()}, dict(updates)
+        for variable in (variable for variable in updates if rate in reads[variable] and not is_stream(variable)):
+            lr_mult, *others = (
+                {lr_mult for parameter, _, lr_mult in trained if parameter is variable}
+                or {lr_mult for parameter, _, lr_mult in trained if variable in reads.get(parameter, ())}
+                or {lr_mult for _, grad, lr_mult in trained if grad in reads[variable]}
+                or {lr_mult for _, _, lr_mult in trained}
+            )
+            if others:
+                raise ValueError(
+                    f"The rule {self.name} updates {variable} by the learning rate, for parameters whose groups differ "
+                    "in lr_mult. Keep such a variable for each parameter, or give them one lr_mult."
+                )
+            (rated[variable],) = substitute([updates[variable]], {rate: rate * self._layout.dtype.type(lr_mult)})
+        return rated
 
     def apply(self, step: Step) -> Applied:
         arrays = [step.rate, *self._layout.split(step.gradient), *self._layout.split(step.theta)]

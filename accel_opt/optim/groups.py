@@ -16,7 +16,8 @@ from accel_opt.graph.residency import Container
 from accel_opt.optim.rule import Treatment
 from accel_opt.optim.vector import Layout
 
-_UNSET = {"lr_mult": 1.0, "weight_decay": None, "frozen": False}
+#: For a parameter of which no group says otherwise.
+_DEFAULTS: dict[str, Any] = {"lr_mult": 1.0, "weight_decay": None, "frozen": False}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,18 +33,18 @@ class ParameterGroup:
 
     params: Any
     _: dataclasses.KW_ONLY
-    lr_mult: float = 1.0
+    lr_mult: float | None = None
     weight_decay: float | None = None
-    frozen: bool = False
+    frozen: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "params", tuple(_members(self.params)))
         if not self.params:
             raise ValueError("A group's params is empty.")
-        object.__setattr__(self, "lr_mult", _checks.real("A group's lr_mult", self.lr_mult))
-        if self.weight_decay is not None:
-            object.__setattr__(self, "weight_decay", _checks.real("A group's weight_decay", self.weight_decay))
-        if not isinstance(self.frozen, bool | np.bool_):
+        for key in ("lr_mult", "weight_decay"):
+            if (value := getattr(self, key)) is not None:
+                object.__setattr__(self, key, _checks.real(f"A group's {key}", value))
+        if not isinstance(self.frozen, bool | np.bool_ | None):
             raise ValueError(f"A group's frozen must be True or False, not {self.frozen!r}.")
 
 
@@ -64,7 +65,7 @@ def _members(params: Any) -> Iterator[Variable | str]:
 
 
 def checked_groups(groups: GroupList) -> list[ParameterGroup]:
-    if isinstance(groups, Mapping) or is_variable(groups) or not isinstance(groups, Iterable | None):
+    if isinstance(groups, Mapping | str) or is_variable(groups) or not isinstance(groups, Iterable | None):
         raise TypeError(f"groups must be a list of ao.ParameterGroup, not {groups!r}.")
     return [_checked(group, f"groups[{position}]") for position, group in enumerate(groups or ())]
 
@@ -74,8 +75,8 @@ def _checked(group: ParameterGroup | Mapping[str, Any], label: str) -> Parameter
         return group
     if not (isinstance(group, Mapping) and "params" in group):
         raise TypeError(f"{label} must be an ao.ParameterGroup, or a dict with the key 'params', not {group!r}.")
-    for key in group.keys() - {"params", *_UNSET}:
-        raise ValueError(_checks.unknown(f"key of {label}:", key, _UNSET))
+    for key in group.keys() - {"params", *_DEFAULTS}:
+        raise ValueError(_checks.unknown(f"key of {label}:", key, _DEFAULTS))
     return ParameterGroup(**group)
 
 
@@ -96,21 +97,21 @@ class Groups:
     """What the groups come to for each parameter."""
 
     def __init__(self, groups: Sequence[ParameterGroup], parameters: Sequence[Variable]) -> None:
-        settings = [dict(_UNSET) for _ in parameters]
+        given: list[dict[str, Any]] = [{} for _ in parameters]
         for number, group in enumerate(groups):
-            own = {key: getattr(group, key) for key, unset in _UNSET.items() if getattr(group, key) != unset}
+            own = {key: value for key in _DEFAULTS if (value := getattr(group, key)) is not None}
             for position in _positions(group, parameters, f"groups[{number}]"):
                 for key, value in own.items():
-                    if (earlier := settings[position][key]) not in (value, _UNSET[key]):
+                    if (earlier := given[position].setdefault(key, value)) != value:
                         raise ValueError(
                             f"groups[{number}] sets the {key} of {parameters[position]} to {value}, and an earlier "
-                            f"group to {earlier}. Leave it out of one."
+                            f"group to {earlier}. No group overrides another, so leave it out of one."
                         )
-                settings[position] |= own
-        self.lr_mults: list[float] = [each["lr_mult"] for each in settings]  # type: ignore[misc]
+        settings = [_DEFAULTS | each for each in given]
+        self.lr_mults: list[float] = [each["lr_mult"] for each in settings]
         self.decays = [each["weight_decay"] for each in settings]
         self.frozen = [bool(each["frozen"]) for each in settings]
-        special = {position: each for position, each in enumerate(settings) if each != _UNSET}
+        special = {position: each for position, each in enumerate(settings) if each != _DEFAULTS}
         #: To follow a rule's. It is empty if all parameters are treated alike.
         self.description = f", groups {special}" if special else ""
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import accel_opt as ao
-from accel_opt.graph import lib
+from accel_opt.graph import T, lib
 from accel_opt.optim.groups import ParameterGroup, groups_for
 from tests.optim.problems import Regression, batches, flat, lasagne_momentum
 from tests.optim.rule_cases import ADAMW, GROUPS
@@ -75,6 +75,34 @@ def test_the_frozen_stay_whatever_moments_were_loaded_and_whatever_gradient_is_g
     assert (following != state.params).tolist() == [False] * 20 + [True] * 6 and norm == pytest.approx(6**0.5)
 
 
+def travelling(grads, params, learning_rate):
+    distance = lib.shared(np.float32(0), "distance")
+    return {distance: distance + learning_rate}
+
+
+def rate_within_momentum(grads, params, learning_rate):
+    updates = {}
+    for grad, param in zip(grads, params, strict=True):
+        velocity, latest = (lib.shared(np.zeros_like(param.get_value())) for _ in range(2))
+        updates |= {latest: learning_rate * grad, velocity: velocity / 2 + learning_rate * grad}
+        updates[param] = param - updates[velocity]
+    return updates
+
+
+def test_a_callable_s_state_is_the_same_whatever_the_groups():
+    params, x = [lib.shared(np.float32(0), name) for name in "abcd"], T.fvector()
+    loss = x.sum() * sum(n * param for n, param in enumerate(params, 1))
+    groups = [{"params": "a", "frozen": True}, {"params": "c", "lr_mult": 4}]
+    plain, grouped = (ao.A2cOptimizer(1, update_method=rate_within_momentum, groups=g) for g in (None, groups))
+    for optimizer in (plain, grouped):
+        optimizer.initialize([x], loss, None, params)
+    plain.optimize([[1]])
+    grouped.load_state_dict(plain.state_dict())
+    grouped.optimize([[1]])
+    assert [param.get_value() for param in params] == [-1, -2 - 3, -3 - 13.5, -4 - 6]
+    assert [grouped.state_dict()[f"custom/{n}:"] for n in (0, 2, 4, 6)] == [0, 2, 12, 4]
+
+
 def test_each_of_several_optimizers_takes_the_patterns_that_match_its_own():
     params = Regression().params
     shares = groups_for(params[2:], params, [{"params": ["w1", "w2"], "lr_mult": 2}, {"params": "b1", "frozen": True}])
@@ -89,6 +117,9 @@ def test_each_of_several_optimizers_takes_the_patterns_that_match_its_own():
         ({"groups": [{"params": "v*"}]}, r"groups\[0\], 'v\*' matches no parameter. Their names are: w1, b1"),
         ({"groups": [{"params": lib.shared(0.0, "other")}]}, "has other, which is not among"),
         ({"groups": [*GROUPS, {"params": "w*", "lr_mult": 2}]}, "lr_mult of w1 to 2.0, and an earlier group to 0.1"),
+        ({"groups": [*GROUPS, {"params": "w1", "lr_mult": 1}]}, "lr_mult of w1 to 1.0, and an earlier group to 0.1"),
+        ({"groups": [*GROUPS, {"params": "b1", "frozen": False}]}, "frozen of b1 to False, and an earlier group"),
+        ({"groups": GROUPS[:1], "update_method": travelling}, "updates distance by the learning rate"),
         ({"groups": [{"params": "w1", "lr": 2}]}, r"key of groups\[0\]: 'lr'.*lr_mult"),
         ({"groups": [{"params": "w1", "lr_mult": -1}]}, "lr_mult must be a number of at least 0"),
         ({"groups": GROUPS[0]}, "groups must be a list"),

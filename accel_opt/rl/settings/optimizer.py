@@ -25,11 +25,11 @@ _RULE_ARGUMENTS = pydantic.TypeAdapter(
 class GroupSettings(Section):
     params: Annotated[list[str], pydantic.Field(min_length=1)]
     """Patterns of the parameters' names, such as `*.b`."""
-    lr_mult: Weight = 1.0
+    lr_mult: Weight | None = None
     """Multiplies their learning rate."""
     weight_decay: Weight | None = None
     """Takes the place of a built-in rule's."""
-    frozen: bool = False
+    frozen: bool | None = None
     """Whether they keep their values."""
 
 
