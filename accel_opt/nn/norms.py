@@ -7,7 +7,7 @@ import numpy as np
 
 from accel_opt import _checks
 from accel_opt.graph import T, lib
-from accel_opt.graph.library import Variable
+from accel_opt.graph.library import Variable, is_variable
 from accel_opt.nn.layers import Layer
 
 
@@ -23,6 +23,11 @@ class _Norm(Layer):
     def _standardized(self, centered: Variable, variance: Variable) -> Variable:
         scale, shift = (_along_features(vector, centered) for vector in (self.scale, self.shift))
         return centered / T.sqrt(variance + self._epsilon) * scale + shift
+
+
+def _as_float(x: Variable) -> Variable:
+    """Pixels would wrap around below their mean."""
+    return x if x.dtype.startswith("float") else x.astype("float32")
 
 
 def _feature_axis(x: Variable) -> int:
@@ -47,7 +52,7 @@ class LayerNorm(_Norm):
         super().__init__(size, epsilon, name)
 
     def __call__(self, x: Variable) -> Variable:
-        axes = [_feature_axis(x)]
+        x, axes = _as_float(x), [_feature_axis(x)]
         centered = x - _mean(x, axes)
         return self._standardized(centered, _mean(centered**2, axes))
 
@@ -68,6 +73,9 @@ class BatchNorm(_Norm):
     def __call__(self, x: Variable, *, training: bool) -> Variable:
         if x.ndim < 2:
             raise ValueError(f"{self.name} needs a batch axis before the features, but its input has {x.ndim} axes.")
+        if is_variable(training):
+            raise TypeError(f"{self.name}'s training must be True or False, not a variable. Make a graph for each.")
+        x = _as_float(x)
         if not training:
             # Or a solver would take them for parameters.
             mean, variance = (_along_features(lib.gradient.disconnected_grad(v), x) for v in (self.mean, self.variance))

@@ -40,3 +40,14 @@ def test_batch_norm_trains_by_the_batch_and_then_acts_by_its_running_moments(rng
     for _ in range(2):
         np.testing.assert_allclose(act(values), (values - mean) / np.sqrt(variance), atol=1e-4)
     assert ao.Solver([x], loaded(x, training=False).sum(), "sgd", 0.1).parameters == loaded.get_params()
+
+
+@pytest.mark.graphless
+def test_pixels_are_standardized_as_floats_and_training_is_no_variable():
+    x, values = T.matrix(dtype="uint8"), np.uint8([[1, 2, 9], [200, 0, 4]])
+    found = ao.compile_function([x], [nn.LayerNorm(3)(x), nn.BatchNorm(3)(x, training=True)])(values)
+    for each, axis in zip(found, (1, 0), strict=True):
+        expected = (values - values.mean(axis, keepdims=True)) / values.std(axis, keepdims=True)
+        np.testing.assert_allclose(each, expected, atol=1e-4)
+    with pytest.raises(TypeError, match="training must be True or False"):
+        nn.BatchNorm(3)(x, training=T.bscalar())
