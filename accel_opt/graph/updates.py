@@ -18,7 +18,10 @@ def as_mapping(pairs: Pairs, role: str) -> dict[Variable, Variable]:
     if is_variable(pairs) or not isinstance(pairs, Iterable | None):
         raise TypeError(f"{role} must be a dict or a list of pairs, not {pairs!r}.")
     mapping: dict[Variable, Variable] = {}
-    for key, value in pairs.items() if isinstance(pairs, Mapping) else pairs or ():
+    for pair in pairs.items() if isinstance(pairs, Mapping) else pairs or ():
+        if is_variable(pair) or not isinstance(pair, Iterable) or len(pair := tuple(pair)) != 2:
+            raise TypeError(f"{role} must be a dict or a list of pairs (variable, value), but it holds {pair!r}.")
+        key, value = pair
         require_variable(key, f"Each key of {role}")
         if key in mapping:
             raise ValueError(f"{role} has two entries for {key}.")

@@ -50,6 +50,6 @@ def _names(kind: type, method: str) -> list[str]:
     for function in (vars(base)[method] for base in kind.__mro__ if method in vars(base)):
         _, *parameters = inspect.signature(function).parameters.values()
         names += [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
-        if parameters[-1].kind is not inspect.Parameter.VAR_KEYWORD:
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters):
             break
     return list(dict.fromkeys(names))

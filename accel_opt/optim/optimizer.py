@@ -84,6 +84,8 @@ class Optimizer:
         compute_dtype: Literal["bfloat16"] | None = None,
     ) -> None:
         method = self._default_method if update_method is None else update_method
+        if not isinstance(update_method_args, Iterable | None):
+            raise TypeError(f"update_method_args must be a dict of the rule's arguments, not {update_method_args!r}.")
         self._groups = checked_groups(groups)
         self._rule_maker = rule_maker(method, dict(update_method_args or {}), self._groups)
         if shared_variables not in ("host", "device"):

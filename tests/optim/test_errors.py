@@ -115,6 +115,8 @@ def test_calls_in_the_manner_of_accel_rl_are_told_what_to_write():
         (lambda: ao.A2cOptimizer(0.1).initialize(*loss, None, problem, lib.shared(1.0)), "givens must be .*lr_mult="),
         (lambda: ao.A2cOptimizer(0.1).initialize(*loss, None, problem, batch_size=8), "initialize takes no batch_size"),
         (lambda: ao.A2cOptimizer(0.1).initialize(*loss, problem, None), "constraints must be"),
+        (lambda: ao.A2cOptimizer(0.1).initialize(*loss, None, problem, problem.inputs), "givens must be .* holds x"),
+        (lambda: ao.A2cOptimizer(0.1, update_method_args=0.9), "update_method_args must be a dict"),
     ]:
         with pytest.raises(TypeError, match=message):
             call()
