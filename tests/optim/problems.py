@@ -60,7 +60,8 @@ def restless(kind=ao.A2cOptimizer, noise_seed=0, **options):
     """A loss that draws noise, and keeps a running mean and the latest rows. Returns those, with the parameter."""
     w, mean, x = lib.shared(np.zeros(2, "float32"), "w"), lib.shared(np.zeros(2), "mean"), T.fmatrix()
     latest = lib.shared(np.zeros((2, 2), "float32"), "latest")
-    mean.default_update, latest.default_update = (mean + x.mean(axis=0)) / 2, x[-2:] - x.mean()
+    centre = x.mean(dtype="float64").astype("float32")  # Exact, however XLA rounds a division.
+    mean.default_update, latest.default_update = (mean + x.mean(axis=0)) / 2, x[-2:] - centre
     noise = RandomStream(noise_seed).normal(size=x.shape, dtype="float32")
     optimizer = kind(0.1, **{"update_method": "sgd"} | options)
     optimizer.initialize([x], ((x + noise - mean - latest.sum() - w) ** 2).mean(), None, [w])
