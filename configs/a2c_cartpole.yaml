@@ -1,4 +1,4 @@
-# Settings from RL Baselines3 Zoo.
+# Settings from RL Baselines3 Zoo, with a falling learning rate. At a constant one, a run can end in a collapse.
 seed: 0
 total_steps: 500_000
 strategy: auto
@@ -15,6 +15,7 @@ agent:
   gae_lambda: 1.0
 optimizer:
   learning_rate: 7.0e-4
+  schedule: linear
   update_method: rmsprop
   update_method_args: {rho: 0.99, epsilon: 1.0e-5, epsilon_outside: true}
   grad_norm_clip: 0.5

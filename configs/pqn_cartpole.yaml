@@ -1,3 +1,4 @@
+# purejaxql's settings, on a smaller network at a higher rate. Rewards are normalized, where it divides them by 10.
 seed: 0
 total_steps: 500_000
 strategy: auto

@@ -1,6 +1,7 @@
 """IMPALA (Espeholt et al. 2018): A2C on rollouts that an older policy played, which V-trace corrects for."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,8 @@ class Impala(A2c):
             learner, means = learn(carry[0], self._part(rollout, index), plan, keys.nth(key, index))
             return learner, carry[1] + means / count
 
-        return repeat(plan["minibatches"], step, (learner, np.zeros(len(self.figure_names), np.float32)), most=count)  # type: ignore[arg-type]
+        totals: Any = np.zeros(len(self.figure_names), np.float32)
+        return repeat(plan["minibatches"], step, (learner, totals), most=count)
 
     def _trace_part(self, rollout: Rollout, index: jax.Array) -> Rollout:
         size = self.n_envs // self.options.minibatches
@@ -93,7 +95,7 @@ class Impala(A2c):
         """The rollout's log-probabilities, values and memory, as the learner's own parameters give them."""
         steps = rollout.observations, rollout.actions, rollout.first
 
-        def review(memory: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, list[jax.Array]]:
+        def review(memory: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
             observations, actions, first = step
             _, results = self._review(learner, observations, actions, memory, first)
             return results[2], results

@@ -60,7 +60,7 @@ class Ppo(PolicyGradient):
         target, epochs, update = self.options.target_kl, self.options.epochs, super()._update
         if not target:
             return update(learner, minibatches, plan)
-        picks, weights = (x.reshape(epochs, -1, *x.shape[1:]) for x in minibatches[1:])  # type: ignore[attr-defined]
+        picks, weights = (x.reshape(epochs, -1, *x.shape[1:]) for x in minibatches[1:])  # type: ignore[union-attr]
         names = self.figure_names[1:-1]
 
         def epoch(_: jax.Array, carry: _Epochs) -> _Epochs:
