@@ -1,7 +1,7 @@
 """An agent of your own: advantage-weighted regression (Peng et al. 2019), on each fresh rollout.
 
 python examples/own_agent.py
-cd examples && mpirun -n 2 accel-opt train own_agent.yaml agent.temperature=2
+PYTHONPATH=examples mpirun -n 2 accel-opt train examples/own_agent.yaml agent.epochs=2
 """
 
 from pathlib import Path
@@ -19,9 +19,10 @@ from accel_opt.graph import T
 class Awr(ao.Agent):
     class Settings(ao.Agent.Settings):
         rollout_steps: int = Field(64, ge=1)
-        epochs: int = Field(8, ge=1)
-        gamma: float = Field(0.98, ge=0, le=1)
-        temperature: float = Field(1.0, gt=0)
+        epochs: int = Field(4, ge=1)
+        gamma: float = Field(0.99, ge=0, le=1)
+        td_lambda: float = Field(0.9, ge=0, le=1)
+        temperature: float = Field(2.0, gt=0)
 
     def __init__(self, settings: Settings, task: Any) -> None:
         if not task.discrete:
@@ -55,7 +56,8 @@ class Awr(ao.Agent):
 
         def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             reward, terminated, truncated, reached = step  # A time limit goes on with the value that was reached.
-            total = reward + self.settings.gamma * jnp.where(terminated, 0, jnp.where(truncated, reached, later))
+            future = reached + jnp.where(truncated, 0, self.settings.td_lambda) * (later - reached)
+            total = reward + self.settings.gamma * jnp.where(terminated, 0, future)
             return total, total
 
         state, values = self.values(state, rows(rollout.observations))

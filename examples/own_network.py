@@ -1,7 +1,7 @@
 """A network of your own under the built-in PPO: each entry of the observation gets features of its own sine waves.
 
 python examples/own_network.py
-cd examples && accel-opt train ppo_cartpole network.builder=own_network:Fourier network.kwargs.waves=4
+PYTHONPATH=examples accel-opt train ppo_cartpole network.builder=own_network:Fourier network.kwargs.waves=4
 """
 
 import math

@@ -1,7 +1,5 @@
 """From a network's score for each discrete action to actions, in the graph. It honours masks and factors."""
 
-import itertools
-
 import numpy as np
 
 from accel_opt import nn
@@ -41,5 +39,5 @@ def log_probs_of(spaces: Spaces, log_probs: Variable, actions: Variable) -> Vari
 
 
 def _taken(spaces: Spaces, values: Variable, actions: Variable) -> Variable:
-    starts = np.array([0, *itertools.accumulate(spaces.factors[:-1])], np.int32)
+    starts = np.array(spaces.factor_starts, np.int32)
     return values[T.arange(actions.shape[0])[:, None], actions + starts]

@@ -1,5 +1,6 @@
 """The first layers of every agent's network: from observations to rows of features."""
 
+import collections
 import math
 from collections.abc import Callable
 from typing import Any
@@ -53,7 +54,7 @@ def _image_shape(image: Part, conv: str) -> tuple[int, ...]:
             f"Images of shape {shape[-3:]} could have their channels on the first axis or on the last. "
             "Set env.channels to first or last."
         )
-    rows, columns = shape[-3:-1] if image.channels == "last" and len(shape) > 2 else shape[-2:]
+    rows, columns = shape[-3:-1] if image.channels == "last" else shape[-2:]
     return math.prod(shape) // (rows * columns), rows, columns
 
 
@@ -82,6 +83,12 @@ def _images(spaces: Spaces, conv: str) -> list[Part]:
     return found
 
 
+def _require_distinct_names(spaces: Spaces) -> None:
+    for name, count in collections.Counter(part.name for part in spaces.parts).items():
+        if count > 1:
+            raise ValueError(f"{count} parts of the observations are named {name!r}, by their keys. Rename one.")
+
+
 class _Convolutions(nn.Layer):
     def __init__(
         self, name: str, image: Part, conv: str, rng: np.random.Generator, gain: float | None, norm: MakeNorm | None
@@ -91,7 +98,10 @@ class _Convolutions(nn.Layer):
         lengths, self.channels = _convolved(self._shape[1:], conv), self._shape[0]
         if min(lengths) < 1:
             which = f" (the part {image.name!r})" if image.name else ""
-            raise ValueError(f"Images of shape {image.shape}{which} are too small for network.conv.")
+            raise ValueError(
+                f"Images of shape {image.shape}{which} are too small for network.conv, which is {conv!r}. "
+                "Take smaller convolutions or a network.builder, or resize or flatten them in a wrapper."
+            )
         self.layers: list[list[Any]] = []
         for number, (filters, size, stride) in enumerate(_CONVOLUTIONS[conv]):
             label = f"{name}.conv{number}"
@@ -101,7 +111,7 @@ class _Convolutions(nn.Layer):
         self.size = self.channels * math.prod(lengths)
 
     def __call__(self, x: Variable) -> Variable:
-        if self.image.channels == "last" and x.ndim > 3:
+        if self.image.channels == "last":
             x = x.dimshuffle(*range(x.ndim - 3), x.ndim - 1, x.ndim - 3, x.ndim - 2)
         if x.ndim != 4:
             x = x.reshape((x.shape[0], *self._shape))
@@ -132,6 +142,8 @@ class Encoder(nn.Layer):
     ) -> None:
         super().__init__(name)
         self._spaces, self._scale, self._normalizer = spaces, _scale(spaces), normalizer
+        if settings.builder or settings.conv != "none":
+            _require_distinct_names(spaces)
         images = _images(spaces, settings.conv)
         self.convs = [
             _Convolutions(f"{name}.{image.name}".rstrip("."), image, settings.conv, rng, gain, norm) for image in images

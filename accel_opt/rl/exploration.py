@@ -1,7 +1,5 @@
 """ε-greedy acting, in JAX."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +18,9 @@ def draws(spaces: Spaces, bits: jax.Array, epsilon: jax.Array) -> jax.Array:
     ``bits`` are uint32, with one column more.
     """
     explores = (bits[:, :1] >> 8) < epsilon * 2**24
-    # How many actions a mask allows is known only when acting.
-    bound = np.array(spaces.factors or spaces.action_size if spaces.mask is None else 1 << 31, np.uint32)
+    options = spaces.factors or spaces.action_size
+    # How many of them a mask allows is known only when acting.
+    bound = np.array(options if spaces.mask is None else 1 << 31, np.uint32)
     return jnp.where(explores, (bits[:, 1:] % bound).astype(np.int32), -1)
 
 
@@ -29,7 +28,7 @@ def actions(spaces: Spaces, greedy: jax.Array, drawn: jax.Array, observations: j
     """``greedy``, or where a row of ``drawn`` explores, any of the allowed actions with equal chance."""
     random = drawn
     if spaces.mask is not None:
-        allowed = jnp.split(observations[:, spaces.mask] != 0, list(itertools.accumulate(spaces.factors[:-1])), axis=1)
+        allowed = jnp.split(observations[:, spaces.mask] != 0, spaces.factor_starts[1:], axis=1)
         random = jnp.stack([_nth(each, drawn[:, n]) for n, each in enumerate(allowed)], axis=1)
     return jnp.where(drawn.reshape(greedy.shape) < 0, greedy, random.reshape(greedy.shape))
 

@@ -1,6 +1,8 @@
 """A config's `network.builder` and `agent.name` as `module:name`."""
 
 import json
+import runpy
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,10 +11,11 @@ import pytest
 import accel_opt as ao
 from accel_opt.experiment.config import ConfigError
 from tests import ranks
-from tests.rl.driving import both_drivers, figures, make, run
+from tests.rl.driving import both_drivers, figures, make, run, train
 
 SQUARES = {"builder": "tests.rl.own_parts:Squares", "kwargs": {"width": 3}, "hidden": []}
 SARSA = {"name": "tests.rl.own_parts:Sarsa"}
+REINFORCE = {"name": "tests.rl.own_parts:Reinforce"}
 graphless = pytest.mark.graphless
 
 
@@ -70,6 +73,48 @@ def test_an_own_agents_rounds_are_the_steps_worked_out_in_numpy(on_device):
 
 
 @graphless
+def test_an_own_agent_keeps_to_masked_factors():
+    """The environment fails on a forbidden action. Chance scores 1."""
+    assert train(make("Doors", REINFORCE, steps=3200, rate=0.05, kwargs={"factors": [3, 4]})) > 1.9
+
+
+@graphless
+def test_an_own_recurrent_agent_is_evaluated_handed_on_and_loaded(tmp_path):
+    """Recall pays at its fourth step for the cue of its first."""
+    config = {
+        "total_steps": 1600,
+        "env": {"id": "tests.device_envs:Recall", "count": 8, "normalize_observations": True},
+        "network": {"hidden": []},
+        "agent": REINFORCE,
+        "optimizer": {"learning_rate": 0.05},
+        "eval": {"every_steps": 800},
+    }
+    assert ao.train(config, out=tmp_path / "first")["best_eval_return_mean"] == 1
+    rows, idle = [], {"init_from": tmp_path / "first/best", "optimizer.learning_rate": 1e-9, "total_steps": 800}
+    ao.train(config, idle, out=tmp_path / "second", callback=rows.append)
+    assert rows[0]["return_mean"] == 4 * rows[0]["paid"] > 0.8
+    policy = ao.load_policy(tmp_path / "second")
+    _, state = policy.step([[-1, 0], [1, 0]], policy.initial_state(2), True)
+    assert policy.step([[0, 1], [0, 1]], state, False)[0].tolist() == [0, 1]
+
+
+@graphless
+@pytest.mark.parametrize(("name", "steps"), [("own_network", 10_000), ("own_agent", 40_000)])
+def test_the_examples_learn(name, steps, tmp_path, monkeypatch):
+    """Each makes its own call, which is cut short. A random policy scores 22."""
+    train, summaries = ao.train, []
+
+    def shorter(config, overrides=None):
+        changes = {"total_steps": steps, "eval.episodes": 4}
+        summaries.append(train(config, (overrides or {}) | changes, out=tmp_path))
+
+    monkeypatch.chdir(ranks.ROOT / "examples")
+    monkeypatch.setattr(ao, "train", shorter)
+    runpy.run_path(f"{name}.py", run_name="__main__")
+    assert summaries[0]["eval_return_mean"] > 100 and len(Path(f"{name}.py").read_text().splitlines()) < 100
+
+
+@graphless
 def test_an_own_agent_gets_ranks_resumption_async_and_a_policy(tmp_path):
     results = ranks.results(2, "tests.rl.own_agent_cases", OUT=tmp_path)
     whole, half, resumed = results["resumed"][0]
@@ -97,6 +142,10 @@ def test_an_own_agent_gets_ranks_resumption_async_and_a_policy(tmp_path):
         ({"kwargs": {"width": 3, "fault": "pooled"}}, "a row for each observation, not \\(1, 3\\)"),
         ({"kwargs": {"width": 3, "fault": "hidden"}}, "shared variable gain, which would be neither trained"),
         ({"kwargs": {"width": 3, "fault": "dropout"}}, "Random streams"),
+        ({"kwargs": {"width": 3, "fault": "drawn"}}, "keeps random numbers that are not parameters"),
+        ({"kwargs": {"width": 3, "fault": "global"}}, "two of its layers share the parameter dense.W"),
+        ({"kwargs": {"width": 3, "fault": "late"}}, "makes parameters when it is called"),
+        ({"kwargs": {"width": 3, "fault": "centred"}}, "depends on the others in the batch"),
         ({"kwargs": {"width": 3, "fault": "idle"}}, "does not depend on the parameter spare.W"),
     ],
 )
@@ -118,6 +167,13 @@ def test_a_wrong_network_is_refused_before_the_run_has_a_folder(network, message
         ({"agent.fault": "name"}, "a figure named 'loss' already"),
         ({"agent.fault": "scores"}, "must give int32 actions with 1 axes"),
         ({"agent.fault": "stream"}, "draws from a RandomStream"),
+        ({"agent": REINFORCE | {"fault": "endless"}}, "must read `first`"),
+        ({"agent": REINFORCE | {"fault": "narrow"}}, r"shapes \(\(8,\), \(8, 1\)\).* must be \(\(8,\), \(8, 4\)\)"),
+        ({"agent": REINFORCE | {"fault": "keys"}}, "rows of plain numbers, and one is key"),
+        (
+            {"agent": REINFORCE | {"fault": "unmasked"}, "env.id": "tests.envs:Doors-v0"},
+            "action mask, which it ignores",
+        ),
         ({"env.normalize_observations": True}, "acts in task.trunk, which it does not use"),
         ({"env.normalize_rewards": True}, "left to an agent of your own"),
     ],
@@ -129,6 +185,17 @@ def test_a_wrong_agent_is_refused_before_the_run_has_a_folder(overrides, message
 
 
 @graphless
-def test_learn_must_return_its_state():
-    with pytest.raises(TypeError, match="Sarsa.learn must return its state"):
-        run(make("Ledge", SARSA | {"fault": "forgets"}, on_device=True), 1)
+@pytest.mark.parametrize(
+    ("agent", "fault", "error", "message"),
+    [
+        (SARSA, "forgets", TypeError, "Sarsa.learn must return its state"),
+        (REINFORCE, "drops", TypeError, "Reinforce.learn never learns"),
+        (REINFORCE, "column", ValueError, r"input 3 \('r'\) must have shape \(any\), but .* \(32, 1\)"),
+        (REINFORCE, "short", ValueError, r"the same number of rows, not \[32, 32, 32, 31\]"),
+        (REINFORCE, "flat", ValueError, "picks must be a matrix of integers"),
+        (REINFORCE, "beyond", IndexError, "picks must lie between 0 and 31"),
+    ],
+)
+def test_a_mistake_in_learn_stops_the_first_round(agent, fault, error, message):
+    with pytest.raises(error, match=message):
+        run(make("Recall", agent | {"fault": fault}, {"hidden": []}), 1)

@@ -27,18 +27,9 @@ from accel_opt.rl.settings.fields import Section
 from accel_opt.rl.settings.own_agent import OwnAgentSettings
 from accel_opt.rl.state import State
 
-# What every row of the log has.
-_TAKEN = {
-    "steps",
-    "seconds",
-    "updates",
-    "skipped_updates",
-    "episodes",
-    "return_mean",
-    "length_mean",
-    "loss",
-    "grad_norm",
-}
+# The log's own figures.
+_TAKEN = {"steps", "seconds", "updates", "skipped_updates", "episodes", "return_mean", "length_mean"}
+_TAKEN |= {"loss", "grad_norm", "step_norm", "eval_return_mean"}
 
 
 class AdaptedState(NamedTuple):
@@ -63,7 +54,7 @@ class Adapter(Agent[AdaptedState]):
             self.round_length = _checks.count("round_length", getattr(self._own, "round_length", None))
             self.memory_size = _checks.count("memory_size", self._own.memory_size, least=0)
             #: The shared variables that are not trained, such as a target network's.
-            self._others = self._other_variables()
+            self._others = self._other_variables(self._checked_policy())
         except Exception as error:
             cause = _user_code.described(error)
             raise ValueError(f"Cannot make the agent {settings.agent.name!r} (agent.name): {cause}") from error
@@ -82,10 +73,21 @@ class Adapter(Agent[AdaptedState]):
             raise ValueError(f"the log has a figure named {taken[0]!r} already. Rename yours.")
         return made
 
-    def _other_variables(self) -> list[Variable]:
-        playing = list(self.policy(*self.policy_inputs()))
-        if any(is_shared(root) and is_stream(root) for root in roots(playing)):
+    def _checked_policy(self) -> Chosen:
+        *_, first = inputs = self.policy_inputs()
+        read = roots(playing := self.policy(*inputs))
+        if any(is_shared(root) and is_stream(root) for root in read):
             raise ValueError("its policy draws from a RandomStream, which would not move on. Use its argument noise.")
+        if self.memory_size and first not in read:
+            raise ValueError("its policy must read `first`, and take the memory as zeros where an episode begins.")
+        if self.spaces.mask is not None and not self._task._has_masked:
+            raise ValueError(
+                f"{self.settings.env.id} has an action mask, which it ignores. Choose actions through task.categorical "
+                "or task.masked, or set env.mask_actions=false."
+            )
+        return playing
+
+    def _other_variables(self, playing: Chosen) -> list[Variable]:
         graphs = [*playing, self._loss.loss, *self._loss.figures.values()]
         for function in self._task._functions:
             graphs += [*listed_outputs(function.outputs)[0], *(side for pair in function.updates for side in pair)]
@@ -110,8 +112,7 @@ class Adapter(Agent[AdaptedState]):
 
     def start(self, strategy: Strategy, placement: Placement) -> None:
         self.optimizer, loss = A2cOptimizer(**self.optimizer_options(strategy)), self._loss
-        means = [figure.mean() for figure in loss.figures.values()]
-        self.optimizer.initialize(loss.inputs, loss.loss, None, loss.params, outputs=means)
+        self.optimizer.initialize(loss.inputs, loss.loss, None, loss.params, outputs=list(loss.figures.values()))
         self.learner = learner = self.optimizer._agent_learner()
         for function in self._task._functions:
             function.compiled = learner.function(function.inputs, function.outputs, function.updates)
@@ -125,17 +126,38 @@ class Adapter(Agent[AdaptedState]):
     # A round
 
     def init(self) -> AdaptedState:
-        envs = jax.tree.map(jnp.array, self._own.init_envs())
-        if any(leaf.shape[:1] != (self.n_envs,) for leaf in jax.tree.leaves(envs)):
-            raise ValueError(f"Each array from {self.settings.agent.name}.init_envs needs task.n_envs rows.")
-        return AdaptedState(self.learner.init(), self.first_moments(), envs)
+        envs, learner = jax.tree.map(jnp.array, self._own.init_envs()), self.learner.init()
+        for leaf in jax.tree.leaves(envs):
+            if leaf.shape[:1] != (self.n_envs,) or not _can_be_saved(leaf):
+                raise ValueError(
+                    f"Each array from {self.settings.agent.name}.init_envs needs task.n_envs rows of plain numbers, "
+                    f"and one is {leaf.dtype} of shape {leaf.shape}."
+                )
+        self._require_policy_shapes(learner)
+        return AdaptedState(learner, self.first_moments(), envs)
+
+    def _require_policy_shapes(self, learner: LearnerState) -> None:
+        rows, spaces = self.n_envs, self.spaces
+        observations = jax.ShapeDtypeStruct((rows, *spaces.observation_shape), spaces.observation_dtype)
+        memory, noise = (jax.ShapeDtypeStruct((rows, n), np.float32) for n in (self.memory_size, spaces.action_size))
+        acted = jax.eval_shape(self.act, learner, observations, jax.ShapeDtypeStruct((rows,), bool), memory, noise)
+        if (found := (acted.actions.shape, acted.memory.shape)) != (
+            wanted := ((rows, *spaces.action_shape), memory.shape)
+        ):
+            raise ValueError(
+                f"For {rows} observations, {self.settings.agent.name}.policy gives actions and memory of the shapes "
+                f"{found}. By task.action_shape and its memory_size they must be {wanted}."
+            )
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
         planned = {name: np.broadcast_to(values, steps.shape) for name, values in self._own.plan(steps).items()}
         return super().plan(steps, own_steps) | planned
 
     def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
-        return self._own.explore(super().noise(key, plan), plan)
+        explored = jnp.asarray(self._own.explore(usual := super().noise(key, plan), plan), np.float32)
+        if explored.shape != usual.shape:
+            raise ValueError(f"{self.settings.agent.name}.explore must give shape {usual.shape}, not {explored.shape}.")
+        return explored
 
     def act(
         self, learner: LearnerState, observations: jax.Array, first: jax.Array, memory: jax.Array, noise: jax.Array
@@ -150,6 +172,8 @@ class Adapter(Agent[AdaptedState]):
         after = self._own.learn(before, jax.tree.map(jnp.asarray, rollout), plan, keys.typed(key))
         if not isinstance(after, own.RoundState) or _form(after.envs) != _form(before.envs):
             raise TypeError(f"{self.settings.agent.name}.learn must return its state, with envs in their first shapes.")
+        if self.traceable and after.figures is nothing:
+            raise TypeError(f"{self.settings.agent.name}.learn never learns: it must return the state from its step.")
         state = state._replace(learner=after.learner, envs=after.envs)
         return self._observed(state, rollout.observations) if self.normalizer else state, after.figures
 
@@ -197,6 +221,11 @@ class Adapter(Agent[AdaptedState]):
                 f"The {what} of {self.settings.agent.name} had the shapes {old} when it was saved, and {new} now. "
                 "Undo that change, or begin a new run."
             )
+
+
+def _can_be_saved(leaf: jax.Array) -> bool:
+    """Typed keys and bfloat16 cannot."""
+    return isinstance(leaf.dtype, np.dtype) and leaf.dtype.kind in "biuf"
 
 
 def _numbered(state: State, prefix: str) -> list[str]:

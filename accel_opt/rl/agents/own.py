@@ -6,10 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from accel_opt import nn
-from accel_opt.graph.library import Variable
+from accel_opt.graph import checks
+from accel_opt.graph.computation import check_inputs
+from accel_opt.graph.feed import Feed
+from accel_opt.graph.library import Variable, require_variable
+from accel_opt.optim.objective import rows_of, scalar_loss
 from accel_opt.optim.state import LearnerState
 from accel_opt.rl import choices
 from accel_opt.rl.agents import agent
@@ -44,23 +50,46 @@ class Function:
         return state._replace(learner=learner), values
 
 
-@dataclasses.dataclass
 class Minimize:
     """A loss, as ``state = step(state, *arrays)``: one update, or one for each row of ``picks``."""
 
-    owner: agent.Agent
-    inputs: list[Variable]
-    loss: Variable
-    params: list[Variable]
-    figures: dict[str, Variable]
+    def __init__(
+        self,
+        owner: agent.Agent,
+        inputs: list[Variable],
+        loss: Variable,
+        params: list[Variable],
+        figures: dict[str, Variable],
+    ) -> None:
+        self._owner, self._feed = owner, Feed(inputs, [variable.dtype for variable in inputs], ())
+        self.inputs, self.loss, self.params, self.figures = inputs, loss, params, figures
 
-    def __call__(self, state: RoundState, *arrays: Any, picks: jax.Array | None = None) -> RoundState:
-        if len(arrays) != len(self.inputs):
-            raise ValueError(f"The loss has {len(self.inputs)} inputs, and its step was given {len(arrays)} arrays.")
-        weights = np.full(*(([1], len(arrays[0])) if picks is None else picks.shape[:2]), np.float32)
-        learner, (losses, *own, norms) = self.owner.learner.steps(state.learner, arrays, picks, weights, state.rate)
-        means, (totals, terms) = self.owner.step_figures(losses, norms, weights, *own), state.figures  # type: ignore[arg-type]
-        return state._replace(learner=learner, figures=Figures(totals + len(weights) * means, terms + len(weights)))
+    def __call__(self, state: RoundState, *arrays: Any, picks: ArrayLike | None = None) -> RoundState:
+        fed, learner = self._feed(arrays, ambient=True), state.learner
+        if picks is None:
+            steps, rows = 1, rows_of(fed)
+        else:
+            picks = jnp.asarray(picks)
+            learner = learner._replace(fault=checks.then(learner.fault, _fault_in(picks, fed)))
+            steps, rows = picks.shape
+        weights = np.full(steps, rows, np.float32)
+        learner, (losses, *own, norms) = self._owner.learner.steps(learner, fed, picks, weights, state.rate)
+        means = self._owner.step_figures(losses, norms, weights, *own)  # type: ignore[arg-type]
+        figures = Figures(state.figures.totals + steps * means, state.figures.terms + steps)
+        return state._replace(learner=learner, figures=figures)
+
+
+def _fault_in(picks: jax.Array, arrays: list[Any]) -> jax.Array:
+    """Compiled code would take another row in place of one that is not there."""
+    if picks.ndim != 2 or picks.dtype.kind not in "iu" or not picks.size:
+        raise ValueError(
+            f"picks must be a matrix of integers with a row for each step, not {picks.dtype} of shape {picks.shape}."
+        )
+    lengths = [len(array) for array in arrays if array.ndim]
+    if len(set(lengths)) != 1:
+        raise ValueError(f"With picks, all arrays must have the same number of rows, not {lengths}.")
+    outside = ((picks < 0) | (picks >= lengths[0])).any()
+    return checks.fault_if(outside, IndexError, f"The agent's picks must lie between 0 and {lengths[0] - 1}.")
 
 
 class Task:
@@ -70,6 +99,7 @@ class Task:
         discrete: Whether actions are int32 choices. Otherwise they are float32, with −1 to 1 spanning the Box.
         action_size: The number of actions, summed over any factors; or of a continuous action's entries.
         action_shape: That of one action.
+        factors: The options of each entry of a MultiDiscrete or MultiBinary action. Other actions have none.
         observation_shape: That of one observation. A Dict's or a Tuple's parts lie end to end in it.
         n_envs: The environments of this rank.
         total_steps: Those of the run.
@@ -80,11 +110,12 @@ class Task:
     def __init__(self, owner: agent.Agent) -> None:
         self._owner, spaces = owner, owner.spaces
         self.discrete, self.action_size, self.action_shape = spaces.discrete, spaces.action_size, spaces.action_shape
-        self.observation_shape, self.n_envs = spaces.observation_shape, owner.n_envs
+        self.factors, self.observation_shape, self.n_envs = spaces.factors, spaces.observation_shape, owner.n_envs
         self.total_steps, self.rng = owner.settings.total_steps, owner.network_rng
         self.stream = owner.graph_stream(Stream.NOISE)
         self._functions: list[Function] = []
         self._losses: list[Minimize] = []
+        self._has_masked = False
 
     def observations(self, name: str = "observations") -> Variable:
         """A new input for a batch of observations."""
@@ -101,7 +132,13 @@ class Task:
 
     def categorical(self, logits: Variable, observations: Variable) -> nn.Categorical:
         """The distribution of ``action_size`` logits, over the actions that are allowed, and by factor if any."""
+        self._has_masked = True
         return choices.distribution(self._owner.spaces, logits, observations)
+
+    def masked(self, scores: Variable, observations: Variable) -> Variable:
+        """``action_size`` scores for each observation, with −10³⁰ for the actions that are not allowed."""
+        self._has_masked = True
+        return choices.masked(self._owner.spaces, scores, observations)
 
     def minimize(
         self,
@@ -116,14 +153,18 @@ class Task:
         The means of the ``figures`` go into the log.
         """
         params = list(dict.fromkeys(param for layer in layers for param in layer.get_params()))
-        self._losses.append(Minimize(self._owner, list(inputs), loss, params, dict(figures or {})))
+        means = {
+            name: require_variable(figure, f"figures[{name!r}]").astype("float32").mean()
+            for name, figure in (figures or {}).items()
+        }
+        self._losses.append(Minimize(self._owner, check_inputs(inputs), scalar_loss(loss, "loss"), params, means))
         return self._losses[-1]
 
     def function(
         self, inputs: Sequence[Variable], outputs: Any = None, *, updates: Mapping[Variable, Variable] | None = None
     ) -> Function:
         """Any other graph. What it updates is saved with the run, and must come out the same on every rank."""
-        self._functions.append(Function(list(inputs), outputs, list(dict(updates or {}).items())))
+        self._functions.append(Function(check_inputs(inputs), outputs, list(dict(updates or {}).items())))
         return self._functions[-1]
 
 
@@ -151,7 +192,7 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> tuple[Any, Any]:
-        """The graph of a batch's actions and next memory. ``first`` marks the rows at which an episode begins.
+        """The graph of a batch's actions and next memory. Where ``first``, an episode begins: take the memory as zeros.
 
         ``noise`` has ``action_size`` columns, Gumbel for discrete actions and else normal. Zeros must give the greedy
         action.

@@ -66,6 +66,7 @@ class ActorLearnerDriver(HostDriver):
         return chunk
 
     def close(self) -> None:
+        self._called_off.set()
         self._actor.shutdown()
         super().close()
 

@@ -11,7 +11,6 @@ from accel_opt.graph import cpu
 from accel_opt.rl.agents.agent import Acted, Rollout
 from accel_opt.rl.envs.device import CheckedEnv, PyTree
 from accel_opt.rl.envs.interface import Spaces
-from accel_opt.rl.envs.masks import factor_starts
 from accel_opt.rl.keys import several
 
 
@@ -93,7 +92,7 @@ def is_fit(spaces: Spaces, rollout: Rollout, after: Games) -> jax.Array:
 def allowing(spaces: Spaces, rollout: Rollout, after: Games) -> jax.Array:
     """By time, environment and factor: whether the mask allows an action."""
     mask = jnp.concatenate([rollout.observations[..., spaces.mask], after.observations[None, :, spaces.mask]])
-    return jnp.stack([each.any(axis=2) for each in jnp.split(mask != 0, factor_starts(spaces)[1:], axis=2)], axis=2)
+    return jnp.stack([each.any(axis=2) for each in jnp.split(mask != 0, spaces.factor_starts[1:], axis=2)], axis=2)
 
 
 def first_unfit(rollout: Rollout, after: Games) -> Unfit:

@@ -155,11 +155,11 @@ def _scale(leaf: gym.Space) -> tuple[int, float]:
 
 
 def _channels(shape: tuple[int, ...], settings: EnvSettings, wrapping: _Wrapping) -> Channels:
-    if settings.channels in ("first", "last"):
-        return settings.channels
-    is_stack = wrapping.stacked or (wrapping.frames and settings.channels == "auto")
+    is_stack = wrapping.stacked or (wrapping.frames and settings.channels != "shorter")
     if len(shape) < 3 or (is_stack and len(shape) == 3):
         return "first"
+    if settings.channels in ("first", "last"):
+        return settings.channels
     first, middle, last = shape[-3:]
     if settings.channels == "shorter":
         return "last" if last <= first else "first"

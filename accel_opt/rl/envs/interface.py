@@ -71,6 +71,11 @@ class Spaces:
         return "int32" if self.discrete else "float32"
 
     @property
+    def factor_starts(self) -> list[int]:
+        """Where each factor's options begin among all. A Discrete space counts as one factor."""
+        return [0, *itertools.accumulate(self.factors[:-1])]
+
+    @property
     def spans(self) -> dict[Part, slice]:
         """Where each part lies in an observation."""
         ends = [0, *itertools.accumulate(math.prod(part.shape) for part in self.parts)]

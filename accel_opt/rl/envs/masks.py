@@ -1,6 +1,5 @@
 """Finds an environment's action mask where people put it, and checks it."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -110,12 +109,8 @@ def check(mask: np.ndarray, spaces: Spaces, *, ended: bool) -> None:
     """Where an episode has ``ended``, no action is needed."""
     if mask.dtype != bool and (odd := (mask != 0) & (mask != 1)).any():
         raise UnfitValueError(f"an action mask with {mask[odd][0]:g}", "must have 1 for allowed and 0 for forbidden")
-    if not ended and not (allows := np.logical_or.reduceat(mask != 0, factor_starts(spaces))).all():
+    if not ended and not (allows := np.logical_or.reduceat(mask != 0, spaces.factor_starts)).all():
         raise UnfitValueError(*no_action(spaces, int(allows.argmin())))
-
-
-def factor_starts(spaces: Spaces) -> list[int]:
-    return [0, *itertools.accumulate(spaces.factors[:-1])]
 
 
 def no_action(spaces: Spaces, factor: int) -> tuple[str, str]:
