@@ -102,7 +102,7 @@ def train(
 
         with _plain_failures():
             display = functools.partial(_shown, progress)
-            summary, _ = run_config(settings, Path(config).stem, out, display=display, connect=connect, keys=keys)
+            summary, _ = run_config(settings, Path(config).stem, out, display, connect=connect, keys=keys)
     if accel_opt.world().rank == 0:
         _report(summary)
 

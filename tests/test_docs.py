@@ -50,7 +50,8 @@ def test_no_block_escapes_these_tests_by_its_language():
     ],
 )
 @pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:aesara")
-def test_the_code_runs(page):
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A finished run under runs/ would keep the next test from training.
     exec("\n".join(blocks(page, "python")), {})
 
 

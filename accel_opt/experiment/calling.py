@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from accel_opt.experiment.training import Run
 
 #: It goes around a run that is set up, and yields a function that shows a row.
 Display = Callable[[Run], contextlib.AbstractContextManager[Callable[[Record], None]]]
+
+logger = logging.getLogger("accel_opt")
 
 
 def train(
@@ -41,20 +44,32 @@ def train(
         raise ConfigError(f"out must be the path of a folder, not {out!r:.200}.")
     with working_folder_on_path():
         settings, name = python_values.read(config, overrides)
-        folder = None if out is None else Path(out).expanduser().absolute()
-        summary, signals = run_config(settings, name, folder, callback=callback)
+        folder = None if out is None else Path(out).expanduser()
+        summary, signals = run_config(settings, name, folder, _quietly, callback=callback, absolute=True)
     gc.collect()  # A run's objects form cycles, and its replay must not crowd out the next one's.
     stopping.pass_on(signals, f"The run in {summary['folder']} is saved at step {summary['steps']:,}.")
     return summary
+
+
+@contextlib.contextmanager
+def _quietly(run: Run) -> Iterator[Callable[[Record], None]]:
+    if run.finished and run.world.rank == 0:  # Whoever has just changed their own code expects new training.
+        logger.warning(
+            "%s holds this run, finished, so nothing is trained. A larger total_steps extends it, and another out "
+            "repeats it.",
+            run.folder.path,
+        )
+    yield lambda row: None
 
 
 def run_config(
     config: Config,
     name: str,
     out: Path | None,
+    display: Display,
     *,
     callback: Callback | None = None,
-    display: Display = lambda run: contextlib.nullcontext(lambda row: None),
+    absolute: bool = False,
     connect: str | None = None,
     keys: Path | None = None,
 ) -> tuple[Record, list[int]]:
@@ -62,5 +77,5 @@ def run_config(
     with contextlib.ExitStack() as stack:
         with setting_up():
             stack.enter_context(borrowed_process())
-        run = stack.enter_context(Run(config, name, out, connect, keys))
+        run = stack.enter_context(Run(config, name, out, connect, keys, absolute=absolute))
         return run.train(stack.enter_context(display(run)), callback), run.signals

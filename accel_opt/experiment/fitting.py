@@ -11,7 +11,7 @@ from accel_opt.experiment.config import ConfigError
 from accel_opt.graph.library import Variable
 from accel_opt.rl.state import State
 
-_PARAMETER = re.compile(r"(?:[^:]*/)?params/(?P<position>\d+):(?P<name>.*)")
+_PARAMETER = re.compile(r"(?:\w*optimizer/)?params/(?P<position>\d+):(?P<name>.*)")
 _MOST_LINES = 20
 _T = TypeVar("_T")
 

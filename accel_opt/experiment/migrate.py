@@ -90,12 +90,12 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def spaces(stored: dict[str, Any], config: Config) -> Spaces:
+def spaces(stored: dict[str, Any], config: Callable[[], Config]) -> Spaces:
     """Those of the checkpoint with that manifest. Nothing is written, so its folder may be read-only."""
     if "spaces" in stored:
         return Spaces.from_json(stored["spaces"])
     try:
-        with contextlib.closing(make_envs(config.env.model_copy(update={"workers": 0}), [0])) as envs:
+        with contextlib.closing(make_envs(config().env.model_copy(update={"workers": 0}), [0])) as envs:
             return envs.spaces
     except ValueError as error:
         raise ConfigError(f"Release 0.1.0 stored no spaces, so this run needs its environment. {error}") from error

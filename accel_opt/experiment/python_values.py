@@ -81,4 +81,6 @@ def _name_of(code: type | types.FunctionType, key: str) -> str:
             f"{key} is {name}, which cannot be found by its name when the run resumes. "
             "Define it at the top level of a module or a notebook."
         )
-    return f"{code.__module__}:{name}"
+    # A library's next release may move what it defines in a private module, such as optax._src.alias.
+    public = code.__module__.partition("._")[0]
+    return f"{public if getattr(sys.modules.get(public), name, None) is code else code.__module__}:{name}"

@@ -73,10 +73,13 @@ class RunFolder:
         self._board: TensorboardLog | None = None
 
     @classmethod
-    def claim(cls, out: Path | None, name: str, config: Config, *, fresh: bool = False) -> Self:
-        """Lock ``out``; or else a folder for this config under runs/ that is not in use, a new one if ``fresh``."""
+    def claim(cls, out: Path | None, name: str, config: Config, *, fresh: bool = False, absolute: bool = False) -> Self:
+        """Lock ``out``; or else a folder for this config under runs/ that is not in use, a new one if ``fresh``.
+
+        If ``absolute``, it is still found after the working folder has changed.
+        """
         for path in [out] if out else cls._candidates(name, config, fresh):
-            folder = cls(path)
+            folder = cls(path := path.absolute() if absolute else path)
             try:
                 folder._made = [step for step in (path, *path.parents) if not step.exists()]
                 path.mkdir(parents=True, exist_ok=True)

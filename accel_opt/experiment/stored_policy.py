@@ -9,6 +9,7 @@ from accel_opt.experiment.checkpoints import Checkpoint, Checkpoints
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.experiment.run_folder import BEST, RunFolder
 from accel_opt.rl.agents import Agent, make_agent
+from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
 from accel_opt.rl.state import State, inside
 
@@ -47,13 +48,16 @@ class StoredPolicy:
             )
         raise ConfigError(f"{path} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
 
+    def spaces(self) -> Spaces:
+        return migrate.spaces(self.checkpoint.manifest, self.folder.config)
+
     def agent(self, config: Config) -> Agent:
         """With this policy, but neither environments nor an optimizer. ``config`` is the run's."""
         if config.env.normalize_observations and not inside("observations", self.common):
             raise ConfigError(
                 f"{self.folder.path} is an old server's, without observation statistics. Take a worker's folder."
             )
-        agent = make_agent(config, migrate.spaces(self.checkpoint.manifest, config), Group(None))
+        agent = make_agent(config, self.spaces(), Group(None))
         fitting.require_fit(
             fitting.shapes(fitting.stored_parameters(inside("optimizer", self.common))),
             fitting.shapes(fitting.named(agent.network.get_params())),

@@ -33,7 +33,7 @@ class Run:
     """One rank's part in a training run, or with ``connect`` that of a standalone worker.
 
     Making one goes on from the folder's latest checkpoint. Whatever is wrong with the config shows before anything
-    in the folder changes.
+    in the folder changes. With ``absolute``, the working folder may change while it trains.
 
     Attributes:
         finished: The summary, if the folder holds this run complete. There is then no agent.
@@ -42,9 +42,16 @@ class Run:
     """
 
     def __init__(
-        self, config: Config, name: str, out: Path | None = None, connect: str | None = None, keys: Path | None = None
+        self,
+        config: Config,
+        name: str,
+        out: Path | None = None,
+        connect: str | None = None,
+        keys: Path | None = None,
+        *,
+        absolute: bool = False,
     ) -> None:
-        self.world, self._standalone = world(), connect is not None
+        self.world, self._standalone, self._absolute = world(), connect is not None, absolute
         self.config = RunFolder.as_begun(out, f"{name}-worker" if self._standalone else name, config)
         self.folder = RunFolder(Path())
         self.finished: Record | None = None
@@ -89,7 +96,7 @@ class Run:
         return result
 
     def _claim(self, out: Path | None, name: str) -> list[Any]:
-        self.folder = folder = RunFolder.claim(out, name, self.config)
+        self.folder = folder = RunFolder.claim(out, name, self.config, absolute=self._absolute)
         finished = folder.finished(self.config)
         latest = None if finished else folder.latest_checkpoint(self.config)
         return [str(folder.path), finished, [str(latest.path), latest.manifest] if latest else None]

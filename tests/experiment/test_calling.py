@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from click.testing import CliRunner
 
@@ -46,13 +47,20 @@ def the_process():
     }
 
 
-def test_it_runs_what_the_command_runs_and_leaves_the_process_as_it_was(whole, tmp_path, monkeypatch):
+def test_it_runs_what_the_command_runs_and_leaves_the_process_as_it_was(whole, tmp_path, monkeypatch, caplog):
+    def wandering(row):
+        seen.append(row)
+        os.chdir(elsewhere)
+
     monkeypatch.chdir(tmp_path)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
     cache = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", None)  # Other tests' runs have left theirs.
     try:
         before, seen = the_process(), []
-        summary = ao.train(A2C, {"device": "cpu"}, callback=seen.append)
+        summary = ao.train(A2C, {"device": "cpu"}, callback=wandering)
+        assert not list(elsewhere.iterdir())
+        os.chdir(tmp_path)
         with pytest.raises(OSError, match="the simulator broke"):
             train("broken", {"env.id": envs.Counter, "env.kwargs.fail_at": 2, "strategy": "async"})
         assert the_process() == before
@@ -60,7 +68,9 @@ def test_it_runs_what_the_command_runs_and_leaves_the_process_as_it_was(whole, t
         jax.config.update("jax_compilation_cache_dir", cache)
     folder = Path(summary["folder"])
     assert folder.parent == tmp_path / "runs" and outcome(folder) == whole and seen == RunFolder(folder).rows()
+    assert "finished" not in caplog.text
     assert summary == json.loads((folder / "summary.json").read_text()) == ao.train(A2C, callback=pytest.fail)
+    assert f"{folder} holds this run, finished, so nothing is trained" in caplog.text
 
 
 def test_a_callback_its_exception_and_signals_each_save_the_run_at_that_row(whole, tmp_path):
@@ -117,12 +127,13 @@ def test_python_values_mean_what_their_text_means_to_the_command():
         "total_steps": 1e5,
         "seed": np.int64(3),
         "optimizer.learning_rate": np.float32(3e-4),
+        "optimizer.update_method": optax.adamw,
         "network": {"hidden": (np.uint8(8), 4), "shared": np.True_},
         "env.id": envs.Counter,
         "env.kwargs": {"map": Path("a b/c"), "word": "no", "grid": np.eye(2), "text": "1e3 =\u2028", "none": None},
     }
     words = ["total_steps=100000", "seed=3", "optimizer.learning_rate=3e-4", "network={hidden: [8, 4], shared: true}"]
-    words += ["env.id=tests.envs:Counter"]
+    words += ["env.id=tests.envs:Counter", "optimizer.update_method=optax:adamw"]
     words += ['env.kwargs={map: a b/c, word: "no", grid: [[1.0, 0.0], [0.0, 1.0]], text: "1e3 =\\L", none: null}']
     expected = load_config("ppo_cartpole", words)
     assert python_values.read("ppo_cartpole", values) == (expected, "ppo_cartpole")

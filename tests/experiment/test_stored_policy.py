@@ -1,6 +1,7 @@
 """What opens a run's folder for its policy: ``load_policy``, ``export`` and ``init_from``."""
 
 import json
+import re
 import shlex
 import shutil
 
@@ -10,10 +11,12 @@ from click.testing import CliRunner
 
 import accel_opt as ao
 from accel_opt.cli import main
-from accel_opt.experiment import python_values
+from accel_opt.experiment import init_from, python_values
+from accel_opt.experiment.config import AS_BEGUN
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.serving import ServedRun
 from accel_opt.experiment.training import Run
+from accel_opt.rl.agents import idle_agent
 from accel_opt.rl.state import inside
 from tests import ranks
 from tests.experiment.small_runs import A2C, EVALUATING, outcome, train, until
@@ -139,3 +142,23 @@ def test_all_that_does_not_fit_is_named_and_no_folder_is_left(run, tmp_path):
     assert "  policy.W has shape (4, 2) there, and (3, 2) here" in lines and not list(tmp_path.iterdir())
     assert sum(line.endswith("is missing there") for line in lines) == 4
     assert "  the normalizer of observations (env.normalize_observations) is extra: there is none here" in lines
+
+
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        ("release_1/runs/ppo_pendulum-1211fbc0", {"rescale_actions"}),
+        ("release_1_spaces/runs/parts-2f907d39", {"rescale_actions", "scale_parts"}),
+        ("release_1_spaces/runs/board-e9733b98", {"rescale_actions", "channels"}),
+    ],
+)
+def test_a_source_that_reads_the_same_spaces_otherwise_is_refused_with_the_keys_to_set(source, keys, monkeypatch):
+    monkeypatch.syspath_prepend(RELEASED.parents[1] / "release_1_spaces")
+    stored = RunFolder(folder := RELEASED.parents[1] / source).config()
+    automatic = dict.fromkeys(AS_BEGUN, "auto") | {"strict": False}
+    new = stored.model_copy(update={"env": stored.env.model_copy(update=automatic)})
+    with pytest.raises(ao.ConfigError, match="init_from: the parameters of .* would mean something else") as caught:
+        init_from.take_over(str(folder), idle_agent(new))
+    assert set(re.findall(r" env\.(\w+)", str(caught.value))) == keys
+    fixed = new.env.model_copy(update={key: getattr(stored.env, key) for key in keys})
+    init_from.take_over(str(folder), idle_agent(new.model_copy(update={"env": fixed})))
