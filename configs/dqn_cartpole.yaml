@@ -1,7 +1,7 @@
-# RL Baselines3 Zoo's settings end below 475 on many seeds. These add double Q-learning, 5-step returns and a falling
-# learning rate, on a smaller network.
+# RL Baselines3 Zoo's settings end below 475 on many seeds. These have double Q-learning, a falling learning rate and a
+# smaller network. Long returns, a far horizon and lasting exploration let the values see the cart drift off the track.
 seed: 0
-total_steps: 50_000
+total_steps: 80_000
 strategy: auto
 device: auto
 env:
@@ -12,15 +12,17 @@ network:
   activation: relu
 agent:
   name: dqn
+  gamma: 0.997
   double: true
-  n_step: 5
-  batch_size: 64
+  n_step: 20
+  huber: null
+  batch_size: 128
   replay_size: 100_000
   learning_starts: 1000
   train_every: 256
-  updates: 128
-  target_period: 10
-  epsilon_end: 0.04
+  updates: 64
+  target_period: 256
+  epsilon_end: 0.2
   epsilon_steps: 8000
 optimizer:
   learning_rate: 2.3e-3
