@@ -14,6 +14,7 @@ from accel_opt.experiment.borrowing import borrowed_process, working_folder_on_p
 from accel_opt.experiment.config import Config, ConfigError, setting_up
 from accel_opt.experiment.run_folder import Record
 from accel_opt.experiment.training import Run
+from accel_opt.rl.envs.watchdog import sparing_the_process
 
 #: It goes around a run that is set up, and yields a function that shows a row.
 Display = Callable[[Run], contextlib.AbstractContextManager[Callable[[Record], None]]]
@@ -42,7 +43,7 @@ def train(
         raise ConfigError(f"callback must be a function that takes a row of the log, not {callback!r:.200}.")
     if not isinstance(out, str | os.PathLike | None):
         raise ConfigError(f"out must be the path of a folder, not {out!r:.200}.")
-    with working_folder_on_path():
+    with working_folder_on_path(), sparing_the_process():
         settings, name = python_values.read(config, overrides)
         folder = None if out is None else Path(out).expanduser()
         summary, signals = run_config(settings, name, folder, _quietly, callback=callback, absolute=True)

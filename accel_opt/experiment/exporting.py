@@ -8,6 +8,7 @@ from accel_opt._atomic import write_atomically
 from accel_opt.experiment.borrowing import working_folder_on_path
 from accel_opt.experiment.config import ConfigError, setting_up
 from accel_opt.experiment.stored_policy import StoredPolicy
+from accel_opt.rl.envs.watchdog import sparing_the_process
 from accel_opt.rl.playing import LoadedPolicy, to_onnx
 
 
@@ -20,7 +21,7 @@ def load_policy(run: str | os.PathLike[str], which: Literal["latest", "best"] = 
     """
     if not isinstance(run, str | os.PathLike):
         raise ConfigError(f"run must be the path of a run's folder, such as summary['folder'], not {run!r:.200}.")
-    with working_folder_on_path(), setting_up():
+    with working_folder_on_path(), sparing_the_process(), setting_up():
         stored = StoredPolicy.open(Path(run).expanduser(), which)
         return LoadedPolicy(stored.agent(stored.folder.config()))
 

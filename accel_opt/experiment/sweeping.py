@@ -24,6 +24,7 @@ def run_sweep(source: str | Path, out: Path | None = None, *, dry_run: bool = Fa
     # No time stamp, so that the same command finds the same folder.
     folder = SweepFolder(out or Path("runs", plan.name))
     plan = folder.with_stored_ids(plan)
+    _check_sources(plan, folder)
     if dry_run:
         board = Board(plan, folder)
         board.list_all()
@@ -54,6 +55,15 @@ def run_sweep(source: str | Path, out: Path | None = None, *, dry_run: bool = Fa
         if any(done):
             board.say(f"Report: {write_report(folder.path).page}")
     return 0 if all(done) else _FAILED
+
+
+def _check_sources(plan: Plan, folder: SweepFolder) -> None:
+    """Those of ``init_from``. A trial that has begun does without its own."""
+    trials = [(trial.config.init_from, folder.trial(trial.id)) for trial in plan.trials if trial.config.init_from]
+    for source in sorted({source for source, run in trials if not (run.checkpoints.paths() or run.summary())}):
+        from accel_opt.experiment.init_from import open_source  # It imports the graph library, which takes seconds.
+
+        open_source(source)
 
 
 def _introduce(plan: Plan, folder: SweepFolder, board: Board) -> None:

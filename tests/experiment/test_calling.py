@@ -1,10 +1,12 @@
 """``ao.train`` in one process. test_calling_ranks.py has it under mpirun."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -99,6 +101,30 @@ def test_a_callback_its_exception_and_signals_each_save_the_run_at_that_row(whol
     assert heard == [("interrupted", 800)]
     train(tmp_path)
     assert outcome(tmp_path) == whole
+
+
+class Stuck(envs.Counter):
+    def __init__(self, nap):
+        super().__init__()
+        self._nap = nap
+
+    def step(self, action):
+        for _ in range(round(60 / self._nap)):
+            with contextlib.suppress(Exception):
+                time.sleep(self._nap)
+
+
+def test_an_environment_that_hangs_raises_and_the_process_goes_on(tmp_path, monkeypatch):
+    def hang(name, nap):
+        with pytest.raises(TimeoutError, match="Stuck has not returned from a call in 0.2 s"):
+            train(tmp_path / name, {"env.id": Stuck, "env.kwargs.nap": nap})
+        summary = RunFolder(tmp_path / name).summary()
+        assert summary["status"] == "failed" and summary["seconds"] < 50 and not RunFolder(tmp_path / name).is_running()
+
+    monkeypatch.setenv("ACCEL_OPT_TIMEOUT", "0.2")
+    hang("in a system call", 60)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(hang, "off the main thread", 0.01).result()
 
 
 def test_runs_in_two_threads_go_on_side_by_side_and_end_as_they_would_alone(tmp_path):

@@ -15,6 +15,7 @@ from accel_opt.experiment import init_from, python_values
 from accel_opt.experiment.config import AS_BEGUN
 from accel_opt.experiment.run_folder import RunFolder
 from accel_opt.experiment.serving import ServedRun
+from accel_opt.experiment.sweep.plan import load_plan
 from accel_opt.experiment.training import Run
 from accel_opt.rl.agents import idle_agent
 from accel_opt.rl.state import inside
@@ -131,6 +132,16 @@ def test_the_target_network_follows_a_released_runs_parameters(tmp_path):
         targets = inside("target", new.folder.checkpoints.latest().read("team"))
     params = inside("optimizer/params", source.checkpoints.latest().read("team"))
     np.testing.assert_equal(targets, {key.partition(":")[0]: value for key, value in params.items()})
+
+
+def test_a_sweep_names_a_missing_source_before_any_trial_starts_unless_all_have_begun(run, tmp_path):
+    def dry_run():
+        return CliRunner().invoke(main, ["sweep", str(file), "--dry-run", "--out", str(tmp_path)])
+
+    (file := tmp_path / "sweep.yaml").write_text(f"base: a2c_cartpole\nset: {{init_from: '{tmp_path}/gone'}}")
+    assert f"Error: init_from: {tmp_path}/gone is not a folder" in dry_run().output
+    shutil.copytree(run / "checkpoints", tmp_path / "trials" / load_plan(file).trials[0].id / "checkpoints")
+    assert dry_run().exit_code == 0
 
 
 def test_all_that_does_not_fit_is_named_and_no_folder_is_left(run, tmp_path):

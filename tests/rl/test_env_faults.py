@@ -91,6 +91,23 @@ def test_an_environment_that_hangs_ends_its_process_and_shows_where(tmp_path):
     assert status == 1 and "in _obey" in output and "heard TimeoutError" in output, output
 
 
+def test_a_script_is_ended_by_a_hang_that_cannot_be_interrupted():
+    code = """
+        import threading, time
+        from accel_opt.rl.envs import watchdog
+
+        def hang():
+            with watchdog.Watchdog("Stuck", 0.1):
+                time.sleep(1000)
+
+        with watchdog.sparing_the_process():
+            (actor := threading.Thread(target=hang)).start()
+            actor.join()
+    """
+    status, output = ranks.run_code(None, code, timeout=60)
+    assert status == 1 and output.count("an environment hangs here") == 2, output
+
+
 def test_a_hung_worker_dies_with_its_rank(tmp_path):
     board = Switchboard(tmp_path)
     board.order = Order.HANG_IN_C

@@ -29,7 +29,7 @@ _SAMPLE = 1 / 30
 
 
 class LocalEnvs:
-    """An environment that hangs ends this process; unless another keeps watch, which ``beat`` then reassures."""
+    """A watchdog notices an environment that hangs; unless another process does, which ``beat`` then reassures."""
 
     def __init__(self, settings: EnvSettings, seeds: Sequence[int], beat: Callable[[], None] | None = None) -> None:
         self._seeds, self.count, self._seedings = seeds, len(seeds), [0] * len(seeds)
