@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from accel_opt._count import Count
+from accel_opt.graph.computation import Scope
 from accel_opt.graph.library import Variable
 from accel_opt.graph.residency import Container
 from accel_opt.optim.learner import Learner, Results
@@ -74,7 +75,7 @@ class AgentLearner(Learner):
         rate: ArrayLike,
     ) -> tuple[LearnerState, list[jax.Array]]:
         """One step, given the states of ``others``. It is for traced code, and has the results of ``steps``."""
-        theirs = {}
+        theirs: Scope = {}
         for other, own in zip(self.others, others, strict=True):
             theirs |= other._variables.scope(own)
         lent = {key: theirs[c.number] for key, c in self._variables.containers.items() if key not in state.shared}
@@ -129,7 +130,7 @@ class AsyncLearner(AgentLearner):
     def __init__(self, engine: Engine, results: Results) -> None:
         super().__init__(engine, results)
         #: The values of the loss's other variables, such as a target net, that the engine has been given.
-        self._given: dict[str, jax.Array | np.ndarray] = {}
+        self._given: dict[str, jax.Array] = {}
 
     def report(self, amount: int, entry: np.ndarray, take: bool) -> Reply:
         return self._engine.report(amount, entry, take)
@@ -159,7 +160,7 @@ class AsyncLearner(AgentLearner):
             stacked = engine.steps(arrays, weights[taken], np.asarray(picks)[taken])
             results = [result[taken.cumsum() - 1] for result in stacked]
         counts = {"steps": Count.of(progress.steps), "skipped": np.int32(progress.skipped)}
-        updated = {self._variables.key(c.number): np.array(c.value) for c in self._objective.writes}
+        updated = {self._variables.key(c.number): jnp.array(c.value) for c in self._objective.writes}
         self._given |= updated
         state = state._replace(shared=state.shared | updated)
         return state._replace(params=np.array(engine.parts.vector.peek()), **counts), results  # type: ignore[arg-type, return-value]

@@ -108,8 +108,8 @@ class TwinCritics(ReplayAgent[TwinState]):
     def member(
         self, options: dict[str, Any], inputs: list[Variable], loss: Variable, network: nn.Layer, *outputs: Variable
     ) -> Member:
-        groups = groups_for(network.get_params(), self.parameters(), options["groups"])
-        optimizer = A2cOptimizer(**options | {"groups": groups})
+        options = options | {"groups": groups_for(network.get_params(), self.parameters(), options["groups"])}
+        optimizer = A2cOptimizer(**options)
         optimizer.initialize(inputs, loss, None, network, outputs=list(outputs))
         return optimizer, optimizer._agent_learner()
 
@@ -169,7 +169,7 @@ class TwinCritics(ReplayAgent[TwinState]):
     def burst(
         self, state: TwinState, batch: Batch, plan: Plan, index: jax.Array, key: jax.Array
     ) -> tuple[TwinState, jax.Array, Figures]:
-        return self._burst(state, batch._replace(indices=None), plan, index, key)
+        return self._burst(state, batch, plan, index, key)
 
     def _trace_burst(
         self, state: TwinState, batch: Batch, plan: Plan, index: jax.Array, key: jax.Array
@@ -177,14 +177,17 @@ class TwinCritics(ReplayAgent[TwinState]):
         updates, delay = self.options.updates, self.delay
         noise = jax.random.normal(keys.typed(key), (updates, 2, *batch.actions.shape[1:]), np.float32)
         numbers = plan["phase"] + index * (updates % delay) + np.arange(1, updates + 1, dtype=np.int32)
-        update = functools.partial(self.update, plan["rate"])
+        update: Any = functools.partial(self.update, plan["rate"])
         state, (priorities, figures) = jax.lax.scan(update, state, (batch, noise, numbers % delay == 0))
         return state, priorities, Figures(figures.totals.sum(axis=0), figures.terms.sum(axis=0))
 
     def update(
-        self, rate: jax.Array, state: TwinState, given: tuple[Batch, jax.Array, jax.Array]
+        self, rate: jax.Array, state: TwinState, given: tuple[Any, jax.Array, jax.Array]
     ) -> tuple[TwinState, tuple[jax.Array, Figures]]:
-        """The critics step; and if it is ``due``, the actor steps and the target networks follow."""
+        """The critics step; and if it is ``due``, the actor steps and the target networks follow.
+
+        ``given`` has a minibatch, the noise for the next actions and for the actor's, and ``due``.
+        """
         (batch, noise, due), own_rate = given, self.settings.optimizer.learning_rate
         targets = batch.rewards + batch.discounts * self.next_values(state, batch.next_observations, noise[0])
         arrays = [batch.observations, batch.actions, targets, batch.weights]
@@ -198,7 +201,8 @@ class TwinCritics(ReplayAgent[TwinState]):
             moved = {name: old + tau * (getattr(state, name).params - old) for name, old in state.targets.items()}
             return state._replace(targets=moved), figures
 
-        of_critics, times = jnp.append(of_critics, q_mean), due.astype(np.int32) if self.delay > 1 else 1
+        of_critics = jnp.append(of_critics, q_mean)
+        times: Any = due.astype(np.int32) if self.delay > 1 else 1  # A known count makes no loop.
         nothing = jnp.zeros(len(self.figure_names) - len(of_critics), np.float32)
         state, of_actor = repeat(times, improve, (state, nothing), most=1)
         terms = jnp.append(jnp.ones_like(of_critics), jnp.full_like(of_actor, times))

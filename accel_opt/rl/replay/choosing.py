@@ -14,7 +14,9 @@ from accel_opt.sync import world
 
 def suits_the_host(spaces: Spaces) -> bool:
     """The host keeps each frame once, where the state would keep two whole observations for each step."""
-    return spaces.stacked or len(spaces.observation_shape) >= 3
+    return spaces.stacked or any(
+        len(shape) >= 3 for shape in (spaces.observation_shape, *(p.shape for p in spaces.parts))
+    )
 
 
 def make_store(settings: AgentSettings, spaces: Spaces, n_envs: int, round_length: int, *, on_host: bool) -> Store[Any]:
