@@ -78,6 +78,7 @@ def q_values(params, rows):
     return dense(params, "q.action", hidden)
 
 
+@pytest.mark.aesara
 def test_pqn_on_an_image_and_a_vector_with_masked_factors(rng):
     options = {"name": "pqn", "q_lambda": LAMBDA, "epochs": 2, "minibatch_size": STEPS * ENVS}
     agent, params = started(options, {"conv": "minatar", "hidden": [6], "activation": "relu"}, BOARD, rng)
