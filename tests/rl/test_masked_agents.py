@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from accel_opt.graph import compile_function
+from accel_opt.rl.agents import idle_agent
 from accel_opt.rl.evaluation import evaluate
 from accel_opt.rl.faults import UnfitError
 from accel_opt.rl.group import Group
-from tests.rl.driving import figures, make, run
+from tests.rl.driving import configure, figures, make, run
 
 pytestmark = pytest.mark.graphless
 
@@ -45,6 +47,21 @@ def test_an_agent_keeps_to_the_mask_and_learns(name, on_device, kwargs):
     if on_device:  # The number that is NaN without success is left out just then.
         np.testing.assert_array_equal(log["episode/perfect"], [2 * successes, successes])
         assert {name for name in log if name.startswith("episode/")} == {"episode/is_success", "episode/perfect"}
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_dqns_target_is_over_the_actions_that_are_allowed_next(double, rng):
+    agent = idle_agent(configure("Doors", {"name": "dqn", "double": double, "huber": None}, {"hidden": []}))
+    before, after = np.float32(rng.random((2, 50, 6)) < 0.5)
+    after[np.arange(50), rng.integers(2, 6, 50)] = 1
+    online, target = ([p.get_value() for p in network.get_params()] for network in (agent.network, agent.target))
+    values, next_values = before @ online[0] + online[1], after @ target[0] + target[1]
+    scores = after @ online[0] + online[1] if double else next_values
+    best, actions = np.where(after[:, 2:], scores, -np.inf).argmax(axis=1), rng.integers(4, size=50)
+    errors = 1 + 0.5 * next_values[np.arange(50), best] - values[np.arange(50), actions]
+    inputs, loss, _, _ = agent._loss_graph(None)
+    found = compile_function(inputs, loss)(before, actions, np.ones(50), np.full(50, 0.5), after, np.ones(50))
+    assert (best != scores.argmax(axis=1)).any() and found == pytest.approx(np.mean(errors**2) / 2, rel=1e-5)
 
 
 @pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.device)])
