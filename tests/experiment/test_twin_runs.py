@@ -59,7 +59,10 @@ def test_sac_resumes_bit_for_bit_on_the_device_and_its_policy_loads(tmp_path):
         (["env.normalize_rewards=true"], "are for a2c, acktr and ppo, not sac"),
         (["network.hidden=[]"], "network.hidden needs a layer"),
         (["agent.target_entropy=1"], "agent.target_entropy is 1.*only 0.693"),
-        (["optimizer.groups=[{params: ['trunk.*'], frozen: true}]"], "matches no parameter.*actor.*critic2.*temperature"),
+        (
+            ["optimizer.groups=[{params: ['trunk.*'], frozen: true}]"],
+            "matches no parameter.*actor.*critic2.*temperature",
+        ),
     ],
 )
 def test_what_they_cannot_do_is_refused(overrides, message, tmp_path):
