@@ -99,6 +99,11 @@ def find(text: str) -> Callable[..., Any]:
     module = import_module(path)
     if callable(found := getattr(module, name, None)):
         return found
+    if path == "__main__":
+        raise ValueError(
+            f"{text} names something in a script or a notebook, and the program that is running has no {name!r}. "
+            "Define it here too, or move it into a module and name that."
+        )
     if sentence := hiding(path):
         raise ValueError(f"{path} has no {name!r}.{sentence}")
     own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]

@@ -18,6 +18,7 @@ from accel_opt.optim import rules
 from accel_opt.optim.learner import Learner
 from accel_opt.optim.statistics import Diversity, Statistics
 from accel_opt.rl import memory, replay
+from accel_opt.rl.settings.mistakes import sections_in, tag_of
 from accel_opt.sync import World
 from accel_opt.sync.stores import Staleness
 from accel_opt.sync.stores.server import ServerSummary
@@ -111,9 +112,9 @@ def choices(annotation):
 def keys(section, prefix=""):
     """With their defaults, since a run's fingerprint leaves those out: another default would be another run."""
     for name, field in section.model_fields.items():
-        inner = list(loading.sections_in(field.annotation))
+        inner = list(sections_in(field.annotation))
         for kind in inner:
-            tag = f"[{choices(kind.model_fields['name'].annotation)[0]}]" if len(inner) > 1 else ""
+            tag = f"[{tag_of(kind)}]" if len(inner) > 1 else ""
             yield from keys(kind, f"{prefix}{name}{tag}.")
         if not inner:
             default = "" if field.is_required() else f" = {json.dumps(field.default)}"

@@ -65,11 +65,16 @@ def test_the_configs_and_sweeps_are_valid(tmp_path):
 
 
 @graphless
-def test_the_commands_are_valid():
+def test_the_commands_are_valid(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("configs", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
     commands = [shlex.split(found[1], comments=True) for line in lines if (found := re.search("accel-opt (.*)", line))]
     assert commands
     for name, *words in commands:
+        for run in re.findall(r"runs/\w+", " ".join(words)):
+            (tmp_path / run).mkdir(parents=True, exist_ok=True)
         given = main.commands[name].make_context(name, words).params
         if "config" in given:
             load_config(given["config"], given["overrides"])

@@ -107,7 +107,7 @@ class SharedMemoryStore(MemoryStore):
     def close(self, *, orderly: bool = True) -> None:
         self._file.close()
         # The mapping has a descriptor of its own, which goes with the last view of it.
-        self._counters = self._clocks = self._ledger = self._rows = np.empty(0)
+        self._counters = self._clocks = self._ledger = self._rows = np.empty((0, 0), int)
 
 
 @contextlib.contextmanager

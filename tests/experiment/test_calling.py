@@ -146,6 +146,8 @@ def test_own_code_may_be_in_the_notebook_or_the_working_folder(tmp_path, monkeyp
     assert train("run", own)["eval_return_mean"] == 6
     with pytest.raises(ao.ConfigError, match="env.id is __main__:Mine, .* Move it into a module"):
         train("other", own | {"env.workers": 1})
+    with pytest.raises(ao.ConfigError, match="the program that is running has no 'Gone'. Define it here too"):
+        train("third", own | {"env.id": "__main__:Gone"})
 
 
 def test_python_values_mean_what_their_text_means_to_the_command():

@@ -175,6 +175,7 @@ def test_a_wrong_network_is_refused_before_the_run_has_a_folder(network, message
             "action mask, which it ignores",
         ),
         ({"env.normalize_observations": True}, "acts in task.trunk, which it does not use"),
+        ({"network.hidden": [8]}, "network.hidden acts in task.trunk, which it does not use"),
         ({"env.normalize_rewards": True}, "left to an agent of your own"),
     ],
 )

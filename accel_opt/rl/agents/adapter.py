@@ -69,6 +69,8 @@ class Adapter(Agent[AdaptedState]):
         made = kind(section.checked_by(kind.Settings), self._task)
         if len(self._task._losses) != 1:
             raise ValueError(f"its __init__ must call task.minimize once, not {len(self._task._losses)} times.")
+        if not self._task._has_trunk and (unused := list(self.settings.network.model_dump(exclude_defaults=True))):
+            raise ValueError(f"network.{unused[0]} acts in task.trunk, which it does not use.")
         if taken := sorted(_TAKEN & self._task._losses[0].figures.keys()):
             raise ValueError(f"the log has a figure named {taken[0]!r} already. Rename yours.")
         return made

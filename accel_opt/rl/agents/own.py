@@ -115,7 +115,7 @@ class Task:
         self.stream = owner.graph_stream(Stream.NOISE)
         self._functions: list[Function] = []
         self._losses: list[Minimize] = []
-        self._has_masked = False
+        self._has_masked = self._has_trunk = False
 
     def observations(self, name: str = "observations") -> Variable:
         """A new input for a batch of observations."""
@@ -127,7 +127,7 @@ class Task:
 
     def trunk(self, name: str) -> "Trunk":
         """New layers, as the config's `network` describes them, from observations to ``trunk.size`` features."""
-        owner, settings = self._owner, self._owner.settings.network
+        owner, settings, self._has_trunk = self._owner, self._owner.settings.network, True
         return Trunk(Encoder(name, owner.spaces, settings, owner.normalizer, self.rng, 2**0.5), settings, self.rng)
 
     def categorical(self, logits: Variable, observations: Variable) -> nn.Categorical:
