@@ -1,5 +1,7 @@
 // What our handlers of XLA's foreign calls share. They take its C interface, as the C++ one is slow to compile.
 
+#pragma once
+
 #include "xla/ffi/api/c_api.h"
 
 // XLA first calls a handler only to ask for its version. Returns whether this is that call.

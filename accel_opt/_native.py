@@ -27,7 +27,8 @@ def compiler() -> str:
 def load(source: Path, handler: str, *options: str) -> ctypes.CDLL | None:
     """Also makes its ``handler`` the target ``accel_opt_<handler>`` for foreign calls. None without a compiler."""
     includes = [f"-I{folder}" for folder in (_HEADER.parent, jax.ffi.include_dir())]
-    recipe = repr([compiler(), _OPTIONS, options, jax.__version__, source.read_text(), _HEADER.read_text()])
+    texts = [file.read_text() for file in (source, _HEADER, *sorted(source.parent.glob("*.h")))]
+    recipe = repr([compiler(), _OPTIONS, options, jax.__version__, texts])
     name, kept = f"{handler}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so", private_folder("native")
     try:
         if kept and (kept / name).exists():
@@ -35,7 +36,7 @@ def load(source: Path, handler: str, *options: str) -> ctypes.CDLL | None:
         else:
             with tempfile.TemporaryDirectory(dir=kept) as folder:
                 built = Path(folder, name)
-                command = [*shlex.split(compiler()), *_OPTIONS, *options, *includes, str(source), "-o", str(built)]
+                command = [*shlex.split(compiler()), *_OPTIONS, *includes, str(source), *options, "-o", str(built)]
                 subprocess.run(command, check=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
                 library = ctypes.CDLL(str(built))
                 if kept:

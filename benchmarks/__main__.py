@@ -1,4 +1,4 @@
-"""Every comparison with a peer, as one table: each ratio with its spread, beside its target.
+"""Every comparison with a peer, as one table: each ratio to the strongest with its spread, beside its target.
 
 Contenders take turns on the same cores, and a ratio is taken within each turn.
 """
@@ -16,15 +16,14 @@ import numpy as np
 from benchmarks import scaling
 from benchmarks import training as against_rejax
 from benchmarks.launching import launch, result_of
-from benchmarks.models import MODELS
+from benchmarks.models import ALL, CONVOLUTIONAL
 from benchmarks.workloads import WORKLOADS
 
-# How many times faster than the peer. "best" is the fastest peer.
-ONE_RANK = {"small": {"torch": 4, "optax": 1}, "medium": {"torch": 2, "optax": 1}}
-ONE_RANK |= {"large": {"best": 1.2}, "cnn": {"best": 1.2}, "ppo": {"torch": 10}}
-TWO_RANKS = {"small": 8, "medium": 4, "large": 2, "cnn": 1.3}
-EFFICIENCY = {"medium": 0.9, "cnn": 0.9}
-TRAINING = {"cartpole-ppo": 3, "cartpole-a2c": 3, "cartpole-dqn": 2.5, "pong-ppo": 1.5, "pong-dqn": 1.5}
+# How many times as fast as the strongest peer.
+ONE_RANK = {"small": 1, "medium": 1, "large": 1.2, "nature": 1.3} | dict.fromkeys(CONVOLUTIONAL, 1.3) | {"ppo": 10}
+TWO_RANKS = {"small": 8, "medium": 4, "large": 2, "nature": 1.3}
+EFFICIENCY = {"medium": 0.9, "nature": 0.9}
+TRAINING = {"cartpole-ppo": 3, "cartpole-a2c": 3, "cartpole-dqn": 2.5, "pong-ppo": 2, "pong-dqn": 2}
 TRAINING |= {"halfcheetah-sac": 1.5}
 
 
@@ -34,47 +33,59 @@ class Row:
     #: Microseconds per step, in each turn.
     ours: list[float]
     host_mode: list[float] | None
-    peer: str
-    theirs: list[float]
+    peers: dict[str, list[float]]
     target: float
     #: Each activity's share of our time in a training run.
     profile: dict[str, float] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def of(cls, work: str, times: dict[str, list[float]], target: float) -> "Row":
+        peers = {name: own for name, own in times.items() if not name.endswith("mode")}
+        return cls(work, times["device mode"], times.get("host mode"), peers, target)
+
     def figures(self) -> dict:
-        low, ratio, high = np.percentile(np.divide(self.theirs, self.ours), [25, 50, 75])
-        medians = {name: times and np.median(times) for name, times in vars(self).items() if isinstance(times, list)}
-        return vars(self) | medians | {"ratio": ratio, "quartiles": [low, high], "met": bool(ratio >= self.target)}
+        """The ratio is against the strongest peer."""
+        ratios = {name: np.percentile(np.divide(own, self.ours), [50, 25, 75]) for name, own in self.peers.items()}
+        peer, *others = sorted(ratios, key=lambda name: ratios[name][0])
+        ratio, *quartiles = ratios[peer]
+        times = {"ours": self.ours, "host_mode": self.host_mode, "theirs": self.peers[peer]}
+        return {name: own and np.median(own) for name, own in times.items()} | {
+            "work": self.work,
+            "peer": peer,
+            "ratio": ratio,
+            "quartiles": quartiles,
+            "target": self.target,
+            "met": bool(ratio >= self.target),
+            "others": {name: ratios[name][0] for name in others},
+            "profile": self.profile,
+        }
 
     def line(self) -> str:
         f = self.figures()
         times = [f"{f[name]:,.0f}" if f[name] else "" for name in ("ours", "host_mode", "theirs")]
-        ratio = "{:.2f} ({:.2f} to {:.2f})".format(f["ratio"], *f["quartiles"])
         cells = [
             self.work,
             *times[:2],
-            f"{self.peer} {times[2]}",
-            ratio,
-            f"{self.target:g}" + " missed" * (not f["met"]),
+            f"{f['peer']} {times[2]}",
+            "{:.2f} ({:.2f} to {:.2f})".format(f["ratio"], *f["quartiles"]),
+            f"{self.target:g}{'' if f['met'] else ', **missed**'}",
+            "; ".join(f"{name} {ratio:.2f}" for name, ratio in f["others"].items()),
             ", ".join(f"{activity} {share:.0%}" for activity, share in self.profile.items()),
         ]
         return f"| {' | '.join(cells)} |"
 
 
-def against(work: str, times: dict[str, list[float]], peer: str, target: float) -> Row:
-    if peer == "best":
-        peer = min((name for name in times if not name.endswith("mode")), key=lambda name: np.median(times[name]))
-    return Row(work, times["device mode"], times.get("host mode"), peer, times[peer], target)
-
-
 def steps(options: argparse.Namespace) -> Iterator[Row]:
     command = ["-m", "benchmarks.step", "--rounds", "--models"]
-    for model, times in result_of(launch(1, *command, *ONE_RANK)).items():
+    for model in options.models:
         work = "PPO's update phase, small" if model == "ppo" else f"Step, {model}"
-        yield from (against(work, times, peer, target) for peer, target in ONE_RANK[model].items())
-    for model, times in result_of(launch(2, *command, *MODELS)).items():
-        yield against(f"Step on 2 ranks, {model}", times, "torch DDP", TWO_RANKS[model])
+        yield Row.of(work, result_of(launch(1, *command, model))[model], ONE_RANK[model])
+    for model in (model for model in options.models if model in TWO_RANKS):
+        times = result_of(launch(2, *command, model, "--quick"))[model]
+        alone = {"one rank": times.pop("one rank")}
+        yield (row := Row.of(f"Step on 2 ranks, {model}", times, TWO_RANKS[model]))
         if model in EFFICIENCY:
-            yield against(f"Efficiency on 2 ranks, {model}", times, "one rank", EFFICIENCY[model])
+            yield Row(f"Efficiency on 2 ranks, {model}", row.ours, row.host_mode, alone, EFFICIENCY[model])
 
 
 def training(options: argparse.Namespace) -> Iterator[Row]:
@@ -95,13 +106,14 @@ def training(options: argparse.Namespace) -> Iterator[Row]:
             spent = {activity: seconds + turn["ours"][activity] for activity, seconds in spent.items()}
         times["device mode"] = times.pop("ours")
         profile = {activity: seconds / sum(spent.values()) for activity, seconds in spent.items()}
-        yield dataclasses.replace(against(f"Training, {name}", times, "best", TRAINING[name]), profile=profile)
+        yield dataclasses.replace(Row.of(f"Training, {name}", times, TRAINING[name]), profile=profile)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["steps", "training", "scaling", "rejax"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--models", nargs="+", choices=list(ALL), default=list(ALL))
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--peers", default=sys.executable, help="a Python that has stable-baselines3 and sbx-rl")
     parser.add_argument("--turns", type=int, default=3, help="runs of each contender on each training workload")
@@ -113,8 +125,8 @@ def main() -> None:
     versions += "print(json.dumps([lib.__name__, lib.__version__, jax.__version__]))"
     library, version, jax = result_of([sys.executable, "-c", versions])
     print(f"\n{library} {version}, JAX {jax}. Microseconds per step, and ratios with their quartiles.\n")
-    print("| Work | Ours | Host mode | Peer | Ratio | Target | Our time |\n|---|---|---|---|---|---|---|")
-    results: dict = {"format": 1, "library": f"{library} {version}", "jax": jax, "rows": []}
+    print("| Work | Ours | Host mode | Strongest peer | Ratio | Target | Other peers | Our time |\n" + "|---" * 8 + "|")
+    results: dict = {"format": 2, "library": f"{library} {version}", "jax": jax, "rows": []}
     for part in (steps, training):
         for row in part(options) if part.__name__ in options.only else ():
             print(row.line(), flush=True)

@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,32 +15,36 @@ from benchmarks.models import CLIP, LEARNING_RATE, Model
 Step = Callable[[list[np.ndarray]], float]
 
 
-def forward(
-    model: Model, params: list[Any], x: Any, conv: Callable[..., Any], dense: Callable[..., Any], relu: Any
-) -> Any:
-    layers = list(zip(params[::2], params[1::2], strict=True))
-    for (w, b), (*_, stride) in zip(layers, model.convs, strict=False):
-        x = relu(conv(x, w, b, stride))
-    x = x.reshape((-1, model.widths[0])) if model.convs else x
-    for w, b in layers[len(model.convs) : -1]:
-        x = relu(dense(x, w, b))
-    return dense(x, *layers[-1])
+def _laid_out(convert: Callable[[list[np.ndarray]], Any]) -> Callable[[list[np.ndarray]], Any]:
+    """A peer's images are put into its best layout once, and not in the steps that are timed."""
+    kept: dict[int, Any] = {}
+
+    def arrays(batch: list[np.ndarray]) -> Any:
+        if id(batch) not in kept:
+            kept[id(batch)] = batch, convert(batch)
+        return kept[id(batch)][1]
+
+    return arrays
+
+
+def _channels_last(batch: list[np.ndarray]) -> list[np.ndarray]:
+    return [np.ascontiguousarray(batch[0].transpose(0, 2, 3, 1)), *batch[1:]]
 
 
 def ours(model: Model, mode: str, strategy: str | None = None) -> Step:
-    from accel_opt.graph import T, conv2d, lib
+    from accel_opt.graph import T, conv2d, lib, pool2d
 
     params = [lib.shared(array) for array in model.weights()]
     observations = T.tensor4(dtype="uint8") if model.convs else T.fmatrix()
     actions, targets = T.lvector(), T.fvector()
-    q = forward(
-        model,
-        params,
-        observations.astype("float32") / 255 if model.convs else observations,
-        lambda x, w, b, stride: conv2d(x, w, stride=stride) + b.dimshuffle("x", 0, "x", "x"),
-        lambda x, w, b: T.dot(x, w) + b,
-        lambda x: T.switch(x > 0, x, 0),
+    ops: Any = types.SimpleNamespace(
+        conv=lambda x, w, b, stride, padding: conv2d(x, w, stride=stride, padding=padding) + b[None, :, None, None],
+        pool=lambda x: pool2d(x, 3, stride=2, padding=1),
+        flatten=lambda x: x.dimshuffle(0, 2, 3, 1).flatten(2),
+        dense=lambda x, w, b: T.dot(x, w) + b,
+        relu=lambda x: T.switch(x > 0, x, 0),
     )
+    q = model(ops, params, observations.astype("float32") / 255 if model.convs else observations)
     ppo = functools.partial(ao.PpoOptimizer, epochs=model.epochs, minibatch_size=model.minibatch, seed=0)
     optimizer = (ppo if model.epochs else ao.A2cOptimizer)(
         LEARNING_RATE,
@@ -59,12 +64,20 @@ def with_optax(model: Model) -> Step:
     import jax.numpy as jnp
     import optax
 
-    def conv(x: Any, w: Any, b: Any, stride: int) -> Any:
-        return jax.lax.conv(x, w, (stride, stride), "VALID") + b[:, None, None]
+    def conv(x: Any, w: Any, b: Any, stride: int, padding: int) -> Any:
+        geometry = (stride, stride), [(padding, padding)] * 2
+        return jax.lax.conv_general_dilated(x, w, *geometry, dimension_numbers=("NHWC", "HWIO", "NHWC")) + b
+
+    def pool(x: Any) -> Any:
+        edges = [(0, 0), (1, 1), (1, 1), (0, 0)]
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), edges)
+
+    ops: Any = types.SimpleNamespace(
+        conv=conv, pool=pool, flatten=lambda x: x.reshape(len(x), -1), dense=lambda x, w, b: x @ w + b, relu=jax.nn.relu
+    )
 
     def loss(params: list[Any], observations: Any, actions: Any, targets: Any) -> Any:
-        x = observations / 255 if model.convs else observations
-        q = forward(model, params, x, conv, lambda x, w, b: x @ w + b, jax.nn.relu)
+        q = model(ops, params, observations / 255 if model.convs else observations)
         return jnp.mean((q[jnp.arange(len(actions)), actions] - targets) ** 2)
 
     def update(held: Any, batch: Any) -> Any:
@@ -73,47 +86,64 @@ def with_optax(model: Model) -> Step:
         return (optax.apply_updates(held[0], steps), state), value
 
     rule = optax.chain(optax.clip_by_global_norm(CLIP), optax.adam(LEARNING_RATE))
-    params = [jnp.array(array) for array in model.weights()]
+    params = [jnp.array(array.transpose(2, 3, 1, 0) if array.ndim == 4 else array) for array in model.weights()]
     held, compiled = (params, rule.init(params)), jax.jit(update, donate_argnums=0)
+    arrays = _laid_out(_channels_last)
 
     def step(batch: list[np.ndarray]) -> float:
         nonlocal held
-        held, value = compiled(held, batch)
+        held, value = compiled(held, arrays(batch) if model.convs else batch)
         return float(np.asarray(value))
 
     return step
 
 
-def with_torch(model: Model, device: str) -> Step:
+def with_torch(model: Model, device: str, *, channels_last: bool = True, compiled: bool = False) -> Step:
     """Fused Adam; under several ranks, DistributedDataParallel over gloo."""
     import torch
     from torch.nn import functional
 
-    class Network(torch.nn.Module):
+    channels_last &= bool(model.convs)
+    ops: Any = types.SimpleNamespace(
+        conv=functional.conv2d,
+        pool=lambda x: functional.max_pool2d(x, 3, 2, 1),
+        flatten=lambda x: (x.permute(0, 2, 3, 1) if channels_last else x).flatten(1),
+        dense=functional.linear,
+        relu=torch.relu,
+    )
+    weights = [array.T.copy() if array.ndim == 2 else array for array in model.weights()]
+    if model.convs and not channels_last:
+        first = -2 * len(model.widths)
+        by_position = weights[first].reshape(model.widths[0], -1, model.convs[-1].filters)
+        weights[first] = by_position.swapaxes(1, 2).reshape(model.widths[0], -1)
+
+    class Loss(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            tensors = [torch.tensor(array.T.copy() if array.ndim == 2 else array) for array in model.weights()]
-            self.params = list(torch.nn.ParameterList(tensors))
+            self.params = list(torch.nn.ParameterList(map(torch.tensor, weights)))
             for number, param in enumerate(self.params):
                 self.register_parameter(f"p{number}", param)
 
-        def forward(self, x: Any) -> Any:
-            x = x / 255 if model.convs else x
-            return forward(model, self.params, x, functional.conv2d, functional.linear, torch.relu)
+        def forward(self, x: Any, actions: Any, targets: Any) -> Any:
+            x = x.permute(0, 3, 1, 2) if channels_last else x
+            q = model(ops, self.params, x / 255 if model.convs else x)
+            return functional.mse_loss(q.gather(1, actions[:, None])[:, 0], targets)
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     if device != "cpu":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # As XLA does by default.
-    network = Network().to(device)
-    params = list(network.parameters())
+    network = Loss().to(device, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    params, arrays = list(network.parameters()), _laid_out(_channels_last)
     if ao.world().size > 1:
         _join_process_group(torch.distributed)
         network = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+    if compiled:
+        torch.compiler.reset()  # It would take another model for a change in this one, and compile for any shape.
+        network = torch.compile(network, dynamic=False)
     optimizer = torch.optim.Adam(params, LEARNING_RATE, fused=True)
 
     def step(batch: list[np.ndarray]) -> float:
-        observations, actions, targets = (torch.from_numpy(array).to(device) for array in batch)
-        loss = functional.mse_loss(network(observations).gather(1, actions[:, None])[:, 0], targets)
+        loss = network(*(torch.from_numpy(array).to(device) for array in (arrays(batch) if channels_last else batch)))
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(params, CLIP, foreach=True)

@@ -9,6 +9,7 @@ import collections
 import gzip
 import itertools
 import json
+import math
 import os
 import statistics
 import tempfile
@@ -34,11 +35,7 @@ _KINDS |= dict.fromkeys(("copy", "transpose", "slice", "concatenate", "gather"),
 
 def operations(model: Model) -> int:
     """Floating-point operations of a gradient: three products for each layer, but two for the first."""
-    side, layers = 84, []
-    for n_in, n_out, size, stride in model.convs:
-        side = (side - size) // stride + 1
-        layers.append(side * side * size * size * n_in * n_out)
-    layers += [n_in * n_out for n_in, n_out in itertools.pairwise(model.widths)]
+    layers = [math.prod(shape) * positions for shape, positions in model.layers()]
     return 2 * model.batch * (3 * sum(layers) - layers[0])
 
 

@@ -108,6 +108,7 @@ def ours(work: Workload) -> Marks:
 def peer(package: str, work: Workload) -> Marks:
     import torch
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.torch_layers import NatureCNN
     from stable_baselines3.common.vec_env import VecFrameStack
 
     torch.set_num_threads(work.cores)
@@ -124,6 +125,10 @@ def peer(package: str, work: Workload) -> Marks:
     name, device = "CnnPolicy" if work.pixels else "MlpPolicy", "cuda" if work.device == "gpu" else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # As XLA does on a GPU.
     model = kind(name, env, learning_rate=RATES[work.agent], policy_kwargs=policy, seed=0, device=device, **options)
+    if work.pixels:  # torch is faster with the channels last.
+        model.policy.to(memory_format=torch.channels_last)
+        for network in (module for module in model.policy.modules() if isinstance(module, NatureCNN)):
+            network.register_forward_pre_hook(lambda _, given: given[0].contiguous(memory_format=torch.channels_last))
     # For PPO they count epochs.
     each = work.envs * options["n_steps"] // options["batch_size"] if work.agent == "ppo" else 1
     marks = []

@@ -41,7 +41,7 @@ def check_devices() -> str:
 def check_native_code() -> str:
     """Doing without it is no fault."""
     from accel_opt import _native
-    from accel_opt.graph import small_product
+    from accel_opt.graph.kernels import small_product
     from accel_opt.sync.collectives import native
 
     if small_product.is_built() and native.library(_native.load):

@@ -15,6 +15,11 @@ from accel_opt.rl.state import State
 
 #: Where an agent saves the shared variables that are not trained, and that its policy may read.
 SHARED = "shared"
+# Parameters mean nothing without the statistics that scale their inputs and outputs. Those of rewards may differ.
+_NORMALIZERS = {
+    "observations": "the normalizer of observations (env.normalize_observations)",
+    "values": "the normalizer of values (agent.normalize_values)",
+}
 
 
 @contextlib.contextmanager
@@ -48,12 +53,11 @@ def _require_fit(source: StoredPolicy, agent: Agent) -> None:
         raise ConfigError("\n  ".join([problem, *lines]))
     there, here = fitting.stored_parameters(source.common), fitting.named(agent.parameters())
     stored, wanted = fitting.shapes(there), fitting.shapes(here)
-    # Parameters mean nothing without the statistics that their inputs were scaled by. Those of rewards may differ.
-    label = "the normalizer of observations (env.normalize_observations)"
-    if "observations/mean" in source.common:
-        stored[label] = source.common["observations/mean"].shape
-    if "observations" in agent.moment_shapes:
-        wanted[label] = agent.moment_shapes["observations"]
+    for name, label in _NORMALIZERS.items():
+        if f"{name}/mean" in source.common:
+            stored[label] = source.common[f"{name}/mean"].shape
+        if name in agent.moment_shapes:
+            wanted[label] = agent.moment_shapes[name]
     fix = "Give this run the network and the spaces of that one, or leave init_from out."
     fitting.require_fit(stored, wanted, f"{source.folder.path} does not fit this run's network", fix)
 
@@ -66,18 +70,13 @@ def _other_meanings(there: Spaces, here: Spaces, *, convolves: bool) -> Iterator
         if there.factors != here.factors:
             yield f"its actions are numbered otherwise: set env.factor_actions={str(bool(there.factors)).lower()}"
     if there.observation_space == here.observation_space:
-        if not np.array_equal(_scales(there), _scales(here)):
+        if not np.array_equal(there.scale.ravel(), here.scale.ravel()):
             yield "its observations are scaled otherwise: give env.scale_parts the value that it has there"
         if convolves and _channels(there) != _channels(here):
             yield "its images have their channels on another axis: give env.channels the value that it has there"
     old, new = ([part.name for part in spaces.parts] for spaces in (there, here))
     if old != new and sorted(old) == sorted(new):
         yield f"the parts of its observations are in the order {old}, and here {new}: restore that order"
-
-
-def _scales(spaces: Spaces) -> np.ndarray:
-    sizes, scales = zip(*spaces.observation_scales, strict=True)
-    return np.repeat(scales, sizes)
 
 
 def _channels(spaces: Spaces) -> list[str]:

@@ -27,12 +27,19 @@ def pool2d(
     size: int | Pair,
     *,
     stride: int | Pair | None = None,
+    padding: int | Pair = 0,
     mode: Literal["max", "mean"] = "max",
 ) -> Variable:
-    """The maximum or mean of each whole window. ``stride`` defaults to ``size``."""
+    """The maximum or mean of each whole window. ``stride`` defaults to ``size``.
+
+    Padding is never a window's maximum, and counts as zeros in its mean.
+    """
     if mode not in ("max", "mean"):
         raise ValueError(f"mode must be 'max' or 'mean', not {mode!r}.")
-    op = Pool2d(_pair(size, "size", 1), _pair(size if stride is None else stride, "stride", 1), mode)
+    window, edges = _pair(size, "size", 1), _pair(padding, "padding", 0)
+    if edges[0] >= window[0] or edges[1] >= window[1]:
+        raise ValueError(f"padding must be less than size, which is {size!r}, not {padding!r}.")
+    op = Pool2d(window, _pair(size if stride is None else stride, "stride", 1), edges, mode)
     return op(_four_axes(images, "images"))
 
 
@@ -62,6 +69,14 @@ class _ImageOp(Op):
     like: int | None = None
     #: The inputs in each of which it is linear.
     linear: tuple[int, ...] = ()
+    padding: Pair
+
+    def padded(self, images: np.ndarray, border: float = 0) -> np.ndarray:
+        return np.pad(images, [(0, 0), (0, 0), *((p, p) for p in self.padding)], constant_values=border)
+
+    def cropped(self, padded: np.ndarray) -> np.ndarray:
+        (y, x), (rows, columns) = self.padding, padded.shape[2:]
+        return padded[:, :, y : rows - y, x : columns - x]
 
     def make_node(self, *inputs: Any) -> Node:
         variables = [T.as_tensor_variable(value) for value in inputs]
@@ -96,9 +111,6 @@ class _Convolution(_ImageOp):
     def twin(self, cls: type) -> Any:
         return cls(self.stride, self.padding)
 
-    def padded(self, images: np.ndarray) -> np.ndarray:
-        return np.pad(images, [(0, 0), (0, 0), *((p, p) for p in self.padding)])
-
 
 class Conv2d(_Convolution):
     linear = (0, 1)
@@ -120,8 +132,7 @@ class Conv2dImageGrad(_Convolution):
         result = self.padded(np.zeros_like(images))
         for i, j, view in _windows(result, filters.shape[2:], self.stride):
             view += np.einsum("boyx,oc->bcyx", top, filters[:, :, i, j])
-        (y, x), (rows, columns) = self.padding, images.shape[2:]
-        return result[:, :, y : y + rows, x : x + columns]
+        return self.cropped(result)
 
     def backward(self, images: Variable, filters: Variable, top: Variable, up: Variable) -> list[Variable]:
         return [
@@ -151,16 +162,17 @@ class Conv2dFilterGrad(_Convolution):
 
 
 class _Pooling(_ImageOp):
-    __props__ = ("size", "stride", "mode")
+    __props__ = ("size", "stride", "padding", "mode")
 
-    def __init__(self, size: Pair, stride: Pair, mode: str) -> None:
-        self.size, self.stride, self.mode = size, stride, mode
+    def __init__(self, size: Pair, stride: Pair, padding: Pair, mode: str) -> None:
+        self.size, self.stride, self.padding, self.mode = size, stride, padding, mode
 
     def twin(self, cls: type) -> Any:
-        return cls(self.size, self.stride, self.mode)
+        return cls(self.size, self.stride, self.padding, self.mode)
 
     def views(self, images: np.ndarray) -> list[np.ndarray]:
-        return [view for _, _, view in _windows(images, self.size, self.stride)]
+        padded = self.padded(images, -np.inf if self.mode == "max" else 0)
+        return [view for _, _, view in _windows(padded, self.size, self.stride)]
 
 
 class Pool2d(_Pooling):
@@ -180,11 +192,10 @@ class Pool2dGrad(_Pooling):
     like, linear = 0, (1,)
 
     def compute(self, images: np.ndarray, top: np.ndarray) -> Any:
-        result = np.zeros_like(images)
-        views, winner = self.views(result), np.argmax(self.views(images), axis=0)
-        for place, view in enumerate(views):
-            view += top * (winner == place) if self.mode == "max" else top / len(views)
-        return result
+        result, winner = self.padded(np.zeros_like(images)), np.argmax(self.views(images), axis=0)
+        for place, (_, _, view) in enumerate(_windows(result, self.size, self.stride)):
+            view += top * (winner == place) if self.mode == "max" else top / np.prod(self.size)
+        return self.cropped(result)
 
     def backward(self, images: Variable, top: Variable, up: Variable) -> list[Variable]:
         return [T.zeros_like(images), self.twin(Pool2dTangent)(images, up)]

@@ -1,13 +1,33 @@
-"""Remembers, while a function is traced, which matrices are mere parts of a flat vector.
+"""Remembers, while a function is traced, which arrays are mere views of others.
 
-XLA copies such a part out before a product reads it. A product that knows where it lies can read it there.
+XLA copies a part of a flat vector out before a product reads it, and may transpose images back and forth between two
+convolutions. A kernel that knows where an array lies can read it there.
 """
 
 import dataclasses
 import weakref
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
+
+_Note = TypeVar("_Note")
+
+
+class Notes(Generic[_Note]):
+    """Something about a traced array, for as long as that lives. They go by id, as tracers cannot be hashed."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, _Note] = {}
+
+    def keep(self, array: Any, note: _Note) -> Any:
+        """Returns the array."""
+        if isinstance(array, jax.core.Tracer) and id(array) not in self._by_id:
+            self._by_id[id(array)] = note
+            weakref.finalize(array, self._by_id.pop, id(array), None)
+        return array
+
+    def get(self, array: Any) -> _Note | None:
+        return self._by_id.get(id(array))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,25 +40,34 @@ class Origin:
     transposed: bool = False
 
 
-# By id, as tracers cannot be hashed.
-_origins: dict[int, Origin] = {}
-
-
-def _remember(matrix: Any, origin: Origin) -> Any:
-    if isinstance(matrix, jax.core.Tracer) and matrix.ndim == 2:
-        _origins[id(matrix)] = origin
-        weakref.finalize(matrix, _origins.pop, id(matrix), None)
-    return matrix
+_origins: Notes[Origin] = Notes()
+_channels_last: Notes[jax.Array] = Notes()
 
 
 def part_of(vector: Any, span: slice, shape: tuple[int, ...]) -> Any:
-    return _remember(vector[span].reshape(shape), Origin(vector, span.start))
+    part = vector[span].reshape(shape)
+    return _origins.keep(part, Origin(vector, span.start)) if len(shape) == 2 else part
 
 
 def transposed(matrix: Any) -> Any:
     origin = origin_of(matrix)
-    return _remember(matrix.T, dataclasses.replace(origin, transposed=not origin.transposed))
+    return _origins.keep(matrix.T, dataclasses.replace(origin, transposed=not origin.transposed))
 
 
 def origin_of(matrix: Any) -> Origin:
-    return _origins.get(id(matrix)) or Origin(matrix, 0)
+    return _origins.get(matrix) or Origin(matrix, 0)
+
+
+def channels_first(images: Any) -> Any:
+    """From (batch, rows, columns, channels) to the order that graphs have."""
+    return _channels_last.keep(images.transpose(0, 3, 1, 2), images)
+
+
+def channels_last(images: Any) -> Any:
+    stored = _channels_last.get(images)
+    return images.transpose(0, 2, 3, 1) if stored is None else stored
+
+
+def has_channels_last(images: Any) -> bool:
+    """Whether that is how they are stored."""
+    return _channels_last.get(images) is not None

@@ -9,7 +9,8 @@ from accel_opt import nn
 from accel_opt.graph import T, log_softmax
 from accel_opt.graph.library import Variable
 from accel_opt.rl import choices
-from accel_opt.rl.encoder import ACTIVATIONS, Encoder
+from accel_opt.rl.activations import ACTIVATIONS
+from accel_opt.rl.encoder import Encoder
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.normalization import ObservationNormalizer
 from accel_opt.rl.settings import NetworkSettings

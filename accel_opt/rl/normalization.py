@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from accel_opt._count import Count
 from accel_opt.graph import T, lib
@@ -58,8 +59,9 @@ class Moments(NamedTuple):
     variance_rest: jax.Array
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...]) -> "Moments":
-        return cls.from_state({"count": 0} | with_rests(np.zeros(shape), np.ones(shape)))
+    def empty(cls, shape: tuple[int, ...], scale: ArrayLike = 1) -> "Moments":
+        """Until there are rows, normalizing by them multiplies by ``scale``."""
+        return cls.from_state({"count": 0} | with_rests(np.zeros(shape), np.ones(shape) / np.square(scale)))
 
     @classmethod
     def from_state(cls, state: State) -> "Moments":
@@ -108,8 +110,9 @@ def _added(total: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
 class ObservationNormalizer:
     """Standardizes inside the graph, so that stored observations stay raw."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.statistics = lib.shared(np.array([np.zeros(shape), np.ones(shape)], np.float32), "observation statistics")
+    def __init__(self, shape: tuple[int, ...], scale: ArrayLike = 1) -> None:
+        start = np.array([np.zeros(shape), np.ones(shape) / scale], np.float32)
+        self.statistics = lib.shared(start, "observation statistics")
 
     def __call__(self, observations: Variable) -> Variable:
         return T.clip((observations - self.statistics[0]) / self.statistics[1], -CLIP, CLIP)

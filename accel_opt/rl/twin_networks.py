@@ -7,7 +7,8 @@ import numpy as np
 from accel_opt import nn
 from accel_opt.graph import T
 from accel_opt.graph.library import Variable
-from accel_opt.rl.encoder import ACTIVATIONS, Encoder
+from accel_opt.rl.activations import ACTIVATIONS
+from accel_opt.rl.encoder import Encoder
 from accel_opt.rl.settings import NetworkSettings
 
 

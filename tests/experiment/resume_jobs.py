@@ -15,12 +15,13 @@ from accel_opt.sync import world
 COMMON = ["total_steps=1440", "env.count=3", "network.hidden=[8]", "eval.episodes=2", "env.normalize_observations=true"]
 COMMON += ["checkpoint.every_steps=300", "log.every_steps=200"]
 PPO = ["agent.rollout_steps=16", "agent.minibatch_size=16", "agent.epochs=2", "env.normalize_rewards=true"]
+ADAPTIVE = ["agent.desired_kl=1e-3", "agent.normalize_values=true"]
 DQN = ["prioritized=true", "n_step=3", "noisy=true", "replay_size=500", "learning_starts=100", "target_period=250"]
 DQN += ["train_every=48", "updates=2", "batch_size=8"]
 DQN = [f"agent.{key}" for key in DQN]
 # All have rounds of 48 steps. Under "dqn_device", several environments share each part of a checkpoint.
 CONFIGS = {
-    "ppo": load_config("ppo_cartpole", [*COMMON, *PPO, "env.on_device=false"]),
+    "ppo": load_config("ppo_cartpole", [*COMMON, *PPO, *ADAPTIVE, "env.on_device=false"]),
     "dqn": load_config("dqn_cartpole", [*COMMON, *DQN, "env.on_device=false"]),
     "ppo_device": load_config(
         "ppo_cartpole",

@@ -79,6 +79,16 @@ def test_pool2d(mode, stride, rng):
     assert y[1, 2, 0, 0] == pytest.approx(getattr(x[1, 2, :2, :3], mode)())
 
 
+@pytest.mark.parametrize("mode", ["max", "mean"])
+def test_padding_is_no_maximum_and_counts_in_a_mean(mode, rng):
+    def build(x, w):
+        return pool2d(x - 9, 3, stride=2, padding=(1, 2), mode=mode) * w[0, 0, 0, 0]
+
+    (x, w), y = check(build, rng, second_order=True)
+    corner = x[1, 2, :2, :1] - 9
+    assert y[1, 2, 0, 0] / w[0, 0, 0, 0] == pytest.approx(corner.max() if mode == "max" else corner.sum() / 9)
+
+
 @only_aesara
 @pytest.mark.parametrize(
     "options",
@@ -98,6 +108,8 @@ def test_bad_arguments_are_named():
     x = T.ftensor4("frames")
     with pytest.raises(ValueError, match="stride must be"):
         conv2d(x, x, stride=0)
+    with pytest.raises(ValueError, match="padding must be less than size"):
+        pool2d(x, 2, padding=2)
     with pytest.raises(ValueError, match="filters must have 4 axes"):
         conv2d(x, T.fmatrix())
     with pytest.raises(ValueError, match="frames.*larger than"):

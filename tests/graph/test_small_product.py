@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from accel_opt import _native
-from accel_opt.graph import T, compile_function, cpu, lib, small_product, views
+from accel_opt.graph import T, compile_function, cpu, lib, views
+from accel_opt.graph.kernels import small_product
 
 pytestmark = [pytest.mark.graphless, pytest.mark.core, pytest.mark.skipif(not cpu.in_use(), reason="it is for CPUs")]
 

@@ -1,4 +1,4 @@
-"""The figures that agents log, against numpy; and PPO's `target_kl`, which acts on one of them."""
+"""The figures that agents log, against numpy; and those settings of PPO that act on them."""
 
 import numpy as np
 import pytest
@@ -66,3 +66,40 @@ def test_dqn_logs_its_values_and_their_errors():
     driver.begin()
     logged = means(run(driver, 1))
     assert (logged["q_mean"], logged["td_error"]) == (6, abs(1 + 0.5 * 6 - 6))
+
+
+@pytest.mark.parametrize(
+    ("desired_kl", "first", "rates"),
+    [(100, 3e-3, [3, 4.5, 6.75, 10, 10, 10]), (1e-30, 3e-3, [3, 2, 4 / 3, 8 / 9, 16 / 27, 32 / 81])],
+    ids=["rising", "falling"],
+)
+def test_the_rate_follows_the_kl_from_epoch_to_epoch(desired_kl, first, rates):
+    options = {"name": "ppo", "rollout_steps": 7, "minibatch_size": 28, "epochs": 3, "desired_kl": desired_kl}
+    sections = {"optimizer": {"learning_rate": first, "update_method": "adam"}}
+    driver = make("Ledge", options, {"hidden": []}, on_device=True, sections=sections)
+    logged = [means(run(driver, 1))["learning_rate"] for _ in range(2)]
+    assert logged == pytest.approx(np.reshape(rates, (2, 3)).mean(axis=1) / 1000, rel=1e-5)
+
+
+def test_values_are_learned_in_the_units_of_all_returns_so_far():
+    options = {"name": "ppo", "rollout_steps": 7, "minibatch_size": 56, "epochs": 2, "gae_lambda": 0.5}
+    options |= {"normalize_values": True, "desired_kl": 100}
+    sections = {"optimizer": {"learning_rate": 5e-3, "update_method": "sgd"}}
+    driver = make("tests.device_envs:Ledge", options, {"hidden": []}, on_device=True, sections=sections)
+    start = {param.name: param.get_value().astype(float) for param in driver.agent.network.get_params()}
+    critic, batches = np.append(start["value.W"], start["value.b"]), watch_batches(driver.agent)
+    run(driver, 2)
+    mean, deviation, rates = 0, 1, iter([5e-3, 7.5e-3, 1e-2, 1e-2])
+    for number, batch in enumerate(batches):
+        rows, seen = (
+            np.column_stack([batch.observations, np.ones(56)]),
+            [each.returns for each in batches[: number + 1]],
+        )
+        np.testing.assert_allclose(batch.returns - batch.advantages, mean + deviation * rows @ critic, atol=1e-5)
+        mean, deviation = np.mean(seen), np.std(seen)
+        for _ in range(2):
+            critic -= next(rates) / 56 * rows.T @ (rows @ critic - np.clip((batch.returns - mean) / deviation, -5, 5))
+    driver.agent.commit(driver.state)
+    head = driver.agent.network.value_head
+    assert len(batches) == 2 and abs(deviation - 1) > 0.01
+    np.testing.assert_allclose(np.append(head.W.get_value(), head.b.get_value()), critic, atol=1e-5)

@@ -25,7 +25,7 @@ SGD = {"optimizer": {"learning_rate": 0.05, "schedule": "linear", "update_method
     ("agent", "network", "env", "rounds"),
     [
         ({"name": "a2c"}, {}, {}, 6),
-        (PPO, {}, NORMALIZED, 4),
+        (PPO | {"desired_kl": 1e-5, "normalize_values": True}, {}, NORMALIZED, 4),
         (PPO, {"recurrent": "gru", "recurrent_size": 4, "shared": True}, {}, 4),
         (DQN, {}, {"normalize_observations": True}, 20),
     ],

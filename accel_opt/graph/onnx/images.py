@@ -28,8 +28,10 @@ def _conv(builder: Builder, node: Node, images: Value, filters: Value) -> Value:
 
 @writes(Pool2d)
 def _pool(builder: Builder, node: Node, images: Value) -> Value:
-    op = "MaxPool" if node.op.mode == "max" else "AveragePool"
-    return _in_float32(builder, op, images, kernel_shape=node.op.size, strides=node.op.stride)
+    window = {"kernel_shape": node.op.size, "strides": node.op.stride, "pads": node.op.padding * 2}
+    if node.op.mode == "max":
+        return _in_float32(builder, "MaxPool", images, **window)
+    return _in_float32(builder, "AveragePool", images, count_include_pad=1, **window)
 
 
 @writes("AbstractConv2d")

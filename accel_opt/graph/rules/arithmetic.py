@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph import cpu
+from accel_opt.graph import cpu, pixels, views
 from accel_opt.graph.library import Node, module
 from accel_opt.graph.lowering import Lowered, Precision, Rule, library_rule, lowers
 from accel_opt.graph.rules import special
@@ -46,8 +46,8 @@ _SCALAR_OPS: dict[str, Callable[..., Any]] = {
 def _sum(x: Any, axis: Any) -> Any:
     """The gradient of a convolution's bias is a product on CPU: XLA's sum would go over memory once per channel."""
     if cpu.in_use() and x.ndim == 4 and axis == (0, 2, 3) and x.size >= _LARGE_SUM and x.dtype.kind == "f":
-        pixels = x.transpose(0, 2, 3, 1).reshape(-1, x.shape[1])
-        return jnp.ones(len(pixels), x.dtype) @ pixels
+        rows = views.channels_last(x).reshape(-1, x.shape[1])
+        return jnp.ones(len(rows), x.dtype) @ rows
     return jnp.sum(x, axis)
 
 
@@ -67,13 +67,18 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 @lowers("Elemwise")
 def _elemwise(node: Node, precision: Precision) -> Rule:
-    function = _scalar_function(node.op.scalar_op, node, precision)
+    function, name = _scalar_function(node.op.scalar_op, node, precision), type(node.op.scalar_op).__name__
 
     def checked(*operands: Any) -> Any:
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         for operand, variable in zip(operands, node.inputs, strict=True):
             require_declared(variable, operand.shape, shape)
-        return function(*operands)
+        if len(node.outputs) > 1:
+            return function(*operands)
+        if not any(map(views.has_channels_last, operands)):
+            return pixels.follow(name, operands, function(*operands))
+        stored = [views.channels_last(operand) for operand in operands]
+        return views.channels_first(pixels.follow(name, stored, function(*stored)))
 
     return Rule(checked)
 

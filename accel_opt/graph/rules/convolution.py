@@ -10,37 +10,42 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph.conv import Conv2d, Conv2dFilterGrad, Conv2dImageGrad, Pool2d, Pool2dGrad, Pool2dTangent
+from accel_opt.graph.kernels import pooling
+from accel_opt.graph.kernels.windows import Pass, Windows
 from accel_opt.graph.library import Node
 from accel_opt.graph.lowering import LoweringError, Precision, Rule, lowers
-from accel_opt.graph.rules.correlation import correlate
-
-
-def _pull_back(function: Callable[[Any], Any], at: Any, top: Any) -> Any:
-    result, backward = jax.vjp(function, at)
-    return backward(jnp.asarray(top, result.dtype))[0]
+from accel_opt.graph.rules.correlation import Correlation, pull_back
 
 
 @lowers(Conv2d, Conv2dImageGrad, Conv2dFilterGrad)
 def _conv(node: Node, _: Precision) -> Rule:
-    op = node.op
-    forward = functools.partial(correlate, stride=op.stride, padding=[(p, p) for p in op.padding])
-    if isinstance(op, Conv2dImageGrad):
-        return Rule(lambda images, filters, top: _pull_back(lambda x: forward(x, filters), images, top))
-    if isinstance(op, Conv2dFilterGrad):
-        return Rule(lambda images, filters, top: _pull_back(lambda w: forward(images, w), filters, top))
-    return Rule(forward)
+    which = {Conv2d: Pass.FORWARD, Conv2dImageGrad: Pass.IMAGE_GRAD, Conv2dFilterGrad: Pass.FILTER_GRAD}[type(node.op)]
+    return Rule(functools.partial(Correlation(node.op.stride, _edges(node.op)).compute, which))
 
 
-def _pool(images: Any, size: Sequence[int], stride: Sequence[int], mode: str) -> Any:
-    start, combine = (-np.inf, jax.lax.max) if mode == "max" else (0.0, jax.lax.add)
-    result = jax.lax.reduce_window(images, start, combine, (1, 1, *size), (1, 1, *stride), "VALID")
-    return result / (size[0] * size[1]) if mode == "mean" else result
+def _edges(op: Any) -> list[tuple[int, int]]:
+    return [(p, p) for p in op.padding]
+
+
+def _pool(op: Any, images: Any) -> Any:
+    start, combine = (-np.inf, jax.lax.max) if op.mode == "max" else (0.0, jax.lax.add)
+    edges = [(0, 0), (0, 0), *_edges(op)]
+    result = jax.lax.reduce_window(images, start, combine, (1, 1, *op.size), (1, 1, *op.stride), edges)
+    return result / math.prod(op.size) if op.mode == "mean" else result
 
 
 @lowers(Pool2d, Pool2dGrad)
 def _pooling(node: Node, _: Precision) -> Rule:
-    forward = functools.partial(_pool, size=node.op.size, stride=node.op.stride, mode=node.op.mode)
-    return Rule(forward if isinstance(node.op, Pool2d) else functools.partial(_pull_back, forward))
+    op, forward = node.op, functools.partial(_pool, node.op)
+    by_xla: Callable[..., Any] = forward if isinstance(op, Pool2d) else functools.partial(pull_back, forward)
+
+    def pool(*operands: Any) -> Any:
+        windows = Windows(operands[0].shape, operands[0].shape[1], op.size, op.stride, _edges(op))
+        if op.mode == "max" and pooling.suits(windows, *operands):
+            return pooling.max_pool(windows, by_xla, *operands)
+        return by_xla(*operands)
+
+    return Rule(pool)
 
 
 def _windows(x: Any, size: Sequence[int], stride: Sequence[int]) -> Any:
@@ -66,8 +71,12 @@ def _at_first_maximum(windows: Any, values: Any) -> Any:
 def _pooling_tangent(node: Node, _: Precision) -> Rule:
     op = node.op
     if op.mode == "mean":
-        return Rule(lambda _, values: _pool(values, op.size, op.stride, op.mode))
-    return Rule(lambda *given: _at_first_maximum(*(_windows(x, op.size, op.stride) for x in given)))
+        return Rule(lambda _, values: _pool(op, values))
+
+    def windows(x: Any, border: float) -> Any:
+        return _windows(jnp.pad(x, [(0, 0), (0, 0), *_edges(op)], constant_values=border), op.size, op.stride)
+
+    return Rule(lambda images, values: _at_first_maximum(windows(images, -np.inf), windows(values, 0)))
 
 
 def aesara_padding(op: Any, filter_shape: Sequence[int]) -> list[tuple[int, int]]:
@@ -82,18 +91,22 @@ def _aesara_conv(node: Node, _: Precision) -> Rule:
     if op.unshared:
         raise LoweringError(f"{type(op).__name__} with unshared=True has no lowering to XLA.")
 
+    def correlation(filters: Any) -> Correlation:
+        return Correlation(op.subsample, aesara_padding(op, filters.shape[2:]), op.filter_dilation, groups)
+
+    def flipped(filters: Any) -> Any:
+        return filters[:, :, ::-1, ::-1] if op.filter_flip else filters
+
     def forward(images: Any, filters: Any) -> Any:
-        filters = filters[:, :, ::-1, ::-1] if op.filter_flip else filters
-        padding = aesara_padding(op, filters.shape[2:])
-        return correlate(images, filters, op.subsample, padding, op.filter_dilation, groups)
+        return correlation(filters).compute(Pass.FORWARD, images, flipped(filters))
 
     def image_grad(filters: Any, top: Any, size: Any) -> Any:
         images = jnp.zeros((len(top), filters.shape[1] * groups, *map(int, size)), top.dtype)
-        return _pull_back(lambda x: forward(x, filters), images, top)
+        return correlation(filters).compute(Pass.IMAGE_GRAD, images, flipped(filters), top)
 
     def filter_grad(images: Any, top: Any, size: Any) -> Any:
         filters = jnp.zeros((top.shape[1], images.shape[1] // groups, *map(int, size)), top.dtype)
-        return _pull_back(lambda w: forward(images, w), filters, top)
+        return flipped(correlation(filters).compute(Pass.FILTER_GRAD, images, filters, top))
 
     if len(node.inputs) == 2:
         return Rule(forward)
@@ -124,7 +137,7 @@ def _aesara_pooling(node: Node, _: Precision) -> Rule:
         return total / (math.prod(size) if op.mode == "average_inc_pad" and op.ignore_border else count)
 
     def backward(x: Any, top: Any, *geometry: Any) -> Any:
-        return _pull_back(lambda x: forward(x, *geometry), x, top)
+        return pull_back(lambda x: forward(x, *geometry), x, top)
 
     return Rule(forward if len(node.inputs) == 4 else backward, static=range(len(node.inputs))[-3:])
 
@@ -147,6 +160,6 @@ def _aesara_max_pool_derivative(node: Node, _: Precision) -> Rule:
         pooled = windows(x, -np.inf)
         if name == "MaxPoolRop":
             return _at_first_maximum(pooled, windows(values, 0))
-        return _pull_back(at_maxima, x, values) if name == "MaxPoolGrad" else at_maxima(values)
+        return pull_back(at_maxima, x, values) if name == "MaxPoolGrad" else at_maxima(values)
 
     return Rule(derivative, static=range(len(node.inputs))[-3:])

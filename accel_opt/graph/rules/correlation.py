@@ -1,12 +1,13 @@
-"""2-D cross-correlation in JAX, in forms that XLA runs quickly.
+"""2-D cross-correlation in JAX: by a native kernel, or else in forms that XLA runs quickly.
 
 On CPU, XLA has a fast kernel for one arrangement of axes. It rearranges the other convolutions, which include
 all gradients, only outside loops; inside a run of steps they fall to a scalar loop, 30 times slower. So here the
 gradients are written in that arrangement from the start.
 """
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,32 +15,72 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph import cpu
+from accel_opt.graph.kernels import convolution
+from accel_opt.graph.kernels.windows import Pass, Windows
 
 # Up to this many elements the matrix of patches stays in cache, and one product beats the convolution kernel.
 _SMALL_PATCH_MATRIX = 250_000
 
 
-def correlate(
-    images: Any,
-    filters: Any,
-    stride: Sequence[int],
-    padding: Sequence[tuple[int, int]],
-    dilation: Sequence[int] = (1, 1),
-    groups: int = 1,
-) -> Any:
-    """Images and the result are (batch, channels, rows, columns); filters (out, in, rows, columns)."""
-    dtype = jnp.promote_types(images.dtype, filters.dtype)
-    x, w = jnp.transpose(images, (0, 2, 3, 1)).astype(dtype), jnp.transpose(filters, (2, 3, 1, 0)).astype(dtype)
-    if x.shape[3] != w.shape[2] * groups:
-        raise ValueError(f"the images have {x.shape[3]} channels, and the filters expect {w.shape[2] * groups}")
-    if any(x.shape[1 + a] + sum(padding[a]) <= (w.shape[a] - 1) * dilation[a] for a in range(2)):
-        raise ValueError("the filters are larger than the padded images")
-    if not cpu.in_use() or groups > 1 or max(dilation) > 1:
-        result = _kernel(x, w, stride, padding, rhs_dilation=dilation, feature_group_count=groups)
-    else:
-        x, w = _without_stride(jnp.pad(x, [(0, 0), *padding, (0, 0)]), w, stride)
-        result = (_by_patches if x.size * math.prod(w.shape[:2]) <= _SMALL_PATCH_MATRIX else _by_kernel)(x, w)
-    return jnp.transpose(result, (0, 3, 1, 2))
+@dataclasses.dataclass(frozen=True)
+class Correlation:
+    """Images and the result are (batch, channels, rows, columns); filters (out, in, rows, columns).
+
+    A gradient takes the operand that it is for only for its shape.
+    """
+
+    stride: Sequence[int]
+    padding: Sequence[tuple[int, int]]
+    dilation: Sequence[int] = (1, 1)
+    groups: int = 1
+
+    def compute(self, which: Pass, images: Any, filters: Any, top: Any = None) -> Any:
+        windows = self._windows(images, filters)
+        if images.shape[1] != (expected := filters.shape[1] * self.groups):
+            raise ValueError(f"the images have {images.shape[1]} channels, and the filters expect {expected}")
+        if any(windows.padded[a] <= (windows.size[a] - 1) * self.dilation[a] for a in range(2)):
+            raise ValueError("the filters are larger than the padded images")
+        is_single = all(x is None or x.dtype == np.float32 for x in (images, filters, top))
+        suits = self._is_plain and is_single and (top is None or top.shape == windows.result)
+        return self.by(convolution.kernel_for(windows, which) if suits else None, which, images, filters, top)
+
+    def by(self, kernel: convolution.Kernel | None, which: Pass, images: Any, filters: Any, top: Any) -> Any:
+        """Without a kernel, by XLA."""
+
+        def by_xla(a: Any, b: Any) -> Any:
+            if which == Pass.IMAGE_GRAD:
+                return pull_back(lambda x: self._by_xla(x, b), jnp.zeros(images.shape, images.dtype), a)
+            if which == Pass.FILTER_GRAD:
+                return pull_back(lambda w: self._by_xla(a, w), jnp.zeros(filters.shape, filters.dtype), b)
+            return self._by_xla(a, b)
+
+        operands = ((images, filters), (top, filters), (images, top))[which]
+        if kernel is None:
+            return by_xla(*operands)
+        return convolution.convolve(kernel, self._windows(images, filters), which, by_xla, *operands)
+
+    def _windows(self, images: Any, filters: Any) -> Windows:
+        return Windows(images.shape, len(filters), filters.shape[2:], self.stride, self.padding)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.groups == 1 and max(self.dilation) == 1
+
+    def _by_xla(self, images: Any, filters: Any) -> Any:
+        dtype = jnp.promote_types(images.dtype, filters.dtype)
+        x, w = jnp.transpose(images, (0, 2, 3, 1)).astype(dtype), jnp.transpose(filters, (2, 3, 1, 0)).astype(dtype)
+        if cpu.in_use() and self._is_plain:
+            x, w = _without_stride(jnp.pad(x, [(0, 0), *self.padding, (0, 0)]), w, self.stride)
+            result = (_by_patches if x.size * math.prod(w.shape[:2]) <= _SMALL_PATCH_MATRIX else _by_kernel)(x, w)
+        else:
+            options = {"rhs_dilation": self.dilation, "feature_group_count": self.groups}
+            result = _kernel(x, w, self.stride, self.padding, **options)
+        return jnp.transpose(result, (0, 3, 1, 2))
+
+
+def pull_back(function: Callable[[Any], Any], at: Any, top: Any) -> Any:
+    result, backward = jax.vjp(function, at)
+    return backward(jnp.asarray(top, result.dtype))[0]
 
 
 def _kernel(x: Any, w: Any, stride: Sequence[int] = (1, 1), padding: Any = "VALID", **options: Any) -> Any:

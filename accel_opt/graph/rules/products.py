@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph import cpu, small_product, views
+from accel_opt.graph import cpu, views
+from accel_opt.graph.kernels import small_product
 from accel_opt.graph.library import Node, Variable, op_name
 from accel_opt.graph.lowering import Precision, Rule, is_known, library_rule, lowers
 
@@ -57,8 +58,10 @@ def _skipping_zeros(otherwise: Callable[[Any, Any], Any], a: Any, b: Any) -> Any
 
 @lowers("DimShuffle")
 def _shuffle(node: Node, _: Precision) -> Rule:
-    is_transpose = node.inputs[0].ndim == 2 and tuple(node.op.new_order) == (1, 0)
-    return Rule(views.transposed if is_transpose else library_rule(node.op, node))
+    axes = node.inputs[0].ndim, tuple(node.op.new_order)
+    if axes == (4, (0, 3, 1, 2)) and cpu.in_use():
+        return Rule(views.channels_first)
+    return Rule(views.transposed if axes == (2, (1, 0)) else library_rule(node.op, node))
 
 
 def _weight_gradient(a: Any, b: Any) -> Any:

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from accel_opt.graph.library import Variable
-from accel_opt.optim.state import LearnerState
 from accel_opt.rl import losses
 from accel_opt.rl.agents.agent import Plan
 from accel_opt.rl.agents.policy_gradient import Batch, PolicyGradient
+from accel_opt.rl.agents.rollout_agent import RolloutState
 from accel_opt.rl.minibatches import Minibatches
 
 
@@ -18,6 +18,6 @@ class A2c(PolicyGradient):
         return losses.policy_gradient(log_probs, advantages), []
 
     def _minibatches(
-        self, learner: LearnerState, batch: Batch, plan: Plan, key: jax.Array
-    ) -> tuple[LearnerState, Minibatches]:
-        return learner, Minibatches(jax.tree.leaves(batch), None, jnp.full(1, batch.valid.size, jnp.float32))
+        self, state: RolloutState, batch: Batch, plan: Plan, key: jax.Array
+    ) -> tuple[RolloutState, Minibatches]:
+        return state, Minibatches(jax.tree.leaves(batch), None, jnp.full(1, batch.valid.size, jnp.float32))

@@ -124,9 +124,8 @@ class Agent(abc.ABC, Generic[S]):
         require_room_for_network(settings, spaces)
         self.settings, self.spaces, self.group = settings, spaces, group
         self.n_envs, self.shares = len(group.share(settings.env.count)), group.shares(settings.env.count)
-        self.normalizer = (
-            ObservationNormalizer(spaces.observation_shape) if settings.env.normalize_observations else None
-        )
+        normalizes = settings.env.normalize_observations
+        self.normalizer = ObservationNormalizer(spaces.observation_shape, spaces.scale) if normalizes else None
         self.network_rng = np.random.default_rng(derive_seed(settings.seed, Stream.NETWORK))
         self._schedule = decay(settings.optimizer.schedule, settings.total_steps)
 
@@ -249,7 +248,7 @@ class Agent(abc.ABC, Generic[S]):
         return xp.where(counted, xp.concatenate(columns, axis=1), 0).sum(axis=0) / counted.sum()
 
     def first_moments(self) -> Moments | None:
-        return Moments.empty(self.spaces.observation_shape) if self.normalizer else None
+        return Moments.empty(self.spaces.observation_shape, self.spaces.scale) if self.normalizer else None
 
     @property
     def moment_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -14,7 +14,7 @@ from accel_opt.rl import keys, losses
 from accel_opt.rl.agents.a2c import A2c
 from accel_opt.rl.agents.agent import Placement, Plan, Rollout
 from accel_opt.rl.agents.policy_gradient import Estimates
-from accel_opt.rl.agents.rollout_agent import ends, flat, reached_values
+from accel_opt.rl.agents.rollout_agent import RolloutState, ends, flat, reached_values
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
 from accel_opt.rl.repeating import repeat
@@ -66,19 +66,19 @@ class Impala(A2c):
         return super().plan(steps, own_steps) | {"minibatches": np.full_like(steps, self.options.minibatches)}
 
     def _learn(
-        self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[LearnerState, jax.Array]:
+        self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[RolloutState, jax.Array]:
         """Each minibatch has its V-trace worked out just before its step, by the parameters of that moment."""
         count, learn = self.options.minibatches, super()._learn
         if count == 1:
-            return learn(learner, rollout, plan, key)
+            return learn(state, rollout, plan, key)
 
-        def step(index: jax.Array, carry: tuple[LearnerState, jax.Array]) -> tuple[LearnerState, jax.Array]:
-            learner, means = learn(carry[0], self._part(rollout, index), plan, keys.nth(key, index))
-            return learner, carry[1] + means / count
+        def step(index: jax.Array, carry: tuple[RolloutState, jax.Array]) -> tuple[RolloutState, jax.Array]:
+            state, means = learn(carry[0], self._part(rollout, index), plan, keys.nth(key, index))
+            return state, carry[1] + means / count
 
         totals: Any = np.zeros(len(self.figure_names), np.float32)
-        return repeat(plan["minibatches"], step, (learner, totals), most=count)
+        return repeat(plan["minibatches"], step, (state, totals), most=count)
 
     def _trace_part(self, rollout: Rollout, index: jax.Array) -> Rollout:
         size = self.n_envs // self.options.minibatches

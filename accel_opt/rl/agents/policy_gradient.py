@@ -15,7 +15,7 @@ from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import keys, losses
 from accel_opt.rl.agents.agent import Acted, Chosen, Placement, Plan, Rollout, namespace
-from accel_opt.rl.agents.rollout_agent import RolloutAgent, ends, flat, reached_values
+from accel_opt.rl.agents.rollout_agent import RolloutAgent, RolloutState, ends, flat, reached_values
 from accel_opt.rl.encoder import input_variable
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
@@ -76,7 +76,11 @@ class PolicyGradient(RolloutAgent):
         """The action, its log-probability, the value, and the next memory."""
         policy, value, following = self.network(observations, memory, first.reshape((-1, 1), ndim=2))
         action = policy.sample(noise).astype(self.spaces.action_dtype)
-        return [action, policy.log_prob(action), value, following if self.recurrent else memory]
+        return [action, policy.log_prob(action), self._as_returns(value), following if self.recurrent else memory]
+
+    def _as_returns(self, values: Variable) -> Variable:
+        """The network's values, in the units of the rewards."""
+        return values
 
     def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
         action, _, _, following = self._step_graph(observations, noise, memory, first)
@@ -142,23 +146,24 @@ class PolicyGradient(RolloutAgent):
         return Acted(actions, memory, jnp.stack([log_probs, values][: self.notes_size], axis=1))
 
     def _learn(
-        self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[LearnerState, jax.Array]:
-        learner, minibatches, explained = self._prepare(learner, rollout, plan, key)
-        learner, means = self._update(learner, minibatches, plan)
-        return learner, namespace(means).hstack([explained, means])
+        self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[RolloutState, jax.Array]:
+        state, minibatches, explained = self._prepare(state, rollout, plan, key)
+        state, means = self._update(state, minibatches, plan)
+        return state, namespace(means).hstack([explained, means])
 
     def _trace_prepare(
-        self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[LearnerState, Minibatches, jax.Array]:
-        estimates, batch = self.batch(learner, rollout)
-        learner, minibatches = self._minibatches(learner, batch, plan, keys.typed(key))
-        return self.learner.reseed(learner, keys.typed(keys.nth(key, 0))), minibatches, _explained_variance(estimates)
+        self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[RolloutState, Minibatches, jax.Array]:
+        estimates, batch = self.batch(state.learner, rollout)
+        state, minibatches = self._minibatches(state, batch, plan, keys.typed(key))
+        learner = self.learner.reseed(state.learner, keys.typed(keys.nth(key, 0)))
+        return state._replace(learner=learner), minibatches, _explained_variance(estimates)
 
     @abc.abstractmethod
     def _minibatches(
-        self, learner: LearnerState, batch: Batch, plan: Plan, key: jax.Array
-    ) -> tuple[LearnerState, Minibatches]: ...
+        self, state: RolloutState, batch: Batch, plan: Plan, key: jax.Array
+    ) -> tuple[RolloutState, Minibatches]: ...
 
     @property
     def figure_names(self) -> list[str]:

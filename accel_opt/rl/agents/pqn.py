@@ -16,9 +16,10 @@ from accel_opt.optim.optimizers import A2cOptimizer
 from accel_opt.optim.state import LearnerState
 from accel_opt.optim.strategies.engine import Strategy
 from accel_opt.rl import choices, exploration, keys, losses
+from accel_opt.rl.activations import ACTIVATIONS
 from accel_opt.rl.agents.agent import Acted, Chosen, Placement, Plan, Rollout
-from accel_opt.rl.agents.rollout_agent import RolloutAgent, ends, flat, reached_values
-from accel_opt.rl.encoder import ACTIVATIONS, Encoder
+from accel_opt.rl.agents.rollout_agent import RolloutAgent, RolloutState, ends, flat, reached_values
+from accel_opt.rl.encoder import Encoder
 from accel_opt.rl.envs.interface import Spaces
 from accel_opt.rl.group import Group
 from accel_opt.rl.minibatches import Minibatches, shuffled, valid_mean
@@ -138,9 +139,9 @@ class Pqn(RolloutAgent):
         return Acted(exploration.actions(self.spaces, greedy, noise, observations), memory, values[:, None])
 
     def _learn(
-        self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[LearnerState, jax.Array]:
-        return self._update(learner, self._minibatches(learner, rollout, key), plan)
+        self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[RolloutState, jax.Array]:
+        return self._update(state, self._minibatches(state.learner, rollout, key), plan)
 
     def _trace_minibatches(self, learner: LearnerState, rollout: Rollout, key: jax.Array) -> Minibatches:
         """The returns are worked out once, and stay as they are through the epochs."""

@@ -23,6 +23,10 @@ class RolloutState(NamedTuple):
     #: Under ``normalize_rewards``: each environment's discounted sum of rewards, and the moments of those.
     discounted: jax.Array | None
     rewards: Moments | None
+    #: Under PPO's ``normalize_values``: those of the values' targets.
+    values: Moments | None = None
+    #: Under PPO's ``desired_kl``: the learning rate, before its schedule.
+    rate: jax.Array | None = None
 
 
 class RolloutAgent(Agent[RolloutState]):
@@ -44,22 +48,21 @@ class RolloutAgent(Agent[RolloutState]):
         if state.rewards:
             state, rewards = self._scaled(state, rollout.rewards, ends(rollout)[1])
             rollout = rollout._replace(rewards=rewards)
-        learner, means = self._learn(state.learner, rollout, plan, key)
-        state = state._replace(learner=learner)
+        state, means = self._learn(state, rollout, plan, key)
         if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
             state = self._observed(state, rollout.observations)
         return state, Figures(means, np.float32(1))  # type: ignore[arg-type]
 
     @abc.abstractmethod
     def _learn(
-        self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array
-    ) -> tuple[LearnerState, jax.Array]:
+        self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
+    ) -> tuple[RolloutState, jax.Array]:
         """The steps on a rollout whose rewards are scaled already. It also returns the values of ``figure_names``."""
 
-    def _update(self, learner: LearnerState, minibatches: Minibatches, plan: Plan) -> tuple[LearnerState, jax.Array]:
+    def _update(self, state: RolloutState, minibatches: Minibatches, plan: Plan) -> tuple[RolloutState, jax.Array]:
         """It also returns the figures of its steps, and then the means of the optimizer's vector of ``outputs``."""
-        learner, (losses, figures, norms) = self.learner.steps(learner, *minibatches, plan["rate"])
-        return learner, self.step_figures(losses, norms, minibatches.weights, figures)
+        learner, (losses, figures, norms) = self.learner.steps(state.learner, *minibatches, plan["rate"])
+        return state._replace(learner=learner), self.step_figures(losses, norms, minibatches.weights, figures)
 
     def _trace_scaled(
         self, state: RolloutState, rewards: jax.Array, ended: jax.Array

@@ -61,6 +61,14 @@ class Spaces:
         return pydantic.TypeAdapter(cls).validate_python(data)
 
     @property
+    def scale(self) -> np.ndarray:
+        """What the network multiplies an observation by: one number, or one for each element."""
+        sizes, scales = zip(*self.observation_scales, strict=True)
+        if len(set(scales)) == 1:
+            return np.asarray(scales[0], np.float32)
+        return np.repeat(np.array(scales, np.float32), sizes).reshape(self.observation_shape)
+
+    @property
     def action_shape(self) -> tuple[int, ...]:
         if self.factors:
             return (len(self.factors),)

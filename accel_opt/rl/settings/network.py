@@ -20,12 +20,15 @@ class NetworkSettings(Section):
     """Your own first layers, as `module:name`, in place of `conv`. The other layers follow them."""
     kwargs: Arguments = {}
     """Its arguments."""
-    conv: Annotated[Literal["none", "nature", "small", "minatar"], AnyCase] = "none"
-    """Filters x size / stride: nature is 32x8/4, 64x4/2, 64x3/1; small 16x8/4, 32x4/2; minatar 16x3/1."""
+    conv: Annotated[Literal["none", "nature", "small", "minatar", "impala"], AnyCase] = "none"
+    """Filters x size / stride: nature is 32x8/4, 64x4/2, 64x3/1; small 16x8/4, 32x4/2; minatar 16x3/1. impala is the
+    residual network of 15 layers."""
+    conv_activation: Annotated[Literal["relu", "elu"], AnyCase] = "relu"
+    """Between and after the convolutions."""
     hidden: Annotated[list[Width], Field(max_length=1024)] = [64, 64]
     """The widths of the dense layers."""
-    activation: Annotated[Literal["tanh", "relu"], AnyCase] = "tanh"
-    """After each dense layer. Convolutions use ReLU."""
+    activation: Annotated[Literal["tanh", "relu", "elu"], AnyCase] = "tanh"
+    """After each dense layer."""
     shared: bool = False
     """Whether actor and critic have one trunk between them."""
     recurrent: Annotated[Literal["none", "lstm", "gru"], AnyCase] = "none"

@@ -126,10 +126,18 @@ class PpoSettings(FirstOrderSettings):
     """How that falls to 0 over `total_steps`."""
     target_kl: Positive | None = None
     """Skip a batch's other epochs once an epoch's mean `approx_kl`, over all ranks, is above this."""
+    desired_kl: Positive | None = None
+    """After each epoch, divide the learning rate by 1.5 if that mean is above twice this, and multiply it by 1.5 if
+    below half. It stays from 1e-6 to 1e-2."""
+    normalize_values: bool = False
+    """The network learns values in units of the running mean and deviation of the returns, clipped at ±5."""
     policy_lag: ClassVar[Literal["refused", "allowed", "preferred"]] = "allowed"
 
     def check(self, config: Surroundings) -> None:
         super().check(config)
+        if config.strategy == "async" and (self.desired_kl or self.normalize_values):
+            key = "desired_kl" if self.desired_kl else "normalize_values"
+            raise ValueError(f"agent.{key} needs ranks that step together: set strategy to sync")
         if self.minibatch_size > config.env.count * self.rollout_steps:
             raise ValueError("agent.minibatch_size exceeds the batch, env.count times agent.rollout_steps")
         if config.network.recurrent != "none" and self.minibatch_size % self.rollout_steps:

@@ -1,14 +1,14 @@
 """Products of small matrices on CPU, by the kernel in small_product.cpp."""
 
 import ctypes
-from pathlib import Path
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt import _native
 from accel_opt.graph import cpu, views
+from accel_opt.graph.kernels import calling
 
 # XLA's kernels win beyond so many multiplications, with a second core; beyond so many wasted on filling up a vector;
 # and with a right operand of more elements, or with a transposed one, which has to be copied.
@@ -19,14 +19,8 @@ _LANES, _BAND = 16, 64
 _FEWEST_ROWS, _FEWEST_TERMS, _LARGEST_RESULT = 128, 32, 1 << 17
 
 
-def _library() -> ctypes.CDLL | None:
-    # GCC's tuning for AMD would fuse products and sums in some tiles and not in others.
-    options = "-ffp-contract=fast", "--param=avoid-fma-max-bits=0"
-    return _native.load(Path(__file__).with_suffix(".cpp"), "small_product", *options)
-
-
 def is_built() -> bool:
-    return _library() is not None
+    return calling.library("small_product") is not None
 
 
 def suits(a: jax.Array, b: jax.Array) -> bool:
@@ -59,12 +53,12 @@ def suits_skipping(a: jax.Array, b: jax.Array) -> bool:
 
 
 def _is_usable() -> bool:
-    return cpu.in_use() and jax.local_device_count() == 1 and is_built()  # XLA cannot divide a foreign call.
+    return calling.is_allowed() and is_built()
 
 
 def skipping_pays() -> bool:
     """On this processor."""
-    library = _library()
+    library = calling.library("small_product")
     return library is not None and bool(ctypes.c_int.in_dll(library, "skipping_pays").value)
 
 
@@ -74,13 +68,6 @@ def product(a: jax.Array, b: jax.Array, *, skip_zeros: bool = False) -> jax.Arra
         origin = views.origin_of(matrix)
         numbers += [origin.start, *((1, len(matrix)) if origin.transposed else (matrix.shape[1], 1))]
         vectors.append(origin.vector)
-    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((len(a), b.shape[1]), (len(b), _BAND))]
-    call = jax.ffi.ffi_call("accel_opt_small_product", results, vmap_method="sequential")
-
-    @jax.custom_jvp
-    def multiply(a: jax.Array, b: jax.Array, *vectors: jax.Array) -> jax.Array:
-        return call(*vectors, np.array([*numbers, skip_zeros], np.int32))[0]
-
-    # A foreign call has no derivative, and a user's program may ask for one.
-    multiply.defjvp(lambda primals, tangents: jax.jvp(jnp.dot, primals[:2], tangents[:2]))
-    return multiply(a, b, *vectors)
+    shapes = (len(a), b.shape[1]), (len(b), _BAND)
+    kernel = functools.partial(calling.call, "small_product", shapes, [*numbers, skip_zeros])
+    return calling.differentiable(kernel, jnp.dot, [a, b], vectors)

@@ -7,21 +7,10 @@
 #include <string.h>
 
 #include "_native.h"
+#include "vectors.h"
 
 namespace {
 
-// A tile of the result stays in registers: 6 rows of so many vectors.
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kVectors = 4;
-#elif defined(__AVX__)
-constexpr int kLanes = 8, kVectors = 2;
-#elif defined(__aarch64__)
-constexpr int kLanes = 4, kVectors = 4;
-#else
-constexpr int kLanes = 4, kVectors = 2;
-#endif
-
-typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 
 struct Matrix {
@@ -176,13 +165,13 @@ void skipping_zeros(Matrix a, Matrix b, int64_t rows, int64_t inner, int64_t col
 // With longer vectors or fewer registers, skipping has not been shown to pay.
 extern "C" const int skipping_pays = kLanes == 8;
 
-// Takes two vectors, and the inner length with each matrix's start and steps, and whether to skip zeros.
+// Takes the inner length with each matrix's start and steps, and whether to skip zeros; and two vectors.
 // Gives the product, and scratch memory.
 extern "C" XLA_FFI_Error* small_product(XLA_FFI_CallFrame* frame) {
   if (answer_inquiry(frame)) return nullptr;
-  const int32_t* numbers = values<int32_t>(input(frame, 2));
-  const Matrix a = {values<float>(input(frame, 0)) + numbers[1], numbers[2], numbers[3]};
-  Matrix b = {values<float>(input(frame, 1)) + numbers[4], numbers[5], numbers[6]};
+  const int32_t* numbers = values<int32_t>(input(frame, 0));
+  const Matrix a = {values<float>(input(frame, 1)) + numbers[1], numbers[2], numbers[3]};
+  Matrix b = {values<float>(input(frame, 2)) + numbers[4], numbers[5], numbers[6]};
   const int64_t rows = output(frame, 0)->dims[0], columns = output(frame, 0)->dims[1];
   float *out = values<float>(output(frame, 0)), *scratch = values<float>(output(frame, 1));
   if (numbers[7]) {

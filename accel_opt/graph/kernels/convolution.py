@@ -1,0 +1,79 @@
+"""Convolutions and their gradients on CPU: by oneDNN, or by our direct kernel for the shapes on which that loses."""
+
+import ctypes
+import functools
+import importlib.metadata
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_opt.graph import pixels, views
+from accel_opt.graph.kernels import calling
+from accel_opt.graph.kernels.windows import Pass, Windows, channels_last
+
+Kernel: TypeAlias = Literal["onednn", "direct"]
+
+
+@functools.cache
+def library(kernel: Kernel) -> ctypes.CDLL | None:
+    if kernel == "direct":
+        return calling.library("direct_convolution")
+    try:
+        header = _installed("onednn-devel-cpu-gomp", "dnnl.hpp")
+        shared = _installed("onednn-cpu-gomp", "libdnnl.so.3")
+    except importlib.metadata.PackageNotFoundError:  # It is built for x86-64 alone.
+        return None
+    return calling.library(
+        "onednn_convolution", "-fopenmp", f"-I{header.parent}", str(shared), f"-Wl,-rpath,{shared.parent}"
+    )
+
+
+def _installed(package: str, name: str) -> Path:
+    files = [file for file in importlib.metadata.files(package) or () if file.name == name]
+    return Path(min(files, key=lambda file: len(file.parts)).locate()).resolve()
+
+
+def kernel_for(windows: Windows, which: Pass) -> Kernel | None:
+    """None leaves it to XLA."""
+    if not windows.suit_kernels:
+        return None
+    return "direct" if library("direct") else None
+
+
+def convolve(kernel: Kernel, windows: Windows, which: Pass, formula: Callable[..., Any], a: Any, b: Any) -> jax.Array:
+    """Of (images, filters), (top, filters) or (images, top), by the pass. ``formula`` is XLA's way to the same."""
+    filters = windows.out_channels, windows.images[1], *windows.size
+    shapes = [(channels_last(windows.result), channels_last(windows.images), filters)[which]]
+    threads = windows.threads(windows.images[1])
+    first, planar, decoding = views.channels_last(a), False, []
+    if kernel == "onednn":
+        shapes.append(((threads - 1) * math.prod(filters) if which == Pass.FILTER_GRAD else 0,))
+    elif which != Pass.IMAGE_GRAD:
+        planar = not views.has_channels_last(a)
+        first, *decoding = _with_decoding(a if planar else first, line_axes=1 if planar else 2)
+    second = views.channels_last(b) if which == Pass.FILTER_GRAD else b
+    call = functools.partial(
+        calling.call, f"{kernel}_convolution", shapes, windows.numbers(which, threads, planar=planar)
+    )
+    if which == Pass.FILTER_GRAD:
+        return calling.differentiable(call, formula, [a, b], [first, second, *decoding])
+    result = calling.differentiable(
+        call, lambda *given: views.channels_last(formula(*given)), [a, b], [first, second, *decoding]
+    )
+    return views.channels_first(result)
+
+
+def _with_decoding(images: Any, line_axes: int) -> list[Any]:
+    """The images; or the bytes that they come from, with the tables and the limits that make them of those."""
+    if (found := pixels.source_of(images)) is None:
+        return [images]
+    tables = [jnp.asarray(found.shift, np.float32), found.factor(), jnp.asarray(found.offset, np.float32)]
+    by_line = all(math.prod(table.shape[:-line_axes]) == 1 for table in tables)
+    shape = (1,) * (4 - line_axes) + images.shape[-line_axes:] if by_line else (1, *images.shape[1:])
+    limits = jnp.stack([jnp.asarray(limit, np.float32).reshape(()) for limit in found.limits])
+    return [found.source, jnp.stack([jnp.broadcast_to(table, shape).ravel() for table in tables]), limits]

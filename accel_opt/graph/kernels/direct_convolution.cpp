@@ -1,0 +1,205 @@
+// A convolution and its two gradients, each as an indirect product. convolution.py calls it.
+//
+// A few images at a time are staged: copied into a buffer that stays in the cache, as floats and with their padding.
+
+#include <string.h>
+
+#include "indirect_product.h"
+#include "threads.h"
+#include "windows.h"
+
+namespace {
+
+// The positions of the window in one product, which whole tiles cover; and the floats that are staged at once.
+constexpr int64_t kBlock = 240, kStaged = 1 << 15;
+
+using Table = std::vector<int32_t>;
+
+Table multiples(int64_t count, int64_t step) {
+  Table table(count);
+  for (int64_t n = 0; n < count; ++n) table[n] = n * step;
+  return table;
+}
+
+Offsets all(const Table& table) { return {table.data(), int64_t(table.size())}; }
+
+// Where things lie among the staged images. A line is a row of one plane, or of all channels if those are last.
+struct Layout : Windows {
+  int64_t planes, depth, line, padded_line, padded_plane, padded_size, staged_images;
+  // Of each position in the staged images; of each element of a window from its corner; and of that in a filter.
+  Table corners, taps, weights;
+
+  explicit Layout(const Windows& windows) : Windows(windows) {
+    planes = planar ? channels : 1, depth = planar ? 1 : channels, line = width * depth;
+    padded_line = std::max(pad_left + width, (out_width - 1) * stride_x + columns) * depth;
+    padded_plane = std::max(pad_top + height, (out_height - 1) * stride_y + rows) * padded_line;
+    padded_size = planes * padded_plane;
+    staged_images = std::clamp<int64_t>(std::min(2 * kBlock / positions(), kStaged / padded_size), 1, batch);
+    corners.resize(staged_images * positions()), taps.resize(window_size()), weights.resize(window_size());
+    for (int64_t n = 0, at = 0; n < staged_images; ++n)
+      for (int64_t y = 0; y < out_height; ++y)
+        for (int64_t x = 0; x < out_width; ++x)
+          corners[at++] = n * padded_size + y * stride_y * padded_line + x * stride_x * depth;
+    for (int64_t plane = 0, at = 0; plane < planes; ++plane)
+      for (int64_t y = 0; y < rows; ++y)
+        for (int64_t x = 0; x < columns; ++x)
+          for (int64_t c = 0; c < depth; ++c, ++at) {
+            taps[at] = plane * padded_plane + y * padded_line + x * depth + c;
+            weights[at] = ((plane + c) * rows + y) * columns + x;
+          }
+  }
+
+  // Calls `visit(offset in the batch, offset in its image, offset among the staged images)` for each line.
+  template <typename Visit>
+  void for_lines(int64_t first, int64_t count, const Visit& visit) const {
+    for (int64_t n = 0; n < count; ++n)
+      for (int64_t plane = 0, within = 0; plane < planes; ++plane)
+        for (int64_t y = 0; y < height; ++y, within += line)
+          visit((first + n) * image_size() + within, within,
+                n * padded_size + plane * padded_plane + (y + pad_top) * padded_line + pad_left * depth);
+  }
+
+  // For a part's images, a few at a time: `begin(first, count)`, then `block(position in the batch, corners)` for each
+  // block of their positions, then `end(first, count)`.
+  template <typename Begin, typename Block, typename End>
+  void sweep(int part, const Begin& begin, const Block& block, const End& end) const {
+    for (int64_t first = first_of(part), last = first_of(part + 1); first < last; first += staged_images) {
+      const int64_t count = std::min(staged_images, last - first), total = count * positions();
+      begin(first, count);
+      for (int64_t at = 0; at < total; at += kBlock)
+        block(first * positions() + at, Offsets{corners.data() + at, std::min(kBlock, total - at)});
+      end(first, count);
+    }
+  }
+};
+
+// A pixel is (byte - shift) * scale + offset, between two limits. The three are given for a line, or for an image.
+struct Decoding {
+  const float* tables;
+  int64_t length;
+  float low, high;
+
+  void operator()(const uint8_t* __restrict bytes, int64_t within, int64_t count, float* __restrict to) const {
+    const float *shift = tables + (length > count ? within : 0), *scale = shift + length, *offset = scale + length;
+    const float least = low, most = high;
+    const auto decode = [&](int64_t n) {
+      float value = (bytes[n] - shift[n]) * scale[n] + offset[n];
+      value = least > value ? least : value;
+      to[n] = most < value ? most : value;
+    };
+    constexpr int kRun = 16;
+    if (count < kRun)
+      for (int64_t n = 0; n < count; ++n) decode(n);
+    else  // The last run overlaps the one before it.
+      for (int64_t at = 0; at < count; at += kRun) {
+        const int64_t first = std::min(at, count - kRun);
+#pragma GCC ivdep
+        for (int n = 0; n < kRun; ++n) decode(first + n);
+      }
+  }
+};
+
+// Inputs 3 and 4, if there are any, say how to decode the images, which are then bytes.
+void stage(XLA_FFI_CallFrame* frame, const Layout& layout, int64_t first, int64_t count, float* staged) {
+  if (frame->args.size == 3) {
+    const float* images = values<float>(input(frame, 1));
+    return layout.for_lines(first, count, [&](int64_t from, int64_t, int64_t to) {
+      memcpy(staged + to, images + from, layout.line * sizeof(float));
+    });
+  }
+  const uint8_t* images = values<uint8_t>(input(frame, 1));
+  const float* limits = values<float>(input(frame, 4));
+  const Decoding decode = {values<float>(input(frame, 3)), input(frame, 3)->dims[1], limits[0], limits[1]};
+  layout.for_lines(first, count, [&](int64_t from, int64_t within, int64_t to) {
+    decode(images + from, within, layout.line, staged + to);
+  });
+}
+
+constexpr auto nothing = [](int64_t, int64_t) {};
+
+bool forward(XLA_FFI_CallFrame* frame, const Layout& layout) {
+  const float* filters = values<float>(input(frame, 2));
+  float* out = values<float>(output(frame, 0));
+  const int64_t window = layout.window_size();
+  Bands bands(window, layout.out_channels);
+  bands.fill(window, [&](int64_t k, int64_t filter) { return filters[filter * window + layout.weights[k]]; });
+  const Table places = multiples(kBlock, layout.out_channels);
+  return in_parallel(frame, layout.parts, [&](int part) {
+    Floats staged(layout.staged_images * layout.padded_size);
+    const auto begin = [&](int64_t first, int64_t count) { stage(frame, layout, first, count, staged.data()); };
+    const auto block = [&](int64_t position, Offsets corners) {
+      float* to = out + position * layout.out_channels;
+      indirect_product<false>(staged.data(), corners, all(layout.taps), bands, to, places.data());
+    };
+    layout.sweep(part, begin, block, nothing);
+  });
+}
+
+// Each position adds to the rows of its window, and a row of a window is one run of floats.
+bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
+  const float *top = values<float>(input(frame, 1)), *filters = values<float>(input(frame, 2));
+  float* out = values<float>(output(frame, 0));
+  const int64_t window = layout.window_size(), run = layout.columns * layout.channels;
+  std::vector<Bands> rows(layout.rows, Bands(layout.out_channels, run));
+  for (int64_t y = 0; y < layout.rows; ++y)
+    rows[y].fill(layout.out_channels,
+                 [&](int64_t filter, int64_t j) { return filters[filter * window + layout.weights[y * run + j]]; });
+  const Table positions = multiples(kBlock, layout.out_channels), terms = multiples(layout.out_channels, 1);
+  return in_parallel(frame, layout.parts, [&](int part) {
+    Floats staged(layout.staged_images * layout.padded_size);
+    const auto begin = [&](int64_t, int64_t count) { std::fill_n(staged.data(), count * layout.padded_size, 0.f); };
+    const auto block = [&](int64_t position, Offsets corners) {
+      for (int64_t y = 0; y < layout.rows; ++y)
+        indirect_product<true>(top + position * layout.out_channels, {positions.data(), corners.count}, all(terms),
+                               rows[y], staged.data() + y * layout.padded_line, corners.at);
+    };
+    const auto end = [&](int64_t first, int64_t count) {
+      layout.for_lines(first, count, [&](int64_t to, int64_t, int64_t from) {
+        memcpy(out + to, staged.data() + from, layout.line * sizeof(float));
+      });
+    };
+    layout.sweep(part, begin, block, end);
+  });
+}
+
+// The forward product with its rows and terms exchanged. The parts' sums are added in their order.
+bool filter_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
+  const float* top = values<float>(input(frame, 2));
+  float* out = values<float>(output(frame, 0));
+  const int64_t window = layout.window_size(), filters = layout.out_channels;
+  const Table places = multiples(window, filters);
+  std::vector<Floats> sums(layout.parts, Floats(window * filters));
+  const bool done = in_parallel(frame, layout.parts, [&](int part) {
+    Floats staged(layout.staged_images * layout.padded_size);
+    Bands bands(kBlock, filters);
+    const auto begin = [&](int64_t first, int64_t count) { stage(frame, layout, first, count, staged.data()); };
+    const auto block = [&](int64_t position, Offsets corners) {
+      const float* own = top + position * filters;
+      bands.fill(corners.count, [=](int64_t k, int64_t filter) { return own[k * filters + filter]; });
+      indirect_product<true>(staged.data(), all(layout.taps), corners, bands, sums[part].data(), places.data());
+    };
+    layout.sweep(part, begin, block, nothing);
+  });
+  float* total = sums[0].data();
+  for (int part = 1; part < layout.parts; ++part)
+    for (int64_t n = 0; n < window * filters; ++n) total[n] += sums[part].data()[n];
+  for (int64_t first = 0; first < filters; first += 4)  // More would be read from one cache line, and written to many.
+    for (int64_t k = 0; k < window; ++k)
+      for (int64_t filter = first; filter < std::min(first + 4, filters); ++filter)
+        out[filter * window + layout.weights[k]] = total[k * filters + filter];
+  return done;
+}
+
+}  // namespace
+
+// Takes the windows, and then (images, filters), (top, filters) or (images, top). Filters are (out, in, rows, columns).
+extern "C" XLA_FFI_Error* direct_convolution(XLA_FFI_CallFrame* frame) {
+  if (answer_inquiry(frame)) return nullptr;
+  try {
+    const Layout layout(*values<Windows>(input(frame, 0)));
+    const auto pass = layout.pass == kForward ? forward : layout.pass == kImageGrad ? image_grad : filter_grad;
+    if (pass(frame, layout)) return nullptr;
+  } catch (const std::bad_alloc&) {
+  }
+  return error(frame, "Out of memory in a convolution.");
+}

@@ -1,0 +1,119 @@
+// A matrix product whose left operand is never written out: its element (i, k) is a[rows[i] + terms[k]].
+//
+// With a window's corner and a place within the window as the two offsets, that is the matrix of an image's patches.
+// Every element is summed in the order of the terms, so its bits do not depend on the other rows.
+
+#pragma once
+
+#include <stdint.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "vectors.h"
+
+// Zeros that begin at a cache line.
+class Floats {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  std::vector<Line> lines_;
+
+ public:
+  explicit Floats(int64_t size) : lines_(size / 16 + 1) {}
+  float* data() { return lines_.data()->values; }
+  const float* data() const { return lines_.data()->values; }
+};
+
+struct Offsets {
+  const int32_t* at;
+  int64_t count;
+};
+
+// The right operand, in bands of columns. Each is as wide as a tile, or as the whole vectors that cover the rest.
+class Bands {
+  Floats floats_;
+
+ public:
+  static constexpr int64_t kWidth = kVectors * kLanes;
+  const int64_t depth, columns;
+
+  Bands(int64_t depth, int64_t columns) : floats_(depth * (columns + kLanes)), depth(depth), columns(columns) {}
+  int vectors(int64_t first) const { return (std::min(kWidth, columns - first) + kLanes - 1) / kLanes; }
+  const float* band(int64_t first) const { return floats_.data() + first * depth; }
+
+  // Sets the first `count` rows to `element(k, column)`.
+  template <typename Element>
+  void fill(int64_t count, const Element& element) {
+    for (int64_t first = 0; first < columns; first += kWidth) {
+      float* __restrict to = floats_.data() + first * depth;
+      const int64_t width = std::min(kWidth, columns - first), step = vectors(first) * kLanes;
+      for (int64_t k = 0; k < count; ++k, to += step) {
+        if (width == kWidth) {
+#pragma GCC ivdep
+          for (int64_t j = 0; j < kWidth; ++j) to[j] = element(k, first + j);
+        } else {
+          for (int64_t j = 0; j < width; ++j) to[j] = element(k, first + j);
+        }
+      }
+    }
+  }
+};
+
+// `width` columns of the result, from one band. A narrow tile takes more rows, so that it has enough sums under way.
+template <bool kAdds, int kWide, int kRows = kWide == kVectors ? 6 : 8>
+void band_product(const float* a, Offsets rows, Offsets terms, const float* band, int64_t width, float* out,
+                  const int32_t* places) {
+  for (int64_t first = 0; first < rows.count; first += kRows) {
+    const float* row[kRows];
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      row[i] = a + rows.at[std::min(first + i, rows.count - 1)];
+      asm("" : "+r"(row[i]));  // Else GCC adds the three parts of each address anew for every term.
+    }
+    Vector sums[kRows][kWide] = {};
+    const Vector* b = reinterpret_cast<const Vector*>(band);
+#pragma GCC unroll 2
+    for (const int32_t *term = terms.at, *end = term + terms.count; term != end; ++term, b += kWide) {
+      const int64_t offset = *term;
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i)
+#pragma GCC unroll 4
+        for (int j = 0; j < kWide; ++j) sums[i][j] += row[i][offset] * b[j];
+    }
+    if (width == kWide * kLanes && first + kRows <= rows.count) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) {
+        Vector* to = reinterpret_cast<Vector*>(out + places[first + i]);
+#pragma GCC unroll 4
+        for (int j = 0; j < kWide; ++j) to[j] = kAdds ? to[j] + sums[i][j] : sums[i][j];
+      }
+      continue;
+    }
+    float edge[kRows][kWide * kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i)
+#pragma GCC unroll 4
+      for (int j = 0; j < kWide; ++j) reinterpret_cast<Vector*>(edge[i])[j] = sums[i][j];
+    for (int64_t i = 0; i < std::min<int64_t>(kRows, rows.count - first); ++i) {
+      float* to = out + places[first + i];
+      for (int64_t j = 0; j < width; ++j) to[j] = kAdds ? to[j] + edge[i][j] : edge[i][j];
+    }
+  }
+}
+
+template <bool kAdds, int kWide = kVectors>
+auto band_product_for(int vectors) {
+  if constexpr (kWide > 1)
+    if (vectors < kWide) return band_product_for<kAdds, kWide - 1>(vectors);
+  return &band_product<kAdds, kWide>;
+}
+
+// Row i of the product is stored at `out + places[i]`, or added there. Rows that are added may overlap.
+template <bool kAdds>
+void indirect_product(const float* a, Offsets rows, Offsets terms, const Bands& b, float* out, const int32_t* places) {
+  for (int64_t first = 0; first < b.columns; first += Bands::kWidth) {
+    const int64_t width = std::min(Bands::kWidth, b.columns - first);
+    band_product_for<kAdds>(b.vectors(first))(a, rows, terms, b.band(first), width, out + first, places);
+  }
+}

@@ -1,0 +1,16 @@
+// The widest vectors of the processor that compiles this.
+
+#pragma once
+
+// A tile of a product stays in registers: 6 rows of `kVectors` vectors.
+#if defined(__AVX512F__) || defined(ACCEL_OPT_TEST_WIDE_VECTORS)
+constexpr int kLanes = 16, kVectors = 4;
+#elif defined(__AVX__)
+constexpr int kLanes = 8, kVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kVectors = 4;
+#else
+constexpr int kLanes = 4, kVectors = 2;
+#endif
+
+typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
