@@ -6,7 +6,7 @@ strategy: auto
 device: auto
 env:
   id: HalfCheetah-v5
-  count: 2
+  count: 4
 network:
   hidden: [128, 128]
   activation: relu

@@ -5,7 +5,7 @@ strategy: auto
 device: auto
 env:
   id: Pendulum-v1
-  count: 2
+  count: 4
 network:
   hidden: [64, 64]
   activation: relu

@@ -45,7 +45,7 @@ def out(tmp_path_factory):
 
 def untimed(folder):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    summary, timed = RunFolder(folder).summary(), ("time", "slow_rank")
+    summary, timed = RunFolder(folder).summary(), ("time", "slow_rank", "folder")
     return [{k: v for k, v in record.items() if "second" not in k and k not in timed} for record in [*rows, summary]]
 
 

@@ -42,7 +42,7 @@ def test_an_agent_keeps_to_the_mask_and_learns(name, on_device, kwargs):
     assert np.mean(evaluate(agent.greedy_policy, agent.settings.env, 0, 32, None, Group(None))) > 1.9
     successes, episodes = log["episode/is_success"]
     np.testing.assert_array_equal(episodes, log["return_mean"][1])
-    early, late = (ours.sum() / all_.sum() for ours, all_ in np.split(log["episode/is_success"], 10, axis=1)[::9])
+    early, late = (ours.sum() / all_.sum() for ours, all_ in np.array_split(log["episode/is_success"], 10, axis=1)[::9])
     assert early + 0.2 < late and np.isfinite(log["loss"]).all()
     if on_device:  # The number that is NaN without success is left out just then.
         np.testing.assert_array_equal(log["episode/perfect"], [2 * successes, successes])

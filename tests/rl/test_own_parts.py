@@ -49,7 +49,7 @@ def test_a_builders_layers_are_trained_and_played_by(options, rng):
 @both_drivers
 def test_an_own_agents_rounds_are_the_steps_worked_out_in_numpy(on_device):
     sections = {"optimizer": {"learning_rate": 0.1, "update_method": "sgd"}}
-    driver = make("tests.device_envs:Ledge", SARSA, on_device=on_device, sections=sections)
+    driver = make("tests.device_envs:Ledge", SARSA, on_device=on_device, sections=sections | {"network": {}})
     agent, rollouts, learn = driver.agent, [], driver.agent._own.learn
 
     def watched(state, rollout, *others):
@@ -199,4 +199,4 @@ def test_a_wrong_agent_is_refused_before_the_run_has_a_folder(overrides, message
 )
 def test_a_mistake_in_learn_stops_the_first_round(agent, fault, error, message):
     with pytest.raises(error, match=message):
-        run(make("Recall", agent | {"fault": fault}, {"hidden": []}), 1)
+        run(make("Recall", agent | {"fault": fault}, sections={"network": {}}), 1)
