@@ -85,7 +85,7 @@ def main() -> None:
                 np.testing.assert_allclose(call(), expected, atol=1e-4 * abs(expected).max())
             best = np.min([[seconds(call) for call in calls.values()] for _ in range(TURNS)], axis=0)
             rates = 2e-9 * math.prod(windows.result) * channels * size**2 / best
-            used = convolution.kernel_for(windows, which) or "xla"
+            used = convolution.kernel_for(windows) or "xla"
             each = (
                 f"**{rate:.0f}**" if who.lower() == used else f"{rate:.0f}"
                 for who, rate in zip(calls, rates, strict=True)

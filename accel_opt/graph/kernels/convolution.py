@@ -38,11 +38,23 @@ def _installed(package: str, name: str) -> Path:
     return Path(min(files, key=lambda file: len(file.parts)).locate()).resolve()
 
 
-def kernel_for(windows: Windows, which: Pass) -> Kernel | None:
+def kernel_for(windows: Windows) -> Kernel | None:
     """None leaves it to XLA."""
     if not windows.suit_kernels:
         return None
+    if not _onednn_loses(windows) and library("onednn"):
+        return "onednn"
     return "direct" if library("direct") else None
+
+
+def _onednn_loses(windows: Windows) -> bool:
+    """As `python -m benchmarks.convolutions` measures: with strides, part-filled vectors, or little work per image.
+
+    Frames have few channels, so they go to the direct kernel too, which alone reads bytes.
+    """
+    channels = windows.images[1], windows.out_channels
+    little = math.prod(windows.result[2:]) < 100 and min(channels) < 256
+    return max(windows.stride) > 1 or any(count % 16 for count in channels) or little
 
 
 def convolve(kernel: Kernel, windows: Windows, which: Pass, formula: Callable[..., Any], a: Any, b: Any) -> jax.Array:

@@ -3,7 +3,7 @@
 #pragma once
 
 // A tile of a product stays in registers: 6 rows of `kVectors` vectors.
-#if defined(__AVX512F__) || defined(ACCEL_OPT_TEST_WIDE_VECTORS)
+#if defined(__AVX512F__)
 constexpr int kLanes = 16, kVectors = 4;
 #elif defined(__AVX__)
 constexpr int kLanes = 8, kVectors = 2;

@@ -60,7 +60,7 @@ class Curvature:
         share = jnp.where(seen < max(options.cold_iter, 1), 1 / (seen + 1), 1 - options.rho).astype(step.theta.dtype)
         old = [scope[number] for number in numbers]
         new = [(1 - share) * a + share * b for a, b in zip(old, _shaped_like(step.observed, old), strict=True)]
-        finite = jnp.stack([jnp.isfinite(factor).all() for factor in new]).all()
+        finite = _are_finite(new)
         scope |= keep_if(finite, dict(zip(numbers, new, strict=True)), scope)
         scope[batches], scope[skipped] = seen + finite, scope[skipped] + ~finite
         scope[in_a_row] = jnp.where(finite, 0, scope[in_a_row] + 1)
@@ -80,7 +80,10 @@ class Curvature:
         flat, fault = step.ranks.from_rank_0(lambda: self._decomposed(scope), like, step.fault)
         changes = dict(zip(old, _shaped_like(flat, list(old.values())), strict=True))
         changes[number_of(state.decompositions)] = scope[number_of(state.decompositions)] + 1
-        return changes, Fault.DECOMPOSITION.where(~jnp.isfinite(flat).all(), fault)
+        # Every rank reads the factors here. If only rank 0 did, XLA would compile their update differently for the
+        # others, and it might round differently.
+        checked = [flat, *(scope[number_of(factor)] for factor in state.factors)]
+        return changes, Fault.DECOMPOSITION.where(~_are_finite(checked), fault)
 
     def _decomposed(self, scope: Scope) -> jax.Array:
         """The bases and then the spectra, end to end."""
@@ -92,6 +95,10 @@ class Curvature:
             for block in state.blocks
         ]
         return jnp.concatenate([array.ravel() for array in (*bases, *spectra)])
+
+
+def _are_finite(arrays: Sequence[jax.Array]) -> jax.Array:
+    return jnp.stack([jnp.isfinite(array).all() for array in arrays]).all()
 
 
 def _shaped_like(flat: jax.Array, arrays: Sequence[jax.Array]) -> list[jax.Array]:
