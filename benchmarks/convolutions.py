@@ -52,6 +52,7 @@ def contenders(windows: Windows, which: Pass) -> dict[str, Callable[[], Any]]:
         return result if which == Pass.FILTER_GRAD else views.channels_last(result)
 
     kernels = {"XLA": None, "oneDNN": "onednn", "direct": "direct"}
+    kernels |= {"Winograd": "winograd"} if convolution.fits_winograd(windows) else {}
     options = cpu.compiler_options(convolves=True)
     return {
         name: functools.partial(jax.jit(functools.partial(compute, kernel), compiler_options=options), *arrays)
@@ -72,7 +73,7 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", choices=list(LAYERS), default=list(LAYERS))
     options = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    print(f"GFLOP/s by XLA / oneDNN / the direct kernel, at batch {options.batch}. The one in use is bold.\n")
+    print(f"GFLOP/s by XLA / oneDNN / direct / Winograd, at batch {options.batch}. The one in use is bold.\n")
     print("| Layer | Shape | Forward | Images' gradient | Filters' gradient |\n|---|---|---|---|---|")
     for name in options.layers:
         channels, side, filters, size, stride, padding = LAYERS[name]

@@ -80,7 +80,42 @@ def test_all_three_passes_equal_xlas_on_random_shapes(rng, monkeypatch):
 
 
 @graphless
-@pytest.mark.parametrize("kernel", ["direct", "onednn"])
+@pytest.mark.core
+def test_winograds_passes_equal_xlas_to_rounding_on_random_shapes(rng, monkeypatch):
+    def draw():
+        channels, filters = rng.choice([16, 32, 48, 80], 2).tolist()
+        images = int(rng.integers(1, 8)), channels, *rng.integers(3, 20, 2).tolist()
+        return Windows(images, filters, (3, 3), (1, 1), [tuple(rng.integers(0, 4, 2).tolist()) for _ in range(2)])
+
+    cases = [draw() for _ in range(8)]
+    operands = [operands_for(windows, functools.partial(whole, rng)) for windows in cases]
+    expected = jax.jit(lambda given: [by_xla(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
+    monkeypatch.setattr(calling, "threads_for", lambda work, rows: min(rows, 3))
+    assert convolution.library("winograd")
+    compute = functools.partial(by_kernel, "winograd", False)
+    found = jax.jit(lambda given: [compute(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
+    for windows, ours, theirs in zip(cases, found, expected, strict=True):
+        for a, b in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(a, b, rtol=0, atol=3e-6 * abs(b).max(), err_msg=str(windows))
+
+
+@graphless
+@pytest.mark.parametrize(
+    ("images", "size", "stride", "kernel"),
+    [
+        ((8, 4, 20, 20), 3, 1, "direct"),
+        ((8, 32, 20, 20), 3, 2, "direct"),
+        ((8, 32, 20, 20), 3, 1, "winograd"),
+        ((1, 32, 9, 9), 3, 1, "direct"),
+        ((8, 32, 20, 20), 5, 1, "onednn" if os.uname().machine == "x86_64" else "direct"),
+    ],
+)
+def test_the_shape_chooses_the_kernel(images, size, stride, kernel):
+    assert convolution.kernel_for(Windows(images, 32, (size, size), (stride, stride), [(0, 0)] * 2)) == kernel
+
+
+@graphless
+@pytest.mark.parametrize("kernel", ["direct", "onednn", "winograd"])
 def test_the_bits_are_the_same_from_run_to_run(kernel, rng, monkeypatch):
     if not convolution.library(kernel):
         pytest.skip("oneDNN is for x86-64")

@@ -1,4 +1,7 @@
-"""Convolutions and their gradients on CPU: by oneDNN, or by our direct kernel for the shapes on which that loses."""
+"""Convolutions and their gradients on CPU: by oneDNN, or by a kernel of ours for the shapes on which that loses.
+
+`python -m benchmarks.convolutions` measures which those are.
+"""
 
 import ctypes
 import functools
@@ -16,13 +19,13 @@ from accel_opt.graph import pixels, views
 from accel_opt.graph.kernels import calling
 from accel_opt.graph.kernels.windows import Pass, Windows, channels_last
 
-Kernel: TypeAlias = Literal["onednn", "direct"]
+Kernel: TypeAlias = Literal["onednn", "direct", "winograd"]
 
 
 @functools.cache
 def library(kernel: Kernel) -> ctypes.CDLL | None:
-    if kernel == "direct":
-        return calling.library("direct_convolution")
+    if kernel != "onednn":
+        return calling.library(f"{kernel}_convolution")
     try:
         header = _installed("onednn-devel-cpu-gomp", "dnnl.hpp")
         shared = _installed("onednn-cpu-gomp", "libdnnl.so.3")
@@ -42,13 +45,27 @@ def kernel_for(windows: Windows) -> Kernel | None:
     """None leaves it to XLA."""
     if not windows.suit_kernels:
         return None
+    if fits_winograd(windows) and _winograd_pays(windows) and library("winograd"):
+        return "winograd"
     if not _onednn_loses(windows) and library("onednn"):
         return "onednn"
     return "direct" if library("direct") else None
 
 
+def fits_winograd(windows: Windows) -> bool:
+    is_whole = windows.images[1] % 16 == windows.out_channels % 16 == 0
+    return is_whole and tuple(windows.size) == (3, 3) and max(windows.stride) == 1
+
+
+def _winograd_pays(windows: Windows) -> bool:
+    """Its tiles must be half full, and enough to make up for transforming the filters."""
+    batch, filters, rows, columns = windows.result
+    tiles = math.ceil(rows / 4) * math.ceil(columns / 4)
+    return 2 * rows * columns > 16 * tiles and 2 * batch * tiles >= max(windows.images[1], filters)
+
+
 def _onednn_loses(windows: Windows) -> bool:
-    """As `python -m benchmarks.convolutions` measures: with strides, part-filled vectors, or little work per image.
+    """With strides, part-filled vectors, or little work per image.
 
     Frames have few channels, so they go to the direct kernel too, which alone reads bytes.
     """
@@ -65,7 +82,7 @@ def convolve(kernel: Kernel, windows: Windows, which: Pass, formula: Callable[..
     first, planar, decoding = views.channels_last(a), False, []
     if kernel == "onednn":
         shapes.append(((threads - 1) * math.prod(filters) if which == Pass.FILTER_GRAD else 0,))
-    elif which != Pass.IMAGE_GRAD:
+    elif kernel == "direct" and which != Pass.IMAGE_GRAD:
         planar = not views.has_channels_last(a)
         first, *decoding = _with_decoding(a if planar else first, line_axes=1 if planar else 2)
     second = views.channels_last(b) if which == Pass.FILTER_GRAD else b

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "indirect_product.h"
+#include "pages.h"
 #include "threads.h"
 #include "windows.h"
 
@@ -12,16 +13,6 @@ namespace {
 
 // The positions of the window in one product, which whole tiles cover; and the floats that are staged at once.
 constexpr int64_t kBlock = 240, kStaged = 1 << 15;
-
-using Table = std::vector<int32_t>;
-
-Table multiples(int64_t count, int64_t step) {
-  Table table(count);
-  for (int64_t n = 0; n < count; ++n) table[n] = n * step;
-  return table;
-}
-
-Offsets all(const Table& table) { return {table.data(), int64_t(table.size())}; }
 
 // Where things lie among the staged images. A line is a row of one plane, or of all channels if those are last.
 struct Layout : Windows {
@@ -119,9 +110,10 @@ constexpr auto nothing = [](int64_t, int64_t) {};
 
 bool forward(XLA_FFI_CallFrame* frame, const Layout& layout) {
   const float* filters = values<float>(input(frame, 2));
-  float* out = values<float>(output(frame, 0));
+  float* out = large_result(frame);
   const int64_t window = layout.window_size();
-  Bands bands(window, layout.out_channels);
+  Floats packed(Bands::room(window, layout.out_channels));
+  const Bands bands = {packed.data(), window, layout.out_channels};
   bands.fill(window, [&](int64_t k, int64_t filter) { return filters[filter * window + layout.weights[k]]; });
   const Table places = multiples(kBlock, layout.out_channels);
   return in_parallel(frame, layout.parts, [&](int part) {
@@ -138,12 +130,14 @@ bool forward(XLA_FFI_CallFrame* frame, const Layout& layout) {
 // Each position adds to the rows of its window, and a row of a window is one run of floats.
 bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
   const float *top = values<float>(input(frame, 1)), *filters = values<float>(input(frame, 2));
-  float* out = values<float>(output(frame, 0));
+  float* out = large_result(frame);
   const int64_t window = layout.window_size(), run = layout.columns * layout.channels;
-  std::vector<Bands> rows(layout.rows, Bands(layout.out_channels, run));
+  const int64_t room = Bands::room(layout.out_channels, run);
+  Floats packed(layout.rows * room);
+  const auto row = [&](int64_t y) { return Bands{packed.data() + y * room, layout.out_channels, run}; };
   for (int64_t y = 0; y < layout.rows; ++y)
-    rows[y].fill(layout.out_channels,
-                 [&](int64_t filter, int64_t j) { return filters[filter * window + layout.weights[y * run + j]]; });
+    row(y).fill(layout.out_channels,
+                [&](int64_t filter, int64_t j) { return filters[filter * window + layout.weights[y * run + j]]; });
   const Table positions = multiples(kBlock, layout.out_channels), terms = multiples(layout.out_channels, 1);
   return in_parallel(frame, layout.parts, [&](int part) {
     Floats staged(layout.staged_images * layout.padded_size);
@@ -151,7 +145,7 @@ bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
     const auto block = [&](int64_t position, Offsets corners) {
       for (int64_t y = 0; y < layout.rows; ++y)
         indirect_product<true>(top + position * layout.out_channels, {positions.data(), corners.count}, all(terms),
-                               rows[y], staged.data() + y * layout.padded_line, corners.at);
+                               row(y), staged.data() + y * layout.padded_line, corners.at);
     };
     const auto end = [&](int64_t first, int64_t count) {
       layout.for_lines(first, count, [&](int64_t to, int64_t, int64_t from) {
@@ -165,13 +159,13 @@ bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
 // The forward product with its rows and terms exchanged. The parts' sums are added in their order.
 bool filter_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
   const float* top = values<float>(input(frame, 2));
-  float* out = values<float>(output(frame, 0));
+  float* out = large_result(frame);
   const int64_t window = layout.window_size(), filters = layout.out_channels;
   const Table places = multiples(window, filters);
   std::vector<Floats> sums(layout.parts, Floats(window * filters));
   const bool done = in_parallel(frame, layout.parts, [&](int part) {
-    Floats staged(layout.staged_images * layout.padded_size);
-    Bands bands(kBlock, filters);
+    Floats staged(layout.staged_images * layout.padded_size), packed(Bands::room(kBlock, filters));
+    const Bands bands = {packed.data(), kBlock, filters};
     const auto begin = [&](int64_t first, int64_t count) { stage(frame, layout, first, count, staged.data()); };
     const auto block = [&](int64_t position, Offsets corners) {
       const float* own = top + position * filters;

@@ -10,55 +10,22 @@
 #include <algorithm>
 #include <vector>
 
-#include "vectors.h"
-
-// Zeros that begin at a cache line.
-class Floats {
-  struct alignas(64) Line {
-    float values[16];
-  };
-  std::vector<Line> lines_;
-
- public:
-  explicit Floats(int64_t size) : lines_(size / 16 + 1) {}
-  float* data() { return lines_.data()->values; }
-  const float* data() const { return lines_.data()->values; }
-};
+#include "bands.h"
 
 struct Offsets {
   const int32_t* at;
   int64_t count;
 };
 
-// The right operand, in bands of columns. Each is as wide as a tile, or as the whole vectors that cover the rest.
-class Bands {
-  Floats floats_;
+using Table = std::vector<int32_t>;
 
- public:
-  static constexpr int64_t kWidth = kVectors * kLanes;
-  const int64_t depth, columns;
+inline Table multiples(int64_t count, int64_t step) {
+  Table table(count);
+  for (int64_t n = 0; n < count; ++n) table[n] = n * step;
+  return table;
+}
 
-  Bands(int64_t depth, int64_t columns) : floats_(depth * (columns + kLanes)), depth(depth), columns(columns) {}
-  int vectors(int64_t first) const { return (std::min(kWidth, columns - first) + kLanes - 1) / kLanes; }
-  const float* band(int64_t first) const { return floats_.data() + first * depth; }
-
-  // Sets the first `count` rows to `element(k, column)`.
-  template <typename Element>
-  void fill(int64_t count, const Element& element) {
-    for (int64_t first = 0; first < columns; first += kWidth) {
-      float* __restrict to = floats_.data() + first * depth;
-      const int64_t width = std::min(kWidth, columns - first), step = vectors(first) * kLanes;
-      for (int64_t k = 0; k < count; ++k, to += step) {
-        if (width == kWidth) {
-#pragma GCC ivdep
-          for (int64_t j = 0; j < kWidth; ++j) to[j] = element(k, first + j);
-        } else {
-          for (int64_t j = 0; j < width; ++j) to[j] = element(k, first + j);
-        }
-      }
-    }
-  }
-};
+inline Offsets all(const Table& table) { return {table.data(), int64_t(table.size())}; }
 
 // `width` columns of the result, from one band. A narrow tile takes more rows, so that it has enough sums under way.
 template <bool kAdds, int kWide, int kRows = kWide == kVectors ? 6 : 8>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pages.h"
 #include "threads.h"
 #include "vectors.h"
 #include "windows.h"
@@ -71,7 +72,7 @@ extern "C" XLA_FFI_Error* max_pooling(XLA_FFI_CallFrame* frame) {
   if (answer_inquiry(frame)) return nullptr;
   const Windows& w = *values<Windows>(input(frame, 0));
   const float *images = values<float>(input(frame, 1)), *top = values<float>(input(frame, frame->args.size - 1));
-  float* out = values<float>(output(frame, 0));
+  float* out = large_result(frame);
   in_parallel(frame, w.parts, [&](int part) {
     for (int64_t n = w.first_of(part); n < w.first_of(part + 1); ++n) {
       const float* image = images + n * w.image_size();

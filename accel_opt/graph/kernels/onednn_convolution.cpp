@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "dnnl.hpp"
+#include "pages.h"
 #include "threads.h"
 #include "windows.h"
 
@@ -70,7 +71,7 @@ extern "C" XLA_FFI_Error* onednn_convolution(XLA_FFI_CallFrame* frame) {
   if (answer_inquiry(frame)) return nullptr;
   const Windows& w = *values<Windows>(input(frame, 0));
   float *first = values<float>(input(frame, 1)), *second = values<float>(input(frame, 2));
-  float *out = values<float>(output(frame, 0)), *others = values<float>(output(frame, 1));
+  float *out = large_result(frame), *others = values<float>(output(frame, 1));
   float *images = w.pass == kImageGrad ? out : first;
   float *top = w.pass == kForward ? out : w.pass == kImageGrad ? first : second;
   const int64_t size = w.window_size() * w.out_channels;
