@@ -1,6 +1,6 @@
 """Running means and variances, pooled over ranks. What takes JAX arrays is for tracing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from accel_opt._count import Count
-from accel_opt.graph import T, lib
+from accel_opt.graph import T, cpu, lib
 from accel_opt.graph.library import Variable
 from accel_opt.optim.agent_learner import AgentLearner
 from accel_opt.optim.state import LearnerState
@@ -17,6 +17,7 @@ from accel_opt.rl.state import State
 
 CLIP = 10.0
 _EPSILON = 1e-8
+_LARGE_ROW = 4096
 
 
 class Sample(NamedTuple):
@@ -35,8 +36,7 @@ def pooled(
     learner: AgentLearner, state: LearnerState, rows: jax.Array, shares: Sequence[int]
 ) -> tuple[LearnerState, Sample]:
     """Of the rows of all ranks, whose numbers are in proportion to ``shares``."""
-    rows = rows.astype(np.float32)
-    mean, variance = rows.mean(axis=0), rows.var(axis=0)
+    mean, variance = _mean_and_variance(rows)
     if len(shares) == 1:
         return state, Sample(len(rows), mean, variance)
     state, everyone = learner.gather(state, jnp.stack([mean, variance]))
@@ -44,6 +44,21 @@ def pooled(
     mean = (weights * everyone[:, 0]).sum(axis=0)
     variance = (weights * (everyone[:, 1] + (everyone[:, 0] - mean) ** 2)).sum(axis=0)
     return state, Sample(len(rows) * sum(shares) // shares[learner.rank], mean, variance)
+
+
+def _mean_and_variance(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """On CPU XLA would first write all the rows out as floats, so large ones are taken one at a time."""
+    if not cpu.in_use() or rows[0].size < _LARGE_ROW:
+        rows = rows.astype(np.float32)
+        return rows.mean(axis=0), rows.var(axis=0)
+
+    def mean_of(term: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        zeros = jnp.zeros(rows.shape[1:], np.float32)
+        return jax.lax.scan(lambda total, row: (total + term(row.astype(np.float32)), None), zeros, rows)[0] / len(rows)
+
+    first = rows[0].astype(np.float32)  # Differences from it round less than the values.
+    mean = first + mean_of(lambda row: row - first)
+    return mean, mean_of(lambda row: (row - mean) ** 2)
 
 
 class Moments(NamedTuple):

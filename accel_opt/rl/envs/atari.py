@@ -113,3 +113,4 @@ class AtariEnvs:
 
     def close(self) -> None:
         self._env.close()
+        vars(self._env).pop("ale", None)  # If the emulators outlive the interpreter, ale-py prints a page about leaks.
