@@ -1,7 +1,7 @@
-"""Each pass of single convolutions on one core: by XLA, by oneDNN, and by our direct kernel.
+"""Each pass of single convolutions on one core: by XLA, by oneDNN, and by our direct and Winograd kernels.
 
-The rule by which accel-opt chooses between the last two follows from this table. All get float32 images with their
-channels last, which is the layout that oneDNN is fastest in.
+The rule by which accel-opt chooses among the last three follows from this table. All get float32 images with their
+channels last, which is the layout that oneDNN is fastest in. Rates count the multiplications of the direct method.
 """
 
 import argparse

@@ -27,8 +27,8 @@ from benchmarks.models import MODELS, Model
 # Adam reads the gradient, the parameters and two moments, and writes three of them. The norm reads the gradient too.
 _PASSES = 8
 _ROUNDS = 9
-# By the first word that an op's name holds. YNNPACK's fusions also take the few sums.
-_KINDS = dict.fromkeys(("convolution", "conv_", "dot", "ynn"), "products")
+# By the first word that an op's name holds. YNNPACK's fusions also take the few sums, and our kernels the pooling.
+_KINDS = dict.fromkeys(("convolution", "conv_", "dot", "ynn", "ffi_call"), "products")
 _KINDS |= dict.fromkeys(("select", "add", "subtract", "multiply"), "elementwise")
 _KINDS |= dict.fromkeys(("copy", "transpose", "slice", "concatenate", "gather"), "copies")
 

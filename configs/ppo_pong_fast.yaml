@@ -1,7 +1,7 @@
 # PPO with few steps to a good score. The settings follow rl_games' for Pong: standardized pixels and values, ELU, and a
 # learning rate that follows the KL divergence. Nothing depends on total_steps, so a run can be made longer.
 seed: 0
-total_steps: 1_200_000
+total_steps: 800_000
 strategy: auto
 device: auto
 env:

@@ -41,12 +41,14 @@ def check_devices() -> str:
 def check_native_code() -> str:
     """Doing without it is no fault."""
     from accel_opt import _native
-    from accel_opt.graph.kernels import small_product
+    from accel_opt.graph.kernels import convolution, small_product
     from accel_opt.sync.collectives import native
 
-    if small_product.is_built() and native.library(_native.load):
-        return f"{_native.compiler()} builds the kernels for CPUs"
-    return f"none, as {_native.compiler()} cannot build it. Small networks are slower on CPU; CXX names the compiler"
+    compiler = _native.compiler()
+    if small_product.is_built() and native.library(_native.load) and convolution.library("direct"):
+        kernels = "oneDNN and ours" if convolution.library("onednn") else "ours, without oneDNN"
+        return f"{compiler} builds the kernels for CPUs. Convolutions are by {kernels}"
+    return f"none, as {compiler} cannot build it. Convolutions are XLA's, and CPUs are slower; CXX names the compiler"
 
 
 def check_mpi() -> str:

@@ -160,6 +160,12 @@ def test_keys_for_another_strategy_are_refused(overrides, served, idle):
     assert (fault and fault.partition(" is set, but would have no effect")[0]) == idle
 
 
+@pytest.mark.parametrize("setting", ["desired_kl=0.01", "normalize_values=true"])
+def test_what_needs_ranks_in_step_is_refused_under_async(setting):
+    with pytest.raises(ConfigError, match=f"agent.{setting.partition('=')[0]} needs ranks that step together"):
+        load_config("async_ppo_cartpole", [f"agent.{setting}"])
+
+
 def test_the_arguments_of_a_users_rule_keep_their_case(tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: dqn_cartpole\noptimizer.Update_Method_Args: {L2: 1, l2: {A: 2}}")
     own = ["optimizer.update_method=mine:rule", "optimizer.update_method_args.Beta=3"]

@@ -65,7 +65,8 @@ def calls(monkeypatch):
 @graphless
 @pytest.mark.core
 def test_all_three_passes_equal_xlas_on_random_shapes(rng, monkeypatch):
-    cases = [random_windows(rng) for _ in range(16)]
+    in_pairs = [Windows((3, 5, 21, 18), filters, (7, 4), (3, 1), [(1, 2), (3, 0)]) for filters in (8, 24)]
+    cases = [random_windows(rng) for _ in range(16)] + in_pairs
     operands = [operands_for(windows, functools.partial(whole, rng)) for windows in cases]
     expected = jax.jit(lambda given: [by_xla(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
     monkeypatch.setattr(calling, "threads_for", lambda work, rows: min(rows, 3))

@@ -105,7 +105,7 @@ CASES = {
     ],
     "images": lambda: [
         *(conv2d(images, FILTERS), conv2d(images, FILTERS, stride=(2, 1), padding=(1, 2))),
-        *(pool2d(images, 2), pool2d(images, (3, 2), stride=1, mode="mean")),
+        *(pool2d(images, 2), pool2d(images, (3, 2), stride=1, mode="mean"), pool2d(images, 3, stride=2, padding=1)),
     ],
     "norms": norms,
     "residual": lambda: [

@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import accel_opt as ao
-from accel_opt.graph import T, cpu, lib
+from accel_opt.graph import T, lib
+from accel_opt.graph.kernels import calling
 from accel_opt.optim import pieces
 from tests.optim.problems import Regression, batches
 from tests.optim.test_rules import CASES, compare
@@ -15,10 +16,10 @@ from tests.optim.test_rules import CASES, compare
 pytestmark = pytest.mark.device
 
 
-@pytest.mark.parametrize(("rows", "narrow"), [(8, True), (8, False), (200, True)])
-def test_wide_layers_get_the_gradient_of_jax(rng, rows, narrow, monkeypatch):
+@pytest.mark.parametrize(("rows", "threads"), [(8, 1), (37, 3), (200, 1)])
+def test_wide_layers_get_the_gradient_of_jax(rng, rows, threads, monkeypatch):
     """No side divides into bands. One matrix is also used transposed, and one is no parameter."""
-    monkeypatch.setattr(cpu, "is_narrow", lambda: narrow)
+    monkeypatch.setattr(calling, "threads_for", lambda work, most: min(most, threads))
     shapes = [(3, 330), (330, 420), (330, 2), (330, 420)]
     *values, fixed = [rng.normal(0, 0.1, shape).astype("float32") for shape in shapes]
     params, x, data = list(map(lib.shared, values)), T.fmatrix(), rng.normal(size=(rows, 3)).astype("float32")

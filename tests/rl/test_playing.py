@@ -25,6 +25,7 @@ ROWS, STEPS = 3, 12
 CONV, NORMALIZED = {"conv": "minatar"}, {"normalize_observations": True}
 STACKED = {"wrappers": [{"name": "FrameStackObservation", "kwargs": {"stack_size": 2}}]}
 RAINBOW = {"name": "dqn", "dueling": True, "categorical": True, "noisy": True, "atoms": 5}
+IMPALA = {"conv": "impala", "conv_activation": "elu", "activation": "elu", "shared": True}
 RESIDUAL = {"residual_blocks": 2, "residual_width": 4}
 # The agent, its network, the names of the spaces, and more of `env`.
 CASES = {
@@ -36,6 +37,7 @@ CASES = {
     "factors": ("impala", {}, ("vector", "multi"), {}),
     "binary": ("pqn", CONV, ("planes", "binary"), STACKED),
     "pixels": (RAINBOW, CONV, ("pixels", "discrete"), {}),
+    "impala": ("ppo", IMPALA, ("pixels", "box"), {}),
     "dict": ("ppo", CONV, ("nested", "discrete", True), NORMALIZED),
     "lstm": ("a2c", {"recurrent": "lstm", "recurrent_size": 3}, ("number", "unit"), {}),
     "gru": ("a2c", {"recurrent": "gru", "recurrent_size": 3, "shared": True}, ("nested", "discrete", True), {}),

@@ -40,6 +40,19 @@ struct Layout : Windows {
           }
   }
 
+  // Whether to take a window's elements two at a time, and give each filter two columns. With few filters a product
+  // waits for loading the elements, and this halves the loads. Only a large window repays the work on the result.
+  bool in_pairs() const {
+    const bool fills_one_band = 2 * out_channels <= Bands::kWidth && 2 * out_channels % kLanes == 0;
+    return fills_one_band && columns * depth % 2 == 0 && window_size() >= 128;
+  }
+
+  Table every_other_tap() const {
+    Table even(taps.size() / 2);
+    for (size_t k = 0; k < even.size(); ++k) even[k] = taps[2 * k];
+    return even;
+  }
+
   // Calls `visit(offset in the batch, offset in its image, offset among the staged images)` for each line.
   template <typename Visit>
   void for_lines(int64_t first, int64_t count, const Visit& visit) const {
@@ -108,20 +121,25 @@ void stage(XLA_FFI_CallFrame* frame, const Layout& layout, int64_t first, int64_
 
 constexpr auto nothing = [](int64_t, int64_t) {};
 
+template <bool kPairs>
 bool forward(XLA_FFI_CallFrame* frame, const Layout& layout) {
   const float* filters = values<float>(input(frame, 2));
   float* out = large_result(frame);
-  const int64_t window = layout.window_size();
-  Floats packed(Bands::room(window, layout.out_channels));
-  const Bands bands = {packed.data(), window, layout.out_channels};
-  bands.fill(window, [&](int64_t k, int64_t filter) { return filters[filter * window + layout.weights[k]]; });
-  const Table places = multiples(kBlock, layout.out_channels);
+  constexpr int64_t kEach = kPairs ? 2 : 1;
+  const int64_t window = layout.window_size(), columns = kEach * layout.out_channels;
+  const Table taps = kPairs ? layout.every_other_tap() : layout.taps, places = multiples(kBlock, columns);
+  Floats packed(Bands::room(window / kEach, columns));
+  const Bands bands = {packed.data(), window / kEach, columns};
+  bands.fill(bands.depth,
+             [&](int64_t k, int64_t j) { return filters[j / kEach * window + layout.weights[k * kEach + j % kEach]]; });
   return in_parallel(frame, layout.parts, [&](int part) {
-    Floats staged(layout.staged_images * layout.padded_size);
+    Floats staged(layout.staged_images * layout.padded_size), halves(kPairs * kBlock * columns);
     const auto begin = [&](int64_t first, int64_t count) { stage(frame, layout, first, count, staged.data()); };
     const auto block = [&](int64_t position, Offsets corners) {
-      float* to = out + position * layout.out_channels;
-      indirect_product<false>(staged.data(), corners, all(layout.taps), bands, to, places.data());
+      float *to = out + position * layout.out_channels, *both = halves.data();
+      indirect_product<false, kPairs>(staged.data(), corners, all(taps), bands, kPairs ? both : to, places.data());
+#pragma GCC ivdep
+      for (int64_t n = 0; n < kPairs * corners.count * columns / 2; ++n) to[n] = both[2 * n] + both[2 * n + 1];
     };
     layout.sweep(part, begin, block, nothing);
   });
@@ -157,20 +175,28 @@ bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
 }
 
 // The forward product with its rows and terms exchanged. The parts' sums are added in their order.
+template <bool kPairs>
 bool filter_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
   const float* top = values<float>(input(frame, 2));
   float* out = large_result(frame);
-  const int64_t window = layout.window_size(), filters = layout.out_channels;
-  const Table places = multiples(window, filters);
+  constexpr int64_t kEach = kPairs ? 2 : 1;
+  const int64_t window = layout.window_size(), filters = layout.out_channels, columns = kEach * filters;
+  const Table taps = kPairs ? layout.every_other_tap() : layout.taps, places = multiples(taps.size(), columns);
   std::vector<Floats> sums(layout.parts, Floats(window * filters));
   const bool done = in_parallel(frame, layout.parts, [&](int part) {
-    Floats staged(layout.staged_images * layout.padded_size), packed(Bands::room(kBlock, filters));
-    const Bands bands = {packed.data(), kBlock, filters};
+    Floats staged(layout.staged_images * layout.padded_size), packed(Bands::room(kBlock, columns));
+    const Bands bands = {packed.data(), kBlock, columns};
     const auto begin = [&](int64_t first, int64_t count) { stage(frame, layout, first, count, staged.data()); };
     const auto block = [&](int64_t position, Offsets corners) {
       const float* own = top + position * filters;
-      bands.fill(corners.count, [=](int64_t k, int64_t filter) { return own[k * filters + filter]; });
-      indirect_product<true>(staged.data(), all(layout.taps), corners, bands, sums[part].data(), places.data());
+      if constexpr (kPairs) {
+        float* twice = bands.band(0);
+#pragma GCC ivdep
+        for (int64_t n = 0; n < corners.count * filters; ++n) twice[2 * n] = twice[2 * n + 1] = own[n];
+      } else {
+        bands.fill(corners.count, [=](int64_t k, int64_t filter) { return own[k * filters + filter]; });
+      }
+      indirect_product<true, kPairs>(staged.data(), all(taps), corners, bands, sums[part].data(), places.data());
     };
     layout.sweep(part, begin, block, nothing);
   });
@@ -180,7 +206,7 @@ bool filter_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
   for (int64_t first = 0; first < filters; first += 4)  // More would be read from one cache line, and written to many.
     for (int64_t k = 0; k < window; ++k)
       for (int64_t filter = first; filter < std::min(first + 4, filters); ++filter)
-        out[filter * window + layout.weights[k]] = total[k * filters + filter];
+        out[filter * window + layout.weights[k]] = total[places[k / kEach] + filter * kEach + k % kEach];
   return done;
 }
 
@@ -191,7 +217,9 @@ extern "C" XLA_FFI_Error* direct_convolution(XLA_FFI_CallFrame* frame) {
   if (answer_inquiry(frame)) return nullptr;
   try {
     const Layout layout(*values<Windows>(input(frame, 0)));
-    const auto pass = layout.pass == kForward ? forward : layout.pass == kImageGrad ? image_grad : filter_grad;
+    auto pass = image_grad;
+    if (layout.pass == kForward) pass = layout.in_pairs() ? forward<true> : forward<false>;
+    if (layout.pass == kFilterGrad) pass = layout.in_pairs() ? filter_grad<true> : filter_grad<false>;
     if (pass(frame, layout)) return nullptr;
   } catch (const std::bad_alloc&) {
   }

@@ -27,8 +27,19 @@ inline Table multiples(int64_t count, int64_t step) {
 
 inline Offsets all(const Table& table) { return {table.data(), int64_t(table.size())}; }
 
+// An element in every lane; or it in the even lanes, and the next in the odd ones.
+template <bool kPairs>
+inline auto spread(const float* element) {
+  typedef uint64_t Pair __attribute__((aligned(4), may_alias));
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Vector))));
+  if constexpr (kPairs)
+    return Vector(Pairs{} + *reinterpret_cast<const Pair*>(element));
+  else
+    return *element;
+}
+
 // `width` columns of the result, from one band. A narrow tile takes more rows, so that it has enough sums under way.
-template <bool kAdds, int kWide, int kRows = kWide == kVectors ? 6 : 8>
+template <bool kAdds, bool kPairs, int kWide, int kRows = kWide == kVectors ? 6 : 8>
 void band_product(const float* a, Offsets rows, Offsets terms, const float* band, int64_t width, float* out,
                   const int32_t* places) {
   for (int64_t first = 0; first < rows.count; first += kRows) {
@@ -46,7 +57,7 @@ void band_product(const float* a, Offsets rows, Offsets terms, const float* band
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i)
 #pragma GCC unroll 4
-        for (int j = 0; j < kWide; ++j) sums[i][j] += row[i][offset] * b[j];
+        for (int j = 0; j < kWide; ++j) sums[i][j] += spread<kPairs>(row[i] + offset) * b[j];
     }
     if (width == kWide * kLanes && first + kRows <= rows.count) {
 #pragma GCC unroll 8
@@ -69,18 +80,19 @@ void band_product(const float* a, Offsets rows, Offsets terms, const float* band
   }
 }
 
-template <bool kAdds, int kWide = kVectors>
+template <bool kAdds, bool kPairs, int kWide = kVectors>
 auto band_product_for(int vectors) {
   if constexpr (kWide > 1)
-    if (vectors < kWide) return band_product_for<kAdds, kWide - 1>(vectors);
-  return &band_product<kAdds, kWide>;
+    if (vectors < kWide) return band_product_for<kAdds, kPairs, kWide - 1>(vectors);
+  return &band_product<kAdds, kPairs, kWide>;
 }
 
 // Row i of the product is stored at `out + places[i]`, or added there. Rows that are added may overlap.
-template <bool kAdds>
+// With kPairs, the odd columns take the element of `a` that follows the even ones'.
+template <bool kAdds, bool kPairs = false>
 void indirect_product(const float* a, Offsets rows, Offsets terms, const Bands& b, float* out, const int32_t* places) {
   for (int64_t first = 0; first < b.columns; first += Bands::kWidth) {
     const int64_t width = std::min(Bands::kWidth, b.columns - first);
-    band_product_for<kAdds>(b.vectors(first))(a, rows, terms, b.band(first), width, out + first, places);
+    band_product_for<kAdds, kPairs>(b.vectors(first))(a, rows, terms, b.band(first), width, out + first, places);
   }
 }

@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph import cpu, views
-from accel_opt.graph.kernels import small_product
+from accel_opt.graph.kernels import flat_product, small_product
 from accel_opt.graph.library import Node, Variable, op_name
 from accel_opt.graph.lowering import Precision, Rule, is_known, library_rule, lowers
 
 # A matrix of more elements than this does not stay in a core's own cache.
 _LARGE_MATRIX = 1 << 17
-# With up to so many rows on its left, a product spends as long on fetching a large matrix as on arithmetic.
-_FEW_ROWS = 64
-_BAND = 64
 # So many elements are transposed within the cache.
 _CHEAP_COPY = 1 << 14
 
@@ -84,33 +81,8 @@ def _by_weights(a: Any, b: Any) -> Any:
         return small_product.product(a, b)
     if not cpu.in_use() or b.size <= _LARGE_MATRIX or is_known(b) or a.shape[1] != len(b):
         return jnp.dot(a, b)
-    origin = views.origin_of(b)
-    if len(a) <= _FEW_ROWS and cpu.is_narrow() and b.shape[origin.transposed] >= 2 * _BAND:
-        return (_across_bands if origin.transposed else _along_bands)(jnp.asarray(a), origin, b.shape)
-    if origin.transposed and 2 * len(a) <= b.shape[1]:
+    if flat_product.suits(a, b):
+        return flat_product.product(a, b)
+    if views.origin_of(b).transposed and 2 * len(a) <= b.shape[1]:
         return _barrier(jnp.dot(b.T, _barrier(a.T))).T
     return jnp.dot(a, b)
-
-
-def _bands(origin: views.Origin, width: int) -> Callable[[Any, int], Any]:
-    """Reads so many rows of the stored matrix. A band stays in cache from its copying to its product."""
-    return lambda first, rows: jax.lax.dynamic_slice(
-        origin.vector.ravel(), [origin.start + first * width], [rows * width], allow_negative_indices=False
-    ).reshape(rows, width)
-
-
-def _along_bands(a: Any, origin: views.Origin, shape: tuple[int, int]) -> Any:
-    """a·W, as a sum over the bands of W."""
-    band, (count, rest) = _bands(origin, shape[1]), divmod(shape[0], _BAND)
-    whole = count * _BAND
-    pieces = a[:, :whole].reshape(len(a), count, _BAND).swapaxes(0, 1)
-    start = a[:, whole:] @ band(whole, rest) if rest else jnp.zeros((len(a), shape[1]), a.dtype)
-    return jax.lax.fori_loop(0, count, lambda n, total: total + pieces[n] @ band(n * _BAND, _BAND), start)
-
-
-def _across_bands(a: Any, origin: views.Origin, shape: tuple[int, int]) -> Any:
-    """a·Wᵀ, as (W·aᵀ)ᵀ: each band of W gives some of its columns."""
-    band, (count, rest) = _bands(origin, shape[0]), divmod(shape[1], _BAND)
-    right = _barrier(a.T)
-    columns = jax.lax.map(lambda n: band(n * _BAND, _BAND) @ right, jnp.arange(count)).reshape(-1, len(a))
-    return (jnp.concatenate([columns, band(count * _BAND, rest) @ right]) if rest else columns).T

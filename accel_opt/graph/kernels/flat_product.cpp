@@ -1,0 +1,70 @@
+// The product of a few rows and a large matrix, which is read once and where it lies. flat_product.py calls it.
+//
+// XLA repacks the whole matrix first, which for few rows takes as long as the product.
+
+#include "indirect_product.h"
+#include "threads.h"
+
+namespace {
+
+// A piece of the matrix stays in the first cache, while a tile's rows at a time are multiplied by it.
+constexpr int64_t kDeep = 64, kWide = Bands::kWidth, kTall = 6;
+
+struct Product {
+  int32_t parts, rows, inner, columns;
+  // Where the matrix begins in its vector, and whether it lies there transposed.
+  int32_t start, transposed;
+
+  int64_t first_of(int part) const {
+    return std::min<int64_t>(((columns - 1) / kWide + 1) * part / parts * kWide, columns);
+  }
+};
+
+void by_pieces(const Product& p, const float* a, const float* matrix, float* out, int64_t begin, int64_t end) {
+  const Table rows = multiples(p.rows, p.inner), terms = multiples(kDeep, 1), places = multiples(p.rows, p.columns);
+  const int64_t line = p.columns, tiles = (p.rows - 1) / kTall + 1;
+  Floats packed(kDeep * kWide);
+  for (const int32_t place : places) std::fill(out + place + begin, out + place + end, 0.f);
+  for (int64_t k = 0; k < p.inner; k += kDeep)
+    for (int64_t column = begin; column < end; column += kWide) {
+      const Bands piece = {packed.data(), std::min(kDeep, p.inner - k), std::min(kWide, end - column)};
+      const float* corner = matrix + k * line + column;
+      const float* next = column + kWide < end ? corner + kWide : matrix + (k + kDeep) * line + begin;
+      piece.fill(piece.depth, [=](int64_t row, int64_t j) { return corner[row * line + j]; });
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        for (int64_t row = kDeep * tile / tiles; row < kDeep * (tile + 1) / tiles; ++row)
+          for (int64_t j = 0; j <= kWide; j += 16) __builtin_prefetch(next + row * line + j, 0, 2);
+        const Offsets own = {rows.data() + tile * kTall, std::min(kTall, p.rows - tile * kTall)};
+        indirect_product<true>(a + k, own, {terms.data(), piece.depth}, piece, out + column, &places[tile * kTall]);
+      }
+    }
+}
+
+// As the transpose of the stored matrix's product with the rows' transpose, a run of stored rows at a time.
+void by_stored_rows(const Product& p, const float* a, const float* matrix, float* out, int64_t begin, int64_t end) {
+  constexpr int64_t kRun = 48;
+  const Table stored = multiples(kRun, p.inner), terms = multiples(p.inner, 1), places = multiples(kRun, p.rows);
+  Floats packed(Bands::room(p.inner, p.rows)), results(kRun * p.rows);
+  const Bands right = {packed.data(), p.inner, p.rows};
+  right.fill(p.inner, [&](int64_t k, int64_t row) { return a[row * p.inner + k]; });
+  for (int64_t first = begin; first < end; first += kRun) {
+    const Offsets own = {stored.data(), std::min(kRun, end - first)};
+    indirect_product<false>(matrix + first * p.inner, own, all(terms), right, results.data(), places.data());
+    for (int64_t row = 0; row < p.rows; ++row)
+      for (int64_t n = 0; n < own.count; ++n) out[row * p.columns + first + n] = results.data()[places[n] + row];
+  }
+}
+
+}  // namespace
+
+// Takes the product's numbers, the rows, and the vector that holds the matrix. Each part has its own columns.
+extern "C" XLA_FFI_Error* flat_product(XLA_FFI_CallFrame* frame) {
+  if (answer_inquiry(frame)) return nullptr;
+  const Product& p = *values<Product>(input(frame, 0));
+  const float *a = values<float>(input(frame, 1)), *matrix = values<float>(input(frame, 2)) + p.start;
+  float* out = values<float>(output(frame, 0));
+  const bool done = in_parallel(frame, p.parts, [&](int part) {
+    (p.transposed ? by_stored_rows : by_pieces)(p, a, matrix, out, p.first_of(part), p.first_of(part + 1));
+  });
+  return done ? nullptr : error(frame, "Out of memory in a matrix product.");
+}
