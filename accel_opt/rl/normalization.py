@@ -126,7 +126,7 @@ class ObservationNormalizer:
     """Standardizes inside the graph, so that stored observations stay raw."""
 
     def __init__(self, shape: tuple[int, ...], scale: ArrayLike = 1) -> None:
-        start = np.array([np.zeros(shape), np.ones(shape) / scale], np.float32)
+        start = np.array([np.zeros(shape), np.ones(shape) / np.asarray(scale)], np.float32)
         self.statistics = lib.shared(start, "observation statistics")
 
     def __call__(self, observations: Variable) -> Variable:

@@ -1,6 +1,6 @@
-// The product of a few rows and a large matrix, which is read once and where it lies. flat_product.py calls it.
+// The products of a wide layer at a small batch. flat_product.py calls it.
 //
-// XLA repacks the whole matrix first, which for few rows takes as long as the product.
+// One matrix is large, and moving it takes as long as the arithmetic. So it is read or written once, where it lies.
 
 #include "indirect_product.h"
 #include "threads.h"
@@ -10,10 +10,13 @@ namespace {
 // A piece of the matrix stays in the first cache, while a tile's rows at a time are multiplied by it.
 constexpr int64_t kDeep = 64, kWide = Bands::kWidth, kTall = 6;
 
+enum Kind : int32_t { kByMatrix, kByTransposed, kOuter };
+
 struct Product {
+  Kind kind;
   int32_t parts, rows, inner, columns;
-  // Where the matrix begins in its vector, and whether it lies there transposed.
-  int32_t start, transposed;
+  // Where the right operand begins in its vector.
+  int32_t start;
 
   int64_t first_of(int part) const {
     return std::min<int64_t>(((columns - 1) / kWide + 1) * part / parts * kWide, columns);
@@ -55,16 +58,32 @@ void by_stored_rows(const Product& p, const float* a, const float* matrix, float
   }
 }
 
+// A large result of few terms. The left operand is given as its transpose.
+void outer(const Product& p, const float* a, const float* b, float* out, int64_t begin, int64_t end) {
+  const Table rows = multiples(kTall, 1), terms = multiples(p.inner, kTall), places = multiples(kTall, p.columns);
+  Floats packed(Bands::room(p.inner, end - begin)), left(p.inner * kTall);
+  const Bands right = {packed.data(), p.inner, end - begin};
+  right.fill(p.inner, [&](int64_t k, int64_t j) { return b[k * p.columns + begin + j]; });
+  for (int64_t first = 0; first < p.rows; first += kTall) {
+    const Offsets own = {rows.data(), std::min(kTall, p.rows - first)};
+    for (int64_t k = 0; k < p.inner; ++k)
+      for (int64_t n = 0; n < own.count; ++n) left.data()[k * kTall + n] = a[k * p.rows + first + n];
+    indirect_product<false>(left.data(), own, all(terms), right, out + first * p.columns + begin, places.data());
+  }
+}
+
 }  // namespace
 
-// Takes the product's numbers, the rows, and the vector that holds the matrix. Each part has its own columns.
+// Takes the product's numbers, the left operand, and the vector that holds the right.
+// Each part has its own columns.
 extern "C" XLA_FFI_Error* flat_product(XLA_FFI_CallFrame* frame) {
   if (answer_inquiry(frame)) return nullptr;
   const Product& p = *values<Product>(input(frame, 0));
   const float *a = values<float>(input(frame, 1)), *matrix = values<float>(input(frame, 2)) + p.start;
   float* out = values<float>(output(frame, 0));
   const bool done = in_parallel(frame, p.parts, [&](int part) {
-    (p.transposed ? by_stored_rows : by_pieces)(p, a, matrix, out, p.first_of(part), p.first_of(part + 1));
+    const auto multiply = p.kind == kOuter ? outer : p.kind == kByTransposed ? by_stored_rows : by_pieces;
+    multiply(p, a, matrix, out, p.first_of(part), p.first_of(part + 1));
   });
   return done ? nullptr : error(frame, "Out of memory in a matrix product.");
 }

@@ -1,5 +1,6 @@
-"""Products of a few rows and a large matrix on CPU, by the kernel in flat_product.cpp."""
+"""The products of a wide layer at a small batch on CPU, by the kernel in flat_product.cpp."""
 
+import enum
 import functools
 
 import jax
@@ -9,25 +10,45 @@ import numpy as np
 from accel_opt.graph import views
 from accel_opt.graph.kernels import calling
 
-# With up to so many rows, a product spends as long on fetching the matrix as on arithmetic.
-_MOST_ROWS = 64
+# With up to so many rows in a batch, a product spends as long on moving the large matrix as on arithmetic.
+_LARGEST_BATCH = 64
 # Fewer columns would leave vectors part empty. The kernel counts in 32 bits.
 _FEWEST_COLUMNS, _LONGEST = 64, 1 << 24
 
 
-def suits(a: jax.Array, b: jax.Array) -> bool:
+class _Kind(enum.IntEnum):
+    BY_MATRIX = 0
+    BY_TRANSPOSED = 1
+    OUTER = 2
+
+
+def suits(a: jax.Array, b: jax.Array, batch: int) -> bool:
     return (
         a.dtype == b.dtype == np.float32
-        and 1 < len(a) <= _MOST_ROWS
+        and a.shape[1] == len(b)
+        and 1 < batch <= _LARGEST_BATCH
         and b.shape[1] >= _FEWEST_COLUMNS
-        and max(b.shape) < _LONGEST
+        and max(*a.shape, *b.shape) < _LONGEST
         and calling.is_allowed()
         and calling.library("flat_product") is not None
     )
 
 
-def product(a: jax.Array, b: jax.Array) -> jax.Array:
-    origin, threads = views.origin_of(b), calling.threads_for(len(a) * b.size, b.shape[1] // _FEWEST_COLUMNS)
-    numbers = [threads, len(a), *b.shape, origin.start, origin.transposed]
+def by_weights(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a·b, where b is the large one."""
+    origin = views.origin_of(b)
+    return _product(
+        _Kind.BY_TRANSPOSED if origin.transposed else _Kind.BY_MATRIX, a, b, [a, origin.vector], origin.start
+    )
+
+
+def weight_gradient(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a·b, where the result is the large one."""
+    return _product(_Kind.OUTER, a, b, [a.T, b], 0)
+
+
+def _product(kind: _Kind, a: jax.Array, b: jax.Array, arrays: list[jax.Array], start: int) -> jax.Array:
+    threads = calling.threads_for(len(a) * b.size, b.shape[1] // _FEWEST_COLUMNS)
+    numbers = [kind, threads, len(a), *b.shape, start]
     kernel = functools.partial(calling.call, "flat_product", [(len(a), b.shape[1])], numbers)
-    return calling.differentiable(kernel, jnp.dot, [a, b], [a, origin.vector])
+    return calling.differentiable(kernel, jnp.dot, [a, b], arrays)

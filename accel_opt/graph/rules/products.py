@@ -70,6 +70,8 @@ def _weight_gradient(a: Any, b: Any) -> Any:
         return _barrier(jnp.dot(_barrier(b.T), a.T)).T
     if small_product.suits(a, b):
         return small_product.product(a, b)
+    if len(a) * b.shape[1] > _LARGE_MATRIX and flat_product.suits(a, b, len(b)):
+        return flat_product.weight_gradient(a, b)
     if cpu.in_use() and (a.size <= _CHEAP_COPY or a.shape[0] * b.shape[1] > _LARGE_MATRIX):
         a = _barrier(a)  # The kernels for a transposed operand lose more than this copy costs.
     return jnp.dot(a, b)
@@ -81,8 +83,8 @@ def _by_weights(a: Any, b: Any) -> Any:
         return small_product.product(a, b)
     if not cpu.in_use() or b.size <= _LARGE_MATRIX or is_known(b) or a.shape[1] != len(b):
         return jnp.dot(a, b)
-    if flat_product.suits(a, b):
-        return flat_product.product(a, b)
+    if flat_product.suits(a, b, len(a)):
+        return flat_product.by_weights(a, b)
     if views.origin_of(b).transposed and 2 * len(a) <= b.shape[1]:
         return _barrier(jnp.dot(b.T, _barrier(a.T))).T
     return jnp.dot(a, b)
