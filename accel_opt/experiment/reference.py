@@ -34,7 +34,7 @@ def _tables(section: type[Section], title: str) -> Iterator[str]:
         listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
         most = _largest(schema[name])
         limit = f" At most {most:,}." if most and most > 1 and most != MOST_STEPS else ""
-        rows.append(f"| `{name}` | {default} | {field.description}{listed}{limit} |")
+        rows.append(f"| `{name}` | {default} | {' '.join(field.description.split())}{listed}{limit} |")
     yield "\n".join([f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows])
     for name, kind in inner:
         yield from _tables(kind, f"`{name}`, with `name: {tag_of(kind)}`" if name == "agent" else f"`{name}`")

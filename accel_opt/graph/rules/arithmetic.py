@@ -73,7 +73,7 @@ def _elemwise(node: Node, precision: Precision) -> Rule:
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         for operand, variable in zip(operands, node.inputs, strict=True):
             require_declared(variable, operand.shape, shape)
-        if len(node.outputs) > 1:
+        if name == "Composite" or len(node.outputs) > 1:  # These give a list.
             return function(*operands)
         if not any(map(views.has_channels_last, operands)):
             return pixels.follow(name, operands, function(*operands))
