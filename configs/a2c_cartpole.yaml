@@ -1,4 +1,4 @@
-# Settings from RL Baselines3 Zoo, with a falling learning rate. At a constant one, a run can end in a collapse.
+# Settings from RL Baselines3 Zoo, with normalized rewards and a falling learning rate. Without them, some seeds collapse.
 seed: 0
 total_steps: 500_000
 strategy: auto
@@ -6,6 +6,7 @@ device: auto
 env:
   id: CartPole-v1
   count: 8
+  normalize_rewards: true
 network:
   hidden: [64, 64]
   activation: tanh

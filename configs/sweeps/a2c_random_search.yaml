@@ -2,6 +2,7 @@
 base: ../a2c_cartpole.yaml
 set:
   total_steps: 100_000
+  env.normalize_rewards: false
   optimizer.schedule: constant
 random:
   samples: 16
