@@ -91,12 +91,13 @@ def steps(options: argparse.Namespace) -> Iterator[Row]:
 def training(options: argparse.Namespace) -> Iterator[Row]:
     for name in options.workloads:
         work = WORKLOADS[name]
-        pythons = {"ours": sys.executable} | dict.fromkeys(work.peers, options.peers)
+        ours = launch(work.cores) if options.device == "cpu" else [sys.executable]
+        pythons = {"ours": ours} | {peer: [options.peers] for peer in work.peers}
         times: dict[str, list[float]] = {contender: [] for contender in pythons}
         spent = dict.fromkeys(("environment", "inference", "gradient", "other"), 0.0)
         for _ in range(options.turns):
             turn = {
-                who: result_of([python, "-m", "benchmarks.workloads", who, name, options.device])
+                who: result_of([*python, "-m", "benchmarks.workloads", who, name, options.device])
                 for who, python in pythons.items()
             }
             if len({(result["steps"], result["updates"]) for result in turn.values()}) > 1:

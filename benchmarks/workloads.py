@@ -1,6 +1,6 @@
 """Whole training runs, with the same settings for accel-opt, Stable-Baselines3 and SBX.
 
-All step Gymnasium's environments on the host.
+All step Gymnasium's environments on the host. With several cores the peers take threads, and we a rank for each.
 
 `python -m benchmarks.workloads CONTENDER WORKLOAD [gpu]` trains one, and prints the steps, updates and seconds after
 the warm-up as JSON, and ours also by activity. The peers have an environment of their own, so nothing of ours is
@@ -72,7 +72,10 @@ Marks = list[dict[str, float]]
 def ours(work: Workload) -> Marks:
     from accel_opt.experiment.config import Config
     from accel_opt.experiment.training import Run
-    from accel_opt.sync import timing
+    from accel_opt.sync import timing, world
+
+    cores = work.cores // world().size  # The ranks have divided those of the machine by now.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
 
     is_dqn, has_replay = work.agent == "dqn", "replay_size" in work.options
     config = Config.model_validate(
@@ -101,11 +104,13 @@ def ours(work: Workload) -> Marks:
         )
 
     with tempfile.TemporaryDirectory() as out:
-        Run(config, "benchmark", Path(out)).train(mark)
-    return marks
+        Run(config, "benchmark", Path(world().gather(out)[0])).train(mark)
+        world().barrier()
+    return [] if world().rank else marks
 
 
 def peer(package: str, work: Workload) -> Marks:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-work.cores :])
     import torch
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.torch_layers import NatureCNN
@@ -164,9 +169,9 @@ def main(contender: str, name: str, device: str = "cpu") -> None:
     work = WORKLOADS[name]
     if device == "gpu":
         work = dataclasses.replace(work, device=device, cores=8, timed=4 * work.timed)
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-work.cores :])
     marks = ours(work) if contender == "ours" else peer({"sb3": "stable_baselines3"}.get(contender, contender), work)
-    print(json.dumps({name: marks[-1][name] - first for name, first in marks[0].items()}))
+    if marks:  # Rank 0 has them.
+        print(json.dumps({name: marks[-1][name] - first for name, first in marks[0].items()}))
 
 
 if __name__ == "__main__":
