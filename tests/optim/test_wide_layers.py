@@ -16,7 +16,7 @@ from tests.optim.test_rules import CASES, compare
 pytestmark = pytest.mark.device
 
 
-@pytest.mark.parametrize(("rows", "threads"), [(8, 1), (37, 3), (200, 1)])
+@pytest.mark.parametrize(("rows", "threads"), [(8, 1), (137, 3), (400, 1)])
 def test_wide_layers_get_the_gradient_of_jax(rng, rows, threads, monkeypatch):
     """No side divides into bands. One matrix is also used transposed, and one is no parameter."""
     monkeypatch.setattr(calling, "threads_for", lambda work, most: min(most, threads))

@@ -10,10 +10,10 @@ import numpy as np
 from accel_opt.graph import views
 from accel_opt.graph.kernels import calling
 
-# With up to so many rows in a batch, a product spends as long on moving the large matrix as on arithmetic.
-_LARGEST_BATCH = 64
+# With up to so many rows in a batch, XLA's copies of the large matrix cost more than its kernels gain.
+_LARGEST_BATCH = 384
 # Fewer columns would leave vectors part empty. The kernel counts in 32 bits.
-_FEWEST_COLUMNS, _LONGEST = 64, 1 << 24
+_FEWEST_COLUMNS, _LONGEST = 64, 1 << 22
 
 
 class _Kind(enum.IntEnum):
