@@ -84,7 +84,8 @@ def test_sacs_density_holds_where_tanh_rounds_to_one_and_its_deviation_is_bounde
     agent.network.layers.head.b.set_value(np.float32([60, -60, 9, -50]))
     inputs = agent.policy_inputs()[:2]
     actions, log_probs = compile_function(inputs, list(agent.sample(*inputs)))([[0, 0, 0]], [[0, 0]])
-    assert actions.tolist() == [[1, -1]]
+    # Without LLVM's optimizations, as in these tests, JAX 0.7.1's tanh ends three floats short of 1.
+    np.testing.assert_array_max_ulp(actions, np.float32([[1, -1]]), 3)
     assert log_probs[0] == pytest.approx(-2 + 20 - np.log(2 * np.pi) + 4 * np.log(np.cosh(60)))
 
 
