@@ -1,7 +1,7 @@
 """Elementwise ops, reductions and sorting."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -69,16 +69,19 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 def _elemwise(node: Node, precision: Precision) -> Rule:
     function, name = _scalar_function(node.op.scalar_op, node, precision), type(node.op.scalar_op).__name__
 
+    def sole_result(operands: Sequence[Any]) -> Any:
+        (result,) = jax.tree.leaves(function(*operands))  # An op with a graph inside gives a list, also of one.
+        return pixels.follow(name, operands, result)
+
     def checked(*operands: Any) -> Any:
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         for operand, variable in zip(operands, node.inputs, strict=True):
             require_declared(variable, operand.shape, shape)
-        if name == "Composite" or len(node.outputs) > 1:  # These give a list.
+        if len(node.outputs) > 1:
             return function(*operands)
         if not any(map(views.has_channels_last, operands)):
-            return pixels.follow(name, operands, function(*operands))
-        stored = [views.channels_last(operand) for operand in operands]
-        return views.channels_first(pixels.follow(name, stored, function(*stored)))
+            return sole_result(operands)
+        return views.channels_first(sole_result([views.channels_last(operand) for operand in operands]))
 
     return Rule(checked)
 
