@@ -74,9 +74,6 @@ def ours(work: Workload) -> Marks:
     from accel_opt.experiment.training import Run
     from accel_opt.sync import timing, world
 
-    cores = work.cores // world().size  # The ranks have divided those of the machine by now.
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
-
     is_dqn, has_replay = work.agent == "dqn", "replay_size" in work.options
     config = Config.model_validate(
         {
@@ -110,7 +107,6 @@ def ours(work: Workload) -> Marks:
 
 
 def peer(package: str, work: Workload) -> Marks:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-work.cores :])
     import torch
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.torch_layers import NatureCNN
@@ -169,6 +165,7 @@ def main(contender: str, name: str, device: str = "cpu") -> None:
     work = WORKLOADS[name]
     if device == "gpu":
         work = dataclasses.replace(work, device=device, cores=8, timed=4 * work.timed)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-work.cores :])  # Our ranks then divide these.
     marks = ours(work) if contender == "ours" else peer({"sb3": "stable_baselines3"}.get(contender, contender), work)
     if marks:  # Rank 0 has them.
         print(json.dumps({name: marks[-1][name] - first for name, first in marks[0].items()}))

@@ -14,7 +14,7 @@ def in_use() -> bool:
 
 
 def is_narrow() -> bool:
-    """Whether a loop over pieces that fit the cache beats one large op. Only that would use a second core."""
+    """Whether this process computes on a single CPU core, where XLA's threads gain nothing."""
     cores = len(os.sched_getaffinity(0))
     return in_use() and cores == 1
 

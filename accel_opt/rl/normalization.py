@@ -1,5 +1,6 @@
 """Running means and variances, pooled over ranks. What takes JAX arrays is for tracing."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ def pooled(
 
 def _mean_and_variance(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """On CPU XLA would first write all the rows out as floats, so large ones are taken one at a time."""
-    if not cpu.in_use() or rows[0].size < _LARGE_ROW:
+    if not cpu.in_use() or math.prod(rows.shape[1:]) < _LARGE_ROW:
         rows = rows.astype(np.float32)
         return rows.mean(axis=0), rows.var(axis=0)
 

@@ -54,6 +54,11 @@ def operands_for(windows, draw):
     ]
 
 
+def passes_of(compute, cases, operands):
+    """Those of all cases, from one program."""
+    return jax.jit(lambda given: [compute(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The name of each kernel that is traced, with the dtype of its first array."""
@@ -68,13 +73,12 @@ def test_all_three_passes_equal_xlas_on_random_shapes(rng, monkeypatch):
     in_pairs = [Windows((3, 5, 21, 18), filters, (7, 4), (3, 1), [(1, 2), (3, 0)]) for filters in (8, 24)]
     cases = [random_windows(rng) for _ in range(16)] + in_pairs
     operands = [operands_for(windows, functools.partial(whole, rng)) for windows in cases]
-    expected = jax.jit(lambda given: [by_xla(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
+    expected = passes_of(by_xla, cases, operands)
     monkeypatch.setattr(calling, "threads_for", lambda work, rows: min(rows, 3))
     kernels = [("direct", True), ("direct", False)] + [("onednn", False)] * (os.uname().machine == "x86_64")
     for kernel in kernels:
         assert convolution.library(kernel[0])
-        compute = functools.partial(by_kernel, *kernel)
-        found = jax.jit(lambda given, f=compute: [f(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
+        found = passes_of(functools.partial(by_kernel, *kernel), cases, operands)
         for windows, ours, theirs in zip(cases, found, expected, strict=True):
             for which in Pass:
                 np.testing.assert_array_equal(ours[which], theirs[which], f"{kernel} {which.name} {windows}")
@@ -90,11 +94,10 @@ def test_winograds_passes_equal_xlas_to_rounding_on_random_shapes(rng, monkeypat
 
     cases = [draw() for _ in range(8)]
     operands = [operands_for(windows, functools.partial(whole, rng)) for windows in cases]
-    expected = jax.jit(lambda given: [by_xla(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
+    expected = passes_of(by_xla, cases, operands)
     monkeypatch.setattr(calling, "threads_for", lambda work, rows: min(rows, 3))
     assert convolution.library("winograd")
-    compute = functools.partial(by_kernel, "winograd", False)
-    found = jax.jit(lambda given: [compute(w, *x) for w, x in zip(cases, given, strict=True)])(operands)
+    found = passes_of(functools.partial(by_kernel, "winograd", False), cases, operands)
     for windows, ours, theirs in zip(cases, found, expected, strict=True):
         for a, b in zip(ours, theirs, strict=True):
             np.testing.assert_allclose(a, b, rtol=0, atol=3e-6 * abs(b).max(), err_msg=str(windows))
