@@ -22,10 +22,14 @@ _MOST_LARGE_PARTS = 16
 _Tree = TypeVar("_Tree")
 
 
-def pay(parts: Sequence[jax.Array]) -> bool:
-    """Older XLA does not write a piece in place, none does it on several threads, and each takes time to compile."""
-    large = sum(part.size >= _LARGE_PART for part in parts)
-    return 0 < large <= _MOST_LARGE_PARTS and jax.__version_info__ >= (0, 10) and cpu.is_narrow()
+def are_written_in_place() -> bool:
+    """By ``apply``. Older XLA does not do that, and none does it on several threads."""
+    return jax.__version_info__ >= (0, 10) and cpu.is_narrow()
+
+
+def _pay(parts: Sequence[jax.Array]) -> bool:
+    """Each takes time to compile."""
+    return cpu.in_use() and 0 < sum(part.size >= _LARGE_PART for part in parts) <= _MOST_LARGE_PARTS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +51,7 @@ _pieces: dict[int, list[Piece]] = {}
 
 def remember(vector: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:
     """``vector`` is the parts joined. If it reaches the update untouched, that reads the parts, and XLA never joins."""
-    if isinstance(vector, jax.core.Tracer) and pay(parts):
+    if isinstance(vector, jax.core.Tracer) and _pay(parts):
         _pieces[id(vector)], start = [], 0
         weakref.finalize(vector, _pieces.pop, id(vector), None)
         for _, run in itertools.groupby(enumerate(parts), lambda item: item[1].size >= _LARGE_PART and item[0] + 1):

@@ -161,11 +161,15 @@ class Adam(ElementwiseRule):
         v = self.beta2 * state["v"] + (1 - self.beta2) * g * g
         return {"m": m, "v": v, "t": incremented(state["t"])}
 
-    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
-        t = state["t"].astype(g.dtype)
+    def corrections(self, t: jax.Array) -> tuple[jax.Array, jax.Array | float]:
+        """What multiplies m, and what is added to √v."""
         root = jnp.sqrt(one_minus_power(self.beta2, t))
         epsilon = self.epsilon * root if self.epsilon_after_correction else self.epsilon
-        return root / one_minus_power(self.beta1, t) * state["m"] / (jnp.sqrt(state["v"]) + epsilon)
+        return root / one_minus_power(self.beta1, t), epsilon
+
+    def direction(self, state: RuleState, g: jax.Array) -> jax.Array:
+        factor, epsilon = self.corrections(state["t"].astype(g.dtype))
+        return factor * state["m"] / (jnp.sqrt(state["v"]) + epsilon)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_opt.graph import cpu
-from accel_opt.optim import pieces
+from accel_opt.optim import fused_adam, pieces
 from accel_opt.optim.groups import Groups
 from accel_opt.optim.rule import Applied, Rule, Step, Treatment
-from accel_opt.optim.rules import ElementwiseRule
+from accel_opt.optim.rules import Adam, ElementwiseRule
 from accel_opt.optim.state import Fault
 from accel_opt.optim.vector import Layout
 
@@ -72,8 +72,13 @@ class Update:
         if self._clip is None:
             return g
         # The product of the two factors could round to 0. The choice keeps XLA from forming it.
-        g = jnp.where(norms.unit < 1, g * norms.unit, g)
-        return g * (self._clip / jnp.maximum(norms.scaled, self._clip * norms.unit))
+        unit, factor = self._clip_factors(norms)
+        return jnp.where(unit < 1, g * unit, g) * factor
+
+    def _clip_factors(self, norms: Norms) -> tuple[jax.Array | float, jax.Array | float]:
+        if self._clip is None:
+            return 1.0, 1.0
+        return norms.unit, self._clip / jnp.maximum(norms.scaled, self._clip * norms.unit)
 
     def squares(self, values: jax.Array, start: int | jax.Array | None = None, square: Square = _square) -> jax.Array:
         """The sum of squares and, with statistics, each parameter's: of the vector, or of its chunk from ``start``."""
@@ -86,7 +91,12 @@ class Update:
         return jnp.stack(sums)
 
     def _pieces(self, g: jax.Array) -> list[pieces.Piece]:
-        return pieces.of(g) if self.rule.elementwise and not (self.statistics or self.groups.description) else []
+        if not self.rule.elementwise or self.statistics or self.groups.description:
+            return []
+        return pieces.of(g) if pieces.are_written_in_place() or self._has_kernel() else []
+
+    def _has_kernel(self) -> bool:
+        return not self.groups.description and fused_adam.suits(self.rule, self._layout)
 
     def norms(self, g: jax.Array, theta: jax.Array | None = None) -> Norms:
         """Those of a whole gradient; given ``theta``, with its decay."""
@@ -149,9 +159,18 @@ class Update:
 
     def apply(self, step: Step, norms: Norms, start: int | jax.Array | None) -> Applied:
         """Decay and clip the step's gradient, by the ``norms`` of the whole, and let the rule apply it."""
-        if cut := self._pieces(step.gradient):
-            assert isinstance(self.rule, ElementwiseRule)
-            gradients = [self.clipped(self.decayed(piece.read(step.theta), piece.values), norms) for piece in cut]
-            return pieces.apply(self.rule, step, cut, gradients)
+        cut, by_xla = self._pieces(step.gradient), functools.partial(self._apply_whole, norms=norms, start=start)
+        # Replicas that each update the whole vector must round alike, and one of them may lack the kernel.
+        if self._has_kernel() and (step.ranks.size == 1 or start is not None):
+            assert isinstance(self.rule, Adam)
+            gradient = [piece.values for piece in cut] or [step.gradient]
+            return fused_adam.apply(self.rule, step, gradient, self._clip_factors(norms), by_xla)
+        if not cut:
+            return by_xla(step)
+        assert isinstance(self.rule, ElementwiseRule)
+        gradients = [self.clipped(self.decayed(piece.read(step.theta), piece.values), norms) for piece in cut]
+        return pieces.apply(self.rule, step, cut, gradients)
+
+    def _apply_whole(self, step: Step, norms: Norms, start: int | jax.Array | None) -> Applied:
         gradient = self.clipped(self.decayed(step.theta, step.gradient, start), norms)
         return self.rule.apply(step._replace(gradient=gradient))

@@ -9,7 +9,7 @@ import pytest
 import accel_opt as ao
 from accel_opt.graph import T, lib
 from accel_opt.graph.kernels import calling
-from accel_opt.optim import pieces
+from accel_opt.optim import fused_adam, pieces
 from tests.optim.problems import Regression, batches
 from tests.optim.test_rules import CASES, compare
 
@@ -40,12 +40,23 @@ def test_wide_layers_get_the_gradient_of_jax(rng, rows, threads, monkeypatch):
 def in_pieces(monkeypatch):
     """Regression's first matrix is then a piece, and the rest another."""
     monkeypatch.setattr(pieces, "_LARGE_PART", 15)
-    monkeypatch.setattr(pieces, "pay", lambda parts: True)
+    monkeypatch.setattr(pieces, "are_written_in_place", lambda: True)
 
 
-@pytest.mark.graphless
-@pytest.mark.parametrize(("method", "arguments", "reference"), [CASES[n] for n in (0, 6, 9, 10)])
-def test_an_update_in_pieces_equals_optax(method, arguments, reference, in_pieces):
+@pytest.fixture
+def fused(monkeypatch):
+    """Adam's kernel takes even Regression, on three threads. The list has an entry for each trace of it."""
+    if not (calling.is_allowed() and fused_adam.library()):
+        pytest.skip("The kernel is for one CPU device, and needs a compiler.")
+    traces, apply = [], fused_adam.apply
+    monkeypatch.setattr(fused_adam, "_SHORTEST", 1)
+    monkeypatch.setattr(fused_adam, "apply", lambda *arguments: traces.append(None) or apply(*arguments))
+    monkeypatch.setattr(calling, "threads_for", lambda work, most: min(most, 3))
+    yield
+    assert traces
+
+
+def compare_with_decay_and_clip(method, arguments, reference):
     decay = 0.2 * (method != "adamw")
     compare(
         optax.chain(optax.add_decayed_weights(decay), optax.clip_by_global_norm(3), reference),
@@ -57,7 +68,42 @@ def test_an_update_in_pieces_equals_optax(method, arguments, reference, in_piece
 
 
 @pytest.mark.graphless
-def test_an_update_in_pieces_skips_a_nan(in_pieces):
+@pytest.mark.parametrize("case", [CASES[n] for n in (0, 6, 9, 10)])
+def test_an_update_in_pieces_equals_optax(case, in_pieces):
+    compare_with_decay_and_clip(*case)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("case", CASES[9:11])
+def test_fused_adam_in_pieces_equals_optax(case, in_pieces, fused):
+    compare_with_decay_and_clip(*case)
+
+
+@pytest.mark.graphless
+def test_fused_adam_on_a_whole_vector_equals_the_formula(fused):
+    compare(CASES[7][2], update_method="adam")
+
+
+@pytest.mark.graphless
+def test_fused_adam_leaves_the_given_state_alone_and_has_a_derivative(fused):
+    """Adam's first step is −rate·sign(g), whose derivative by the rate is −sign(g)."""
+    learner, [batch] = Regression().optimizer(update_method="adam").learner(), batches(1)
+    state = learner.init()
+    before, signs = np.array(state.params), np.sign(learner.gradient(state, batch)[1].vector)
+
+    def after(rate):
+        return learner.step(state, batch, rate=rate)[0].params
+
+    rates = jnp.array([0.1, 0.3])
+    np.testing.assert_allclose(jax.vmap(after)(rates), before - rates[:, None] * signs, atol=1e-4)
+    np.testing.assert_allclose(jax.jacfwd(after)(0.1), -signs, atol=1e-3)
+    np.testing.assert_array_equal(state.params, before)
+
+
+@pytest.mark.graphless
+@pytest.mark.parametrize("way", ["in_pieces", "fused"])
+def test_a_rearranged_update_skips_a_nan(way, request):
+    request.getfixturevalue(way)
     optimizer, [(x, y)] = Regression().optimizer(update_method="adam"), batches(1)
     optimizer.optimize([x, y])
     before = optimizer.state_dict()

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from accel_opt.graph import cpu
 
 # Waking a thread takes about as long as so many multiplications.
 _WORK_PER_THREAD = 1 << 21
+_Result = TypeVar("_Result")
 
 
 def library(name: str, *options: str) -> ctypes.CDLL | None:
@@ -39,9 +40,17 @@ def call(name: str, shapes: Sequence[tuple[int, ...]], numbers: Sequence[int], *
     return target(np.array(numbers, np.int32), *arrays)[0]
 
 
+def update(name: str, numbers: Sequence[int], changed: Sequence[Any], *others: Any) -> list[jax.Array]:
+    """For a kernel that changes arrays in place. XLA copies first any whose old values are still needed."""
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in changed]
+    same = {1 + n: n for n in range(len(changed))}
+    target = jax.ffi.ffi_call(f"accel_opt_{name}", results, vmap_method="sequential", input_output_aliases=same)
+    return list(target(np.array(numbers, np.int32), *changed, *others))
+
+
 def differentiable(
-    kernel: Callable[..., jax.Array], formula: Callable[..., Any], operands: Sequence[Any], arrays: Sequence[Any]
-) -> jax.Array:
+    kernel: Callable[..., _Result], formula: Callable[..., Any], operands: Sequence[Any], arrays: Sequence[Any]
+) -> _Result:
     """``kernel(*arrays)``, which equals ``formula(*operands)``.
 
     A foreign call has no derivative, and a user's program may ask for one. It gets the formula's.
