@@ -67,9 +67,9 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _report(summary: dict[str, Any]) -> None:
-    score = summary["eval_return_mean"]
-    result = "" if score is None else f", greedy return {score:.1f}"
-    click.echo(f"{summary['status'].capitalize()}: {summary['steps']:,} steps in {summary['seconds']:.1f} s{result}")
+    from accel_opt.experiment import display
+
+    click.echo(display.ending(summary))
     if "best_steps" in summary:
         click.echo("Best: greedy return {best_eval_return_mean:.1f} at step {best_steps:,}".format(**summary))
     if summary["status"] != "done":

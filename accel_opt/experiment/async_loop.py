@@ -7,7 +7,7 @@ from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.experiment.init_from import SHARED
 from accel_opt.experiment.locks import try_lock
-from accel_opt.experiment.loop import Loop
+from accel_opt.experiment.loop import Loop, Turns
 from accel_opt.experiment.metrics import staleness_figures
 from accel_opt.experiment.placing import Placed
 from accel_opt.experiment.rank_times import ACTIVITIES
@@ -48,7 +48,8 @@ class AsyncLoop(Loop):
             self._worker.report(0, {})
             self.steps = self.centre.steps
 
-    def train(self, audience: Audience) -> DataError | None:
+    def train(self, audience: Audience) -> Turns[DataError | None]:
+        yield from ()  # A worker shares no call.
         driver, centre, config = self._driver, self.centre, self._config
         stopping, failure = self.steps >= config.total_steps, self._agent.objection(driver.state)
         self._start_clock()

@@ -12,6 +12,11 @@ from accel_opt.experiment.run_folder import Record
 Callback = Callable[[Record], object]
 
 
+def pausing_at(steps: int | None) -> Callback | None:
+    """One that stops a run at its first row from so many steps on."""
+    return None if steps is None else lambda row: row["steps"] < steps
+
+
 class Audience:
     """The time for which a run gives way, to its callback or to another thread's run, is not on its ``clock``."""
 

@@ -42,3 +42,9 @@ def progress(total_steps: int, bar: bool | None) -> Iterator[Callable[[dict[str,
 
     with display if console.is_terminal else contextlib.nullcontext():
         yield show
+
+
+def ending(summary: dict[str, Any]) -> str:
+    score = summary["eval_return_mean"]
+    result = "" if score is None else f", greedy return {score:.1f}"
+    return f"{summary['status'].capitalize()}: {summary['steps']:,} steps in {summary['seconds']:.1f} s{result}"

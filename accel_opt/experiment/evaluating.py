@@ -1,7 +1,6 @@
 """Evaluation during a run, and the best policy that it has found."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +10,9 @@ from accel_opt.experiment.config import Config, ConfigError
 from accel_opt.experiment.recording import Snapshot, notes_of
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.summary import greedy_scores
-from accel_opt.rl.agents import make_agent
 from accel_opt.rl.agents.agent import Agent, Placement
 from accel_opt.rl.group import Group
 from accel_opt.rl.periods import periods_passed
-from accel_opt.rl.sampler import Policy
 from accel_opt.rl.state import State
 
 SCORE = "eval_return_mean"
@@ -48,14 +45,6 @@ class Evaluator:
         #: The scores of the finished run, once they have been played.
         self._final: Record = {}
 
-    @functools.cached_property
-    def _player(self) -> Agent:
-        return make_agent(self._agent.settings, self._agent.spaces, Group(None))
-
-    @functools.cached_property
-    def _policies(self) -> Callable[[int], Policy]:
-        return functools.cache(self._player.greedy_policy)
-
     def is_due(self, before: int, steps: int) -> bool:
         return bool(self._every and (steps >= self._config.total_steps or periods_passed(before, steps, self._every)))
 
@@ -69,8 +58,8 @@ class Evaluator:
         return group.gather(group.number == 0 and self._folder.lacks(steps, SCORE), "the resumption")[0]
 
     def _play(self, common: State, group: Group, stopped: Callable[[], bool]) -> Record:
-        self._player.load_policy(common)
-        return greedy_scores(self._policies, self._config, group, stopped)
+        (player := self._agent.player()).load_policy(common)
+        return greedy_scores(player.greedy_policy, self._config, group, stopped)
 
     def evaluate(self, steps: int, common: State, group: Group, stopped: Callable[[], bool]) -> Record:
         """Collective. What the log's row gains, which is nothing if any member was ``stopped``."""

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 from accel_opt.sync.waiting import Stopwatch, start_up_seconds
 
@@ -39,21 +39,36 @@ def is_locked(path: Path) -> bool:
 
 
 class Heartbeat:
-    """Touches a file every second, unless this process is stopped or stuck in a call that holds the GIL."""
+    """Touches a file every second, unless this process is stopped or stuck in a call that holds the GIL.
+
+    One thread serves all, as a process may hold thousands of folders. It ends with the last of them.
+    """
+
+    _beating: ClassVar[dict["Heartbeat", Path]] = {}
+    _changing = threading.Lock()
+    _thread: ClassVar[threading.Thread]
+    _stopped: ClassVar[threading.Event]
 
     def __init__(self, path: Path) -> None:
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(None, self._beat, "accel-opt heartbeat", [path.absolute()], daemon=True)
-        self._thread.start()
+        with self._changing:
+            if not self._beating:
+                Heartbeat._stopped = stopped = threading.Event()
+                Heartbeat._thread = threading.Thread(None, self._beat, "accel-opt heartbeat", [stopped], daemon=True)
+                self._thread.start()
+            self._beating[self] = path.absolute()
 
-    def _beat(self, path: Path) -> None:
-        while not self._stopped.wait(_BEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                os.utime(path)
+    @classmethod
+    def _beat(cls, stopped: threading.Event) -> None:
+        while not stopped.wait(_BEAT_SECONDS):
+            for path in cls._beating.copy().values():
+                with contextlib.suppress(OSError):
+                    os.utime(path)
 
     def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
+        with self._changing:
+            if self._beating.pop(self, None) and not self._beating:
+                self._stopped.set()
+                self._thread.join()
 
 
 class Pulse:

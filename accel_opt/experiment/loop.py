@@ -4,6 +4,8 @@ import abc
 import itertools
 import logging
 import time
+from collections.abc import Generator
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -26,6 +28,10 @@ from accel_opt.sync import World
 
 # The ranks' times are logged after the first rounds, and then once in so many seconds.
 _TIMES_PERIOD = 5.0
+
+_Result = TypeVar("_Result")
+#: Work that yields whenever it must wait for the runs that share its compiled calls. A run by itself never does.
+Turns: TypeAlias = Generator[None, None, _Result]
 
 logger = logging.getLogger("accel_opt")
 
@@ -54,7 +60,7 @@ class Loop(abc.ABC):
             self.steps, self.clock = checkpoint.steps, Clock(checkpoint.manifest["time"])
 
     @abc.abstractmethod
-    def train(self, audience: Audience) -> DataError | None:
+    def train(self, audience: Audience) -> Turns[DataError | None]:
         """Until the run is complete or its ``audience`` stops it; then save. Returns the fault in the data, if any."""
 
     @abc.abstractmethod
@@ -127,7 +133,7 @@ class SyncLoop(Loop):
                 lost,
             )
 
-    def train(self, audience: Audience) -> DataError | None:
+    def train(self, audience: Audience) -> Turns[DataError | None]:
         driver, total = self._driver, self._config.total_steps
         stopping, pace = self.steps >= total, 1
         failure = self._agent.objection(driver.state)
@@ -144,7 +150,7 @@ class SyncLoop(Loop):
             if calls_back:  # It sees each row as soon as that is made, and stops the run just there.
                 ahead = min(ahead, self._config.log.every_steps - before % self._config.log.every_steps)
             try:
-                chunk = driver.run(before, min(pace, -(-ahead // driver.steps_per_round)))
+                chunk = yield from self._chunk(min(pace, -(-ahead // driver.steps_per_round)))
             except UnfitError as error:  # The whole group has it.
                 failure = error
                 break
@@ -175,6 +181,15 @@ class SyncLoop(Loop):
         if self.steps or not failure:
             self.recorder.save(self.steps)
         return failure
+
+    def _chunk(self, rounds: int) -> Turns[Chunk]:
+        if not self._driver.announce(self.steps, rounds):
+            return self._driver.run(self.steps, rounds)
+        with self.clock.paused():
+            yield
+        chunk = self._driver.run(self.steps, rounds)
+        self.clock.add("compiled", chunk.shared_seconds)
+        return chunk
 
     def _common(self) -> State:
         return self._agent.common_state(self._driver.state)

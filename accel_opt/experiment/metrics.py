@@ -91,6 +91,10 @@ class Clock:
             if running:
                 self.start()
 
+    def add(self, activity: str, seconds: float) -> None:
+        """Time that was spent for this run while its clock stood."""
+        self._banked = self._banked + seconds * np.equal(list(timing.spent), activity)
+
     def own(self) -> np.ndarray:
         """This process's seconds by activity, without the earlier ones."""
         return self._banked if self._start is None else self._banked + (_now() - self._start)

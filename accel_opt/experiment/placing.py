@@ -23,6 +23,8 @@ from accel_opt.rl.replay.choosing import suits_the_host
 from accel_opt.rl.sampler import Sampler
 from accel_opt.rl.seeds import Stream, derive_seed
 
+ON_DEVICE = Placement(on_device=True, replay_on_host=False)
+
 
 @dataclasses.dataclass(frozen=True)
 class Placed:
@@ -49,7 +51,19 @@ def _lags(config: Config, *, asynchronous: bool) -> bool:
     return config.env.actor_learner
 
 
-def _make_agent(config: Config, spaces: Spaces, group: Group) -> Agent:
+def why_on_host(config: Config, checkpoint: Checkpoint | None, *, asynchronous: bool) -> str | None:
+    """None if the run takes the device. One that goes on from a checkpoint stays where it was."""
+    if config.env.on_device is False:
+        return "env.on_device is false"
+    why = obstacle(config, asynchronous=asynchronous)
+    if checkpoint and not checkpoint.manifest["placement"]["on_device"]:
+        return why or "the run began there"
+    if checkpoint and why:
+        raise ConfigError(f"The run began on the device, and cannot go on there: {why}.")
+    return why
+
+
+def new_agent(config: Config, spaces: Spaces, group: Group) -> Agent:
     require_room_for_round(config, spaces, len(group.share(config.env.count)))
     return make_agent(config, spaces, group)
 
@@ -67,30 +81,25 @@ def place(
     cleanup: contextlib.ExitStack,
     prepare: Callable[[Agent], None] = lambda agent: None,
 ) -> Placed:
-    """Collective. A run that goes on from a checkpoint stays where it was. ``prepare`` precedes ``agent.start``."""
+    """Collective. ``prepare`` precedes ``agent.start``."""
     start, earlier = (checkpoint.steps, Placement(**checkpoint.manifest["placement"])) if checkpoint else (0, None)
-    asynchronous, why = group.world is None, None
-    if config.env.on_device is not False:
-        why = obstacle(config, asynchronous=asynchronous)
-        if earlier and earlier.on_device and why:
-            raise ConfigError(f"The run began on the device, and cannot go on there: {why}.")
-        if earlier and not earlier.on_device:
-            why = why or "the run began there"
-    if config.env.on_device is not False and not why:
-        env, placement = device.load(config.env), Placement(on_device=True, replay_on_host=False)
-        agent = _make_agent(config, env.spaces, group)
+    asynchronous = group.world is None
+    if not (why := why_on_host(config, checkpoint, asynchronous=asynchronous)):
+        env = device.load(config.env)
+        agent = new_agent(config, env.spaces, group)
         prepare(agent)
-        agent.start(strategy, placement)
-        return Placed(DeviceDriver(agent, start, env), placement, None)
+        agent.start(strategy, ON_DEVICE)
+        return Placed(DeviceDriver(agent, start, env), ON_DEVICE, None)
     kind = ActorLearnerDriver if _lags(config, asynchronous=asynchronous) else HostDriver
     # Where a checkpoint holds no environments, the new ones must not play the run's first episodes again.
     path = [start] if checkpoint and not checkpoint.has("env_0") else []
     seeds = [derive_seed(config.seed, Stream.TRAINING_ENV, n, *path) for n in group.share(config.env.count)]
     sampler = cleanup.enter_context(contextlib.closing(Sampler(make_envs(config.env, seeds))))
     placement = earlier or Placement(on_device=False, replay_on_host=asynchronous or suits_the_host(sampler.spaces))
-    agent = _make_agent(config, sampler.spaces, group)
+    agent = new_agent(config, sampler.spaces, group)
     if isinstance(strategy, Async):
         strategy = for_agent(strategy, config, agent)
     prepare(agent)
     agent.start(strategy, placement)
-    return Placed(cleanup.enter_context(contextlib.closing(kind(agent, start, sampler))), placement, why)
+    driver = cleanup.enter_context(contextlib.closing(kind(agent, start, sampler)))
+    return Placed(driver, placement, None if config.env.on_device is False else why)

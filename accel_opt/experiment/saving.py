@@ -17,9 +17,9 @@ _STACKED = "stacked"
 def own_parts(driver: Driver, metrics: Metrics) -> Iterator[tuple[str, State]]:
     """This rank's, made as they are written."""
     yield f"rank_{driver.agent.group.number}", {"metrics": metrics.sums, "own_steps": driver.own_steps}
-    states = driver.env_states()
-    for first in driver.envs[:: driver.envs_per_part]:
-        block = list(itertools.islice(states, driver.envs_per_part))
+    states, size = driver.env_states(), driver.envs_per_part
+    for first in driver.envs[::size]:
+        block = list(itertools.islice(states, size))
         if len(block) == 1:
             yield f"env_{first}", block[0]
         else:

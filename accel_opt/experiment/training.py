@@ -14,8 +14,8 @@ from accel_opt.experiment.checkpoints import Checkpoint
 from accel_opt.experiment.compile_cache import use_compile_cache
 from accel_opt.experiment.config import Config, ConfigError, InUseError, setting_up
 from accel_opt.experiment.evaluating import best_figures
-from accel_opt.experiment.loop import Loop, SyncLoop
-from accel_opt.experiment.placing import place
+from accel_opt.experiment.loop import Loop, SyncLoop, Turns
+from accel_opt.experiment.placing import Placed, place
 from accel_opt.experiment.run_folder import Record, RunFolder
 from accel_opt.experiment.stopping import stop_requests
 from accel_opt.experiment.summary import params_sha256, summarize
@@ -33,7 +33,8 @@ class Run:
     """One rank's part in a training run, or with ``connect`` that of a standalone worker.
 
     Making one goes on from the folder's latest checkpoint. Whatever is wrong with the config shows before anything
-    in the folder changes. With ``absolute``, the working folder may change while it trains.
+    in the folder changes. With ``absolute``, the working folder may change while it trains. ``place`` makes its
+    agent and its driver.
 
     Attributes:
         finished: The summary, if the folder holds this run complete. There is then no agent.
@@ -50,7 +51,9 @@ class Run:
         keys: Path | None = None,
         *,
         absolute: bool = False,
+        place: Callable[..., Placed] = place,
     ) -> None:
+        self._place = place
         self.world, self._standalone, self._absolute = world(), connect is not None, absolute
         self.config = RunFolder.as_begun(out, f"{name}-worker" if self._standalone else name, config)
         self.folder = RunFolder(Path())
@@ -145,7 +148,7 @@ class Run:
         use_compile_cache()
         strategy._prepare(self.world)  # A mesh must form before JAX starts.
         self.world.use_device(config.device)
-        placed = place(config, strategy, self.group, checkpoint, self._cleanup, prepare)
+        placed = self._place(config, strategy, self.group, checkpoint, self._cleanup, prepare)
         self.driver, self.agent, self.why_on_host = placed.driver, placed.driver.agent, placed.why_on_host
         self._cleanup.callback(self.driver.close)
         self._cleanup.push(self.agent.learners)
@@ -165,12 +168,21 @@ class Run:
 
     def train(self, on_row: Callable[[Record], None] = lambda row: None, callback: Callback | None = None) -> Record:
         """Train, evaluate, and return the summary. On rank 0, ``on_row`` and ``callback`` get each row of the log."""
+        with stop_requests() as signals:
+            try:
+                next(self.turns(signals, on_row, callback))
+            except StopIteration as end:
+                return end.value
+        raise AssertionError("A run that shares its calls must be given its turns.")
+
+    def turns(self, signals: list[int], on_row: Callable[[Record], None], callback: Callback | None) -> Turns[Record]:
+        """``train``, for a caller that collects the signals, and may have several runs under way."""
         with self._cleanup:
             if self.finished:
                 return self.folder.stamped(self.finished)
-            with self._loop.recorder.noting_failure(self._unfinished), stop_requests() as signals:
+            with self._loop.recorder.noting_failure(self._unfinished):
                 audience = Audience(signals, on_row, callback, self._loop.clock)
-                summary = self._train(audience)
+                summary = yield from self._train(audience)
                 everyones = self.world.gather(signals, name="the end of the run")
         self.signals = list(dict.fromkeys(number for numbers in [signals, *everyones] for number in numbers))
         if audience.error:
@@ -182,9 +194,9 @@ class Run:
     def _unfinished(self, status: str) -> Record:
         return summarize(status, self.steps, self.world.size, self._loop.clock.seconds, on_device=self._on_device)
 
-    def _train(self, audience: Audience) -> Record:
+    def _train(self, audience: Audience) -> Turns[Record]:
         with self.agent.learners:
-            failure = self._loop.train(audience)
+            failure = yield from self._loop.train(audience)
             self.agent.learners.close()
             self.driver.close()  # A simulator may allow no more copies than training had.
             raise_together(Group(self.world, self.world.rank), failure, "the end of training")

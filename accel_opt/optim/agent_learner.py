@@ -73,14 +73,17 @@ class AgentLearner(Learner):
         arrays: Arrays,
         weight: ArrayLike,
         rate: ArrayLike,
+        clip: jax.Array | None = None,
     ) -> tuple[LearnerState, list[jax.Array]]:
         """One step, given the states of ``others``. It is for traced code, and has the results of ``steps``."""
         theirs: Scope = {}
         for other, own in zip(self.others, others, strict=True):
             theirs |= other._variables.scope(own)
         lent = {key: theirs[c.number] for key, c in self._variables.containers.items() if key not in state.shared}
-        numbers = (jnp.asarray(number, self._engine.dtype) for number in (weight, rate))
-        stepped, results, _ = self._stages.step(state._replace(shared=state.shared | lent), arrays, *numbers)
+        weight, rate = (jnp.asarray(number, self._engine.dtype) for number in (weight, rate))
+        stepped, results, _ = self._stages.step(
+            state._replace(shared=state.shared | lent), arrays, weight, rate, clip=clip
+        )
         return stepped._replace(shared={key: stepped.shared[key] for key in state.shared}), results
 
     def steps(
@@ -90,18 +93,26 @@ class AgentLearner(Learner):
         picks: ArrayLike | None,
         weights: ArrayLike,
         rate: ArrayLike,
+        clip: jax.Array | None = None,
     ) -> tuple[LearnerState, list[jax.Array]]:
         """A step for each weight, on ``array[pick]`` or without picks on all rows. ``state`` is used up.
 
+        ``clip`` is the optimizer's ``grad_norm_clip`` as a traced value, for a program that serves several of those.
         The results are stacked: the objective's outputs, and then the vector of norms.
         """
-        return self._steps(state, list(arrays), picks, weights, rate)
+        return self._steps(state, list(arrays), picks, weights, rate, clip)
 
     def _trace_steps(
-        self, state: LearnerState, arrays: Arrays, picks: jax.Array | None, weights: jax.Array, rate: jax.Array
+        self,
+        state: LearnerState,
+        arrays: Arrays,
+        picks: jax.Array | None,
+        weights: jax.Array,
+        rate: jax.Array,
+        clip: jax.Array | None,
     ) -> tuple[LearnerState, list[jax.Array]]:
         def step(state: LearnerState, arrays: Arrays, weight: jax.Array) -> tuple[LearnerState, list[jax.Array]]:
-            return self._stages.step(state, arrays, weight, rate)[:2]
+            return self._stages.step(state, arrays, weight, rate, clip=clip)[:2]
 
         return over_minibatches(step, state, arrays, picks, jnp.asarray(weights))
 
@@ -145,6 +156,7 @@ class AsyncLearner(AgentLearner):
         picks: ArrayLike | None,
         weights: ArrayLike,
         rate: ArrayLike,
+        clip: jax.Array | None = None,
     ) -> tuple[LearnerState, list[jax.Array]]:
         engine, progress, weights = self._engine, self._engine.parts.progress, np.asarray(weights)
         for key, container in self._variables.containers.items():

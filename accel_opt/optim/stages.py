@@ -196,7 +196,7 @@ class Stages:
             step = Step(
                 theta, grad.vector, rate, state.rule, scope, grad.observed, ok, self.ranks, fault, layout, treatment
             )
-            chunk, rule_state, changes, fault = update.apply(step, measured, start)
+            chunk, rule_state, changes, fault = update.apply(step, measured._replace(clip=grad.clip), start)
         if not update.rule.elementwise:
             ok &= fault == 0
         changes = changes | keep_if(ok, followed, scope)
@@ -245,10 +245,11 @@ class Stages:
         rate: jax.Array,
         by_rows: jax.Array | bool = False,
         edited: jax.Array | bool = False,
+        clip: jax.Array | None = None,
     ) -> tuple[LearnerState, list[jax.Array], Gradient]:
         """The results are the objective's outputs, and then the vector of norms."""
         state, grad, outputs = self.gradient(state, arrays, weight, rate, by_rows)
-        state, norms, grad = self.after_gradient(state, grad, edited)
+        state, norms, grad = self.after_gradient(state, grad._replace(clip=clip), edited)
         return state, [*outputs, norms], grad
 
     def after_gradient(

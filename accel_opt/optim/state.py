@@ -69,6 +69,8 @@ class Gradient(NamedTuple):
     own_norms: jax.Array | None = None
     #: If the batch counts by its rows: a mark of its other axes.
     mark: jax.Array | None = None
+    #: Takes the place of the optimizer's ``grad_norm_clip``, if that has one.
+    clip: jax.Array | None = None
 
 
 class Fault(enum.IntEnum):

@@ -38,6 +38,8 @@ class Norms(NamedTuple):
     unit: jax.Array
     #: Whether the gradient is finite, and yet the rule's own squares of it would overflow.
     too_large: jax.Array | None
+    #: The largest whole norm that may pass, if that is not the update's own.
+    clip: jax.Array | None = None
 
     def fault_after(self, fault: jax.Array) -> jax.Array:
         return fault if self.too_large is None else Fault.OVERFLOW.where(self.too_large, fault)
@@ -78,7 +80,8 @@ class Update:
     def _clip_factors(self, norms: Norms) -> tuple[jax.Array | float, jax.Array | float]:
         if self._clip is None:
             return 1.0, 1.0
-        return norms.unit, self._clip / jnp.maximum(norms.scaled, self._clip * norms.unit)
+        clip = self._clip if norms.clip is None else norms.clip
+        return norms.unit, clip / jnp.maximum(norms.scaled, clip * norms.unit)
 
     def squares(self, values: jax.Array, start: int | jax.Array | None = None, square: Square = _square) -> jax.Array:
         """The sum of squares and, with statistics, each parameter's: of the vector, or of its chunk from ``start``."""

@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel_opt import schedules
 from accel_opt.rl.envs.interface import Spaces
+from accel_opt.rl.settings.dqn import DqnSettings
+from accel_opt.rl.settings.pqn import PqnSettings
+
+
+def epsilon(options: DqnSettings | PqnSettings, steps: np.ndarray) -> np.ndarray:
+    """For a plan."""
+    falling = schedules.linear(steps=options.epsilon_steps, start=options.epsilon_start, end=options.epsilon_end)
+    return falling(steps)  # type: ignore[arg-type, return-value]
 
 
 def width(spaces: Spaces) -> int:

@@ -32,8 +32,16 @@ def available_bytes() -> float:
     return min(limits)
 
 
+def _share() -> float:
+    return float(os.environ.get(SHARE, math.inf))
+
+
+def usable_bytes() -> float:
+    return min(available_bytes(), _share())
+
+
 def require_memory(needed: float, what: str, fix: str) -> None:
-    available, share = available_bytes(), float(os.environ.get(SHARE, math.inf))
+    available, share = available_bytes(), _share()
     if needed > min(available, share):
         sharing = f"where the sweep gives a trial {share / 1e9:.1f} GB. Raise cores_per_rank to run fewer at once"
         has = f"which has {available / 1e9:.1f} GB" if needed > available else sharing

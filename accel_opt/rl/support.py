@@ -20,10 +20,15 @@ _TOLERANCE = 1e-3
 
 
 def watched(
-    options: DqnSettings, watch: jax.Array, rewards: jax.Array, terminated: jax.Array, truncated: jax.Array
+    options: DqnSettings,
+    gamma: jax.Array,
+    watch: jax.Array,
+    rewards: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array,
 ) -> jax.Array:
     """``watch`` after these steps, which are by time and environment."""
-    margin, gamma = _TOLERANCE * (options.v_max - options.v_min), max(options.gamma, 1e-6)
+    margin, gamma = _TOLERANCE * (options.v_max - options.v_min), jnp.maximum(gamma, 1e-6)
     bottom, top = options.v_min - margin, options.v_max + margin
 
     def step(watch: jax.Array, given: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, None]:

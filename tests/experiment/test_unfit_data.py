@@ -79,7 +79,7 @@ def test_a_return_outside_the_support_is_noticed_and_no_other(rewards, end, opti
     last = np.arange(len(rewards)) == len(rewards) - 1
     columns = np.float32(rewards), last & (end == "terminated"), last & (end == "truncated")
     settings, watch = DqnSettings(name="dqn", **options), np.zeros((1, support.COLUMNS), np.float32)
-    watch = support.watched(settings, watch, *(np.tile(x, 3 if end else 1)[:, None] for x in columns))
+    watch = support.watched(settings, settings.gamma, watch, *(np.tile(x, 3 if end else 1)[:, None] for x in columns))
     assert bool(support.objection(settings, watch, "Env")) == outside
 
 

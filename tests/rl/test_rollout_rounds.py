@@ -45,7 +45,7 @@ def made_up(rng, observations, finals):
 
 
 def assert_learns(agent, rollout, params, figures):
-    plan = {name: value[0] for name, value in agent.plan(*np.zeros((2, 1), int)).items()}
+    plan = agent.hyperparameters | {name: value[0] for name, value in agent.plan(*np.zeros((2, 1), int)).items()}
     state, logged = agent.learner.jit(agent.learn)(agent.init(), rollout, plan, np.zeros(2, np.uint32))
     agent.commit(state)
     for param in agent.network.get_params():

@@ -10,10 +10,9 @@ from accel_opt.rl import keys
 from accel_opt.rl.agents import idle_agent
 from tests.rl.driving import configure, figures, make, run, train
 from tests.rl.test_drivers import as_on_a_gpu
-from tests.rl.twin_reference import ADAM, AGENTS, RATE, data, updated
+from tests.rl.twin_reference import ADAM, AGENTS, data, updated
 
 ENVS, KEY = "tests.rl.continuous_envs:", np.uint32([1, 2])
-PLAN = {"rate": np.float32(RATE), "phase": np.int32(0)}
 
 
 def by_name(agent):
@@ -26,7 +25,8 @@ def agent(request):
 
 
 def burst(agent, state, batch):
-    return agent.burst(state._replace(replay=None), batch, PLAN, np.int32(0), KEY)
+    plan = agent.hyperparameters | {name: value[0] for name, value in agent.plan(*np.zeros((2, 1), int)).items()}
+    return agent.burst(state._replace(replay=None), batch, plan, np.int32(0), KEY)
 
 
 def test_a_burst_of_updates_equals_jax_grad_and_optax(agent):

@@ -18,6 +18,8 @@ from accel_opt.experiment.sweep.plan import Plan, identify
 
 #: The version of sweep.json, and of the files that a sweep adds to its run folders.
 FORMAT = 1
+#: The exit status of a run that was stopped; and that which a worker reports for a trial that cannot share its program.
+INTERRUPTED, ALONE = 130, 76
 _TAIL_BYTES = 1 << 16
 
 

@@ -22,7 +22,7 @@ class Acktr(A2c):
         options = self.optimizer_options(strategy)
         del options["update_method"], options["update_method_args"]
         optimizer = KfacOptimizer(**options, **self.options.kfac.model_dump(exclude=_PER_LAYER))
-        observations, memory = inputs[0], inputs[-2:] if self.recurrent else []
+        observations, memory = inputs[0], inputs[-4:-2] if self.recurrent else []
         if self.recurrent:
             observations = observations.reshape((-1, *self.spaces.observation_shape))
         policy, values, _ = self.network(observations, *memory)

@@ -122,6 +122,11 @@ class Adapter(Agent[AdaptedState]):
         self._observed = learner.jit(self.observed, donate_argnums=0)
 
     @property
+    def hyperparameters(self) -> Plan:
+        """Its plan is the user's own."""
+        return {}
+
+    @property
     def figure_names(self) -> list[str]:
         return [*super().figure_names, *self._loss.figures]
 

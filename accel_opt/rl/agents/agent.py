@@ -1,6 +1,7 @@
 """What every agent is: ``init``, ``act`` and ``learn`` over one named state."""
 
 import abc
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ from accel_opt.rl.settings.fields import decay
 from accel_opt.rl.state import State, inside, nested
 
 #: The numbers that a round goes by, such as its learning rate, by name. Python works them out, so that they are exact
-#: however large the count of steps is.
+#: however large the count of steps is. A driver adds the agent's ``hyperparameters``.
 Plan: TypeAlias = dict[str, Any]
 
 
@@ -115,22 +116,44 @@ class Agent(abc.ABC, Generic[S]):
     round_length: int
     #: The widths of ``Acted``'s memory and notes.
     memory_size = notes_size = 0
-    #: The group's steps before the first update.
-    warm_up = 0
     #: The entries of the plan that go into the log.
     logged: tuple[str, ...] = ()
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         require_room_for_network(settings, spaces)
         self.settings, self.spaces, self.group = settings, spaces, group
+        self.options: Any = settings.agent
         self.n_envs, self.shares = len(group.share(settings.env.count)), group.shares(settings.env.count)
         normalizes = settings.env.normalize_observations
         self.normalizer = ObservationNormalizer(spaces.observation_shape, spaces.scale) if normalizes else None
         self.network_rng = np.random.default_rng(derive_seed(settings.seed, Stream.NETWORK))
-        self._schedule = decay(settings.optimizer.schedule, settings.total_steps)
+        #: Another agent with the same network, which can play without changing anything of this one.
+        self.player: Callable[[], Agent] = functools.cache(lambda: type(self)(settings, spaces, Group(None)))
+        self._policy_step = functools.cache(self._compile_policy)
 
     @abc.abstractmethod
     def start(self, strategy: Strategy, placement: Placement) -> None: ...
+
+    def shared_with(self, settings: AgentSettings) -> Self:
+        """Once started: an agent for other values of the seed and the ``variable`` keys, with this one's programs.
+
+        The shared variables are the same too. They hold whatever was last committed, and ``init`` begins from that.
+        """
+        other = copy.copy(self)
+        other.settings, other.options, other.learners = settings, settings.agent, self.learners.lent()
+        return other
+
+    @property
+    def hyperparameters(self) -> Plan:
+        """The fractional numbers among the ``variable`` keys."""
+        sections = self.settings.optimizer, self.settings.agent
+        values = {key: getattr(section, key) for section in sections for key in sorted(section.variable)}
+        return {key: np.float32(value) for key, value in values.items() if isinstance(value, float)}
+
+    @property
+    def warm_up(self) -> int:
+        """The group's steps before the first update."""
+        return 0
 
     @property
     def networks(self) -> list[nn.Layer]:
@@ -158,7 +181,11 @@ class Agent(abc.ABC, Generic[S]):
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
         """For rounds that start at so many steps of the run, and of this group. Under sync the two are the same."""
-        return {"rate": self.settings.optimizer.learning_rate * self._schedule(steps)}  # type: ignore[arg-type]
+        optimizer = self.settings.optimizer
+        return {"rate": self.decayed(optimizer.learning_rate, optimizer.schedule, steps)}
+
+    def decayed(self, value: float, schedule: str, steps: np.ndarray) -> np.ndarray:
+        return value * decay(schedule, self.settings.total_steps)(steps)  # type: ignore[arg-type, return-value]
 
     def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
         """What one environment's actions in a round take by chance, a row for each step. One draw is the cheapest."""
@@ -200,9 +227,12 @@ class Agent(abc.ABC, Generic[S]):
         kind = nn.Categorical if self.spaces.discrete else nn.DiagonalGaussian
         return kind.noise(rng, (rows, self.spaces.action_size))
 
-    def greedy_policy(self, n_envs: int) -> Policy:
+    def _compile_policy(self) -> Callable[..., Any]:
         inputs = self.policy_inputs()
-        step = compile_function(inputs, list(self.policy(*inputs)), log_name="act")
+        return compile_function(inputs, list(self.policy(*inputs)), log_name="act")
+
+    def greedy_policy(self, n_envs: int) -> Policy:
+        step = self._policy_step()
         noise = np.zeros((n_envs, self.spaces.action_size), np.float32)
         memory = np.zeros((n_envs, self.memory_size), np.float32)
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt import schedules
 from accel_opt.graph import T, cpu
 from accel_opt.graph.compiled import compiled
 from accel_opt.graph.library import Variable
@@ -56,9 +55,6 @@ class Dqn(ReplayAgent[DqnState]):
             )
         self.network, self.target = (
             QNetwork(spaces, settings.network, self.normalizer, options, self.network_rng) for _ in range(2)
-        )
-        self._epsilon = schedules.linear(
-            steps=options.epsilon_steps, start=options.epsilon_start, end=options.epsilon_end
         )
         self._watches = options.categorical and not options.clip_returns
 
@@ -116,7 +112,7 @@ class Dqn(ReplayAgent[DqnState]):
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
         """Every rank counts the same steps, so all copy the target together."""
         options, after = self.options, own_steps + self.round_length * self.settings.env.count
-        epsilon = 0.0 if options.noisy else self._epsilon(steps)  # type: ignore[arg-type]
+        epsilon = 0.0 if options.noisy else exploration.epsilon(options, steps)
         return super().plan(steps, own_steps) | {
             "epsilon": np.where(own_steps < options.learning_starts, 1.0, epsilon),
             "copies": np.minimum(periods_passed(own_steps, after, options.target_period), 1),
@@ -150,7 +146,7 @@ class Dqn(ReplayAgent[DqnState]):
 
     def learn(self, state: DqnState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[DqnState, Figures]:
         if state.watch is not None:
-            watch = self._watched(state.watch, rollout.rewards, rollout.terminated, rollout.truncated)
+            watch = self._watched(plan["gamma"], state.watch, rollout.rewards, rollout.terminated, rollout.truncated)
             state = state._replace(watch=watch)
         learner = repeat(plan["copies"], lambda _, learner: self._copy_to_target(learner), state.learner, most=1)
         return super().learn(state._replace(learner=learner), rollout, plan, key)
@@ -160,7 +156,8 @@ class Dqn(ReplayAgent[DqnState]):
     ) -> tuple[DqnState, jax.Array, Figures]:
         learner, updates = self._reseed(state.learner, key) if self.options.noisy else state.learner, len(batch.rewards)
         picks, weights = np.arange(updates, dtype=np.int32), np.full(updates, self.batch_size, np.float32)
-        learner, (loss, priorities, own, norms) = self.learner.steps(learner, batch[:-1], picks, weights, plan["rate"])
+        rate, clip = plan["rate"], plan.get("grad_norm_clip")
+        learner, (loss, priorities, own, norms) = self.learner.steps(learner, batch[:-1], picks, weights, rate, clip)
         figures = Figures(self.step_figures(loss, norms, weights, own), np.float32(1))  # type: ignore[arg-type]
         return state._replace(learner=learner), priorities, figures
 

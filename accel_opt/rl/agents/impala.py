@@ -84,12 +84,12 @@ class Impala(A2c):
         size = self.n_envs // self.options.minibatches
         return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * size, size, axis=1), rollout)
 
-    def _estimates(self, learner: LearnerState, rollout: Rollout) -> Estimates:
+    def _estimates(self, learner: LearnerState, rollout: Rollout, plan: Plan) -> Estimates:
         log_probs, values, memory = self._reviewed(learner, rollout)
         next_values = reached_values(rollout._replace(memory=memory), values, functools.partial(self._critic, learner))
-        steps, options = (rollout.rewards, values, next_values, *ends(rollout)), self.options
-        log_ratios, clips = log_probs - rollout.notes[..., 0], (options.rho_clip, options.trace_clip)
-        return Estimates(values, *losses.vtrace(*steps, log_ratios, self.gamma, options.gae_lambda, *clips))
+        steps = rollout.rewards, values, next_values, *ends(rollout), log_probs - rollout.notes[..., 0]
+        numbers = (plan[name] for name in ("gamma", "gae_lambda", "rho_clip", "trace_clip"))
+        return Estimates(values, *losses.vtrace(*steps, *numbers))
 
     def _reviewed(self, learner: LearnerState, rollout: Rollout) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The rollout's log-probabilities, values and memory, as the learner's own parameters give them."""

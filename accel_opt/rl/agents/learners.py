@@ -1,6 +1,7 @@
 """An agent's learners, taken together. Most agents have one."""
 
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -36,23 +37,36 @@ class Learners:
     def __init__(self, members: Mapping[str, tuple[Optimizer, AgentLearner]], counted: str = ACTING) -> None:
         self.optimizers = {name: optimizer for name, (optimizer, _) in members.items()}
         self._learners, self._counted = {name: learner for name, (_, learner) in members.items()}, counted
+        self._closing = list(self.optimizers.values())
         for learner in self._learners.values():
             learner.others = [other for other in self._learners.values() if other is not learner]
 
     def __getitem__(self, name: str) -> AgentLearner:
         return self._learners[name]
 
+    def lent(self) -> Self:
+        """The same learners, which closing leaves open."""
+        lent = copy.copy(self)
+        lent._closing = []
+        return lent
+
     def init(self) -> dict[str, LearnerState]:
         return {name: learner.init() for name, learner in self._learners.items()}
 
     def step(
-        self, state: _S, name: str, arrays: Sequence[jax.Array], weight: ArrayLike, rate: ArrayLike
+        self,
+        state: _S,
+        name: str,
+        arrays: Sequence[jax.Array],
+        weight: ArrayLike,
+        rate: ArrayLike,
+        clip: jax.Array | None,
     ) -> tuple[_S, list[jax.Array]]:
         """One step of one learner, for traced code. The results are the loss, its other outputs and the norms."""
         before, earlier = getattr(state, name), state.learner.fault
         others = [getattr(state, other) for other in self._learners if other != name]
         # Passing the fault on also keeps the learners' sums in the same order on all ranks.
-        own, results = self[name].step_beside(before._replace(fault=earlier), others, arrays, weight, rate)
+        own, results = self[name].step_beside(before._replace(fault=earlier), others, arrays, weight, rate, clip)
         if name == ACTING:
             return state._replace(learner=own), results
         acting = state.learner._replace(fault=own.fault)
@@ -112,6 +126,6 @@ class Learners:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         stack = contextlib.ExitStack()
-        for optimizer in self.optimizers.values():
+        for optimizer in self._closing:
             stack.push(optimizer)
         stack.__exit__(kind, error, traceback)

@@ -25,6 +25,8 @@ from accel_opt.rl.seeds import Stream
 from accel_opt.rl.settings import AgentSettings
 from accel_opt.rl.settings.policy_gradient import FirstOrderSettings, PolicyGradientSettings
 
+_COEFFICIENTS = "entropy_coef", "value_coef"
+
 
 class Batch(NamedTuple):
     """The loss's inputs. A row is a step; for a recurrent network, an environment's whole rollout.
@@ -58,9 +60,7 @@ class PolicyGradient(RolloutAgent):
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         super().__init__(settings, spaces, group)
-        assert isinstance(settings.agent, PolicyGradientSettings)
-        self.options = settings.agent
-        self.round_length, self.gamma = self.options.rollout_steps, self.options.gamma
+        self.round_length = self.options.rollout_steps
         self.network = ActorCritic(
             spaces, settings.network, self.normalizer, self.options.initial_log_std, self.network_rng
         )
@@ -88,7 +88,10 @@ class PolicyGradient(RolloutAgent):
 
     @functools.cached_property
     def _loss_graph(self) -> tuple[list[Variable], Variable, dict[str, Variable]]:
-        """The inputs, in the order of ``Batch``; and the means over the valid steps of the loss and of its figures."""
+        """The inputs; and the means over the valid steps of the loss and of its figures.
+
+        The inputs are those of ``Batch``, then any of the objective, and last the weights of entropy and value.
+        """
         lead = 2 if self.recurrent else 1
         steps = [
             self.observations_input(axes=lead),
@@ -106,8 +109,9 @@ class PolicyGradient(RolloutAgent):
         mean = functools.partial(valid_mean, valid)
         figures = {"entropy": entropy, "value_loss": errors} | self._policy_figures(log_probs - old_log_probs, *scalars)
         figures = {name: mean(each) for name, each in figures.items()}
-        means = [mean(acting - options.entropy_coef * entropy), mean(options.value_coef * errors)]
-        inputs = [*steps, *memory, *scalars]
+        entropy_coef, value_coef = map(T.fscalar, _COEFFICIENTS)
+        means = [mean(acting - entropy_coef * entropy), mean(value_coef * errors)]
+        inputs = [*steps, *memory, *scalars, entropy_coef, value_coef]
         if not (isinstance(options, FirstOrderSettings) and options.grad_drop):
             return inputs, means[0] + means[1], figures
         leaks, stream = [options.policy_leak, options.value_leak], self.graph_stream(Stream.GRAD_DROP)
@@ -155,8 +159,9 @@ class PolicyGradient(RolloutAgent):
     def _trace_prepare(
         self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
     ) -> tuple[RolloutState, Minibatches, jax.Array]:
-        estimates, batch = self.batch(state.learner, rollout)
+        estimates, batch = self.batch(state.learner, rollout, plan)
         state, minibatches = self._minibatches(state, batch, plan, keys.typed(key))
+        minibatches = minibatches._replace(arrays=[*minibatches.arrays, *(plan[name] for name in _COEFFICIENTS)])
         learner = self.learner.reseed(state.learner, keys.typed(keys.nth(key, 0)))
         return state._replace(learner=learner), minibatches, _explained_variance(estimates)
 
@@ -170,8 +175,8 @@ class PolicyGradient(RolloutAgent):
         """An async run's store is sized by them, before ``start``."""
         return ["explained_variance", *super().figure_names, *self._loss_graph[2]]
 
-    def batch(self, learner: LearnerState, rollout: Rollout) -> tuple[Estimates, Batch]:
-        _, advantages, returns = estimates = self._estimates(learner, rollout)
+    def batch(self, learner: LearnerState, rollout: Rollout, plan: Plan) -> tuple[Estimates, Batch]:
+        _, advantages, returns = estimates = self._estimates(learner, rollout, plan)
         columns = (
             rollout.observations,
             rollout.actions,
@@ -184,14 +189,14 @@ class PolicyGradient(RolloutAgent):
             return estimates, Batch(*(x.swapaxes(0, 1) for x in columns), rollout.memory[0], rollout.first.T)  # type: ignore[call-arg]
         return estimates, Batch(*map(flat, columns))
 
-    def _estimates(self, learner: LearnerState, rollout: Rollout) -> Estimates:
+    def _estimates(self, learner: LearnerState, rollout: Rollout, plan: Plan) -> Estimates:
         critic = functools.partial(self._critic, learner)
         if self._values_while_acting:
             values = rollout.notes[..., 1]
         else:
             values = critic(flat(rollout.observations), flat(rollout.memory[1:])).reshape(rollout.rewards.shape)
-        next_values, lam = reached_values(rollout, values, critic), self.options.gae_lambda
-        advantages = losses.advantages(rollout.rewards, values, next_values, *ends(rollout), self.gamma, lam)
+        steps = rollout.rewards, values, reached_values(rollout, values, critic), *ends(rollout)
+        advantages = losses.advantages(*steps, plan["gamma"], plan["gae_lambda"])
         return Estimates(values, advantages, advantages + values)
 
     def _critic(self, learner: LearnerState, observations: jax.Array, memory: jax.Array) -> jax.Array:

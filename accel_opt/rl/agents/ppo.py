@@ -20,7 +20,6 @@ from accel_opt.rl.minibatches import Minibatches, shuffled
 from accel_opt.rl.normalization import Moments, pooled
 from accel_opt.rl.repeating import repeat
 from accel_opt.rl.settings import AgentSettings
-from accel_opt.rl.settings.fields import decay
 from accel_opt.rl.settings.policy_gradient import PpoSettings
 from accel_opt.rl.state import State
 
@@ -82,8 +81,9 @@ class Ppo(PolicyGradient):
     # A round
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
-        falling = decay(self.options.clip_schedule, self.settings.total_steps)
-        plan = super().plan(steps, own_steps) | {"clip": self.options.clip * falling(steps)}  # type: ignore[arg-type]
+        plan = super().plan(steps, own_steps) | {
+            "clip": self.decayed(self.options.clip, self.options.clip_schedule, steps)
+        }
         return plan | {"epochs": np.full_like(steps, self.options.epochs)} if self._epoch_names else plan
 
     def _minibatches(
@@ -104,7 +104,7 @@ class Ppo(PolicyGradient):
 
     def _update(self, state: RolloutState, minibatches: Minibatches, plan: Plan) -> tuple[RolloutState, jax.Array]:
         """An epoch's mean `approx_kl`, over all ranks, decides whether another follows, and at which rate."""
-        target, epochs, update = self.options.target_kl, self.options.epochs, super()._update
+        target, epochs, update = plan.get("target_kl"), self.options.epochs, super()._update
         if not self._epoch_names:
             return update(state, minibatches, plan)
         picks, weights = (x.reshape(epochs, -1, *x.shape[1:]) for x in minibatches[1:])  # type: ignore[union-attr]
@@ -114,7 +114,7 @@ class Ppo(PolicyGradient):
             own, state = minibatches._replace(picks=picks[carry.done], weights=weights[carry.done]), carry.state
             rate = plan["rate"]
             if state.rate is not None:
-                rate = state.rate * (rate / self.settings.optimizer.learning_rate)
+                rate = state.rate * (rate / plan["learning_rate"])
             state, means = update(state, own, plan | {"rate": rate})
             kl = means[names.index("approx_kl")]
             if self.group.size > 1:
@@ -122,21 +122,20 @@ class Ppo(PolicyGradient):
                 state = state._replace(learner=learner)
                 kl = jnp.average(everyone, weights=np.array(self.shares, np.float32))
             if state.rate is not None:
-                state, means = state._replace(rate=self._following(state.rate, kl)), jnp.append(means, rate)
-            goes_on = (kl <= target).astype(np.int32) if target else carry.goes_on
+                state, means = state._replace(rate=self._following(state.rate, kl, plan)), jnp.append(means, rate)
+            goes_on = carry.goes_on if target is None else (kl <= target).astype(np.int32)
             return _Epochs(state, carry.totals + means, carry.done + 1, goes_on)
 
         start = _Epochs(state, np.zeros(len(names), np.float32), np.int32(0), np.int32(1))  # type: ignore[arg-type]
         end = repeat(plan["epochs"], lambda _, carry: repeat(carry.goes_on, epoch, carry, most=1), start, most=epochs)
         means = end.totals / end.done
-        return end.state, namespace(means).hstack([means, end.done], dtype=np.float32) if target else means
+        return end.state, means if target is None else namespace(means).hstack([means, end.done], dtype=np.float32)
 
-    def _following(self, rate: jax.Array, kl: jax.Array) -> jax.Array:
+    def _following(self, rate: jax.Array, kl: jax.Array, plan: Plan) -> jax.Array:
         """A rate that the user put beyond a limit is not pulled back to it."""
-        desired, first = self.options.desired_kl, self.settings.optimizer.learning_rate
-        assert desired
+        desired, first = plan["desired_kl"], plan["learning_rate"]
         rate = jnp.select([kl < desired / 2, kl <= desired * 2], [rate * _RATE_STEP, rate], rate / _RATE_STEP)
-        return jnp.clip(rate, min(_LEAST_RATE, first), max(_MOST_RATE, first))
+        return jnp.clip(rate, jnp.minimum(_LEAST_RATE, first), jnp.maximum(_MOST_RATE, first))
 
     # Saving
 

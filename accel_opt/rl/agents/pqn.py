@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt import nn, schedules
+from accel_opt import nn
 from accel_opt.graph import T
 from accel_opt.graph.library import Variable
 from accel_opt.optim.optimizers import A2cOptimizer
@@ -68,6 +68,7 @@ class Batch(NamedTuple):
 
 
 class Pqn(RolloutAgent):
+    options: PqnSettings
     network: NormedQNetwork
     #: The value of the best action.
     notes_size = 1
@@ -75,18 +76,14 @@ class Pqn(RolloutAgent):
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         super().__init__(settings, spaces, group)
-        assert isinstance(settings.agent, PqnSettings)
-        self.options = options = settings.agent
+        options = self.options
         if not spaces.discrete:
             raise ValueError(
                 f"pqn needs discrete actions, and those of {settings.env.id} are continuous. Use sac, td3 or ppo."
             )
-        self.round_length, self.gamma = options.rollout_steps, options.gamma
+        self.round_length = options.rollout_steps
         self.network = NormedQNetwork(spaces, settings.network, self.normalizer, self.network_rng)
         self._per_epoch = math.ceil(settings.env.count * self.round_length / options.minibatch_size)
-        self._epsilon = schedules.linear(
-            steps=options.epsilon_steps, start=options.epsilon_start, end=options.epsilon_end
-        )
 
     # The graphs
 
@@ -126,7 +123,7 @@ class Pqn(RolloutAgent):
     # A round
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
-        return super().plan(steps, own_steps) | {"epsilon": self._epsilon(steps)}  # type: ignore[arg-type]
+        return super().plan(steps, own_steps) | {"epsilon": exploration.epsilon(self.options, steps)}
 
     def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
         bits = jax.random.bits(key, (self.round_length, 1 + exploration.width(self.spaces)), np.uint32)
@@ -141,11 +138,11 @@ class Pqn(RolloutAgent):
     def _learn(
         self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array
     ) -> tuple[RolloutState, jax.Array]:
-        return self._update(state, self._minibatches(state.learner, rollout, key), plan)
+        return self._update(state, self._minibatches(state.learner, rollout, plan, key), plan)
 
-    def _trace_minibatches(self, learner: LearnerState, rollout: Rollout, key: jax.Array) -> Minibatches:
+    def _trace_minibatches(self, learner: LearnerState, rollout: Rollout, plan: Plan, key: jax.Array) -> Minibatches:
         """The returns are worked out once, and stay as they are through the epochs."""
         next_values = reached_values(rollout, rollout.notes[..., 0], lambda seen, _: self._best(learner, seen)[1][1])
-        returns = losses.lambda_returns(rollout.rewards, next_values, *ends(rollout), self.gamma, self.options.q_lambda)
+        returns = losses.lambda_returns(rollout.rewards, next_values, *ends(rollout), plan["gamma"], plan["q_lambda"])
         batch = Batch(*map(flat, (rollout.observations, rollout.actions, returns, jnp.ones_like(returns))))
         return shuffled(batch, keys.typed(key), self.options.epochs, self._per_epoch)

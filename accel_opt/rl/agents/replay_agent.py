@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -37,22 +37,31 @@ class ReplayAgent(Agent[S]):
 
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         super().__init__(settings, spaces, group)
-        assert isinstance(settings.agent, ReplaySettings)
-        self.options = options = settings.agent
+        options = self.options
         self.round_length = max(1, options.train_every // settings.env.count)
-        self.warm_up = max(options.learning_starts, options.n_step * settings.env.count)
         #: This rank's rows of a minibatch.
         self.batch_size = len(group.share(options.batch_size))
         self._most_bursts = -(-self.round_length * settings.env.count // options.train_every)
-        self._beta = schedules.linear(steps=settings.total_steps, start=options.priority_beta, end=1)
 
     def start_replay(self, placement: Placement) -> None:
         """For ``start`` to call, once it has made the learner."""
         self._on_host = placement.replay_on_host
-        self.replay = make_store(self.settings, self.spaces, self.n_envs, self.round_length, on_host=self._on_host)
+        self.replay = self._store()
         self._observed = self.learner.jit(self.observed, donate_argnums=0)
         self._reweighed = self.learner.jit(self._trace_reweighed, donate_argnums=0)
         self._no_figures = Figures(*np.zeros((2, len(self.figure_names)), np.float32))
+
+    def _store(self) -> Store[Any]:
+        return make_store(self.settings, self.spaces, self.n_envs, self.round_length, on_host=self._on_host)
+
+    def shared_with(self, settings: AgentSettings) -> Self:
+        other = super().shared_with(settings)
+        other.replay = other._store()
+        return other
+
+    @property
+    def warm_up(self) -> int:
+        return max(self.options.learning_starts, self.options.n_step * self.settings.env.count)
 
     @property
     def traceable(self) -> bool:
@@ -65,8 +74,9 @@ class ReplayAgent(Agent[S]):
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
         """Every rank counts the same steps, so all start learning together."""
         after = own_steps + self.round_length * self.settings.env.count
+        beta = schedules.linear(steps=self.settings.total_steps, start=self.options.priority_beta, end=1)
         return super().plan(steps, own_steps) | {
-            "beta": self._beta(steps),  # type: ignore[arg-type]
+            "beta": beta(steps),  # type: ignore[arg-type]
             "bursts": np.where(after < self.warm_up, 0, periods_passed(own_steps, after, self.options.train_every)),
         }
 

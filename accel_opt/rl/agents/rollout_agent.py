@@ -30,8 +30,6 @@ class RolloutState(NamedTuple):
 
 
 class RolloutAgent(Agent[RolloutState]):
-    gamma: float
-
     def use_optimizer(self, optimizer: Optimizer) -> None:
         """For ``start``, once the optimizer is initialized."""
         self.optimizer, self.learner = optimizer, optimizer._agent_learner()
@@ -46,7 +44,7 @@ class RolloutAgent(Agent[RolloutState]):
 
     def learn(self, state: RolloutState, rollout: Rollout, plan: Plan, key: jax.Array) -> tuple[RolloutState, Figures]:
         if state.rewards:
-            state, rewards = self._scaled(state, rollout.rewards, ends(rollout)[1])
+            state, rewards = self._scaled(state, rollout.rewards, ends(rollout)[1], plan["gamma"])
             rollout = rollout._replace(rewards=rewards)
         state, means = self._learn(state, rollout, plan, key)
         if self.normalizer:  # Only now, so that the policy that learned is the one that acted.
@@ -61,17 +59,18 @@ class RolloutAgent(Agent[RolloutState]):
 
     def _update(self, state: RolloutState, minibatches: Minibatches, plan: Plan) -> tuple[RolloutState, jax.Array]:
         """It also returns the figures of its steps, and then the means of the optimizer's vector of ``outputs``."""
-        learner, (losses, figures, norms) = self.learner.steps(state.learner, *minibatches, plan["rate"])
+        rate, clip = plan["rate"], plan.get("grad_norm_clip")
+        learner, (losses, figures, norms) = self.learner.steps(state.learner, *minibatches, rate, clip)
         return state._replace(learner=learner), self.step_figures(losses, norms, minibatches.weights, figures)
 
     def _trace_scaled(
-        self, state: RolloutState, rewards: jax.Array, ended: jax.Array
+        self, state: RolloutState, rewards: jax.Array, ended: jax.Array, gamma: jax.Array
     ) -> tuple[RolloutState, jax.Array]:
         """The rewards over the deviation of a running discounted sum of them."""
         assert state.rewards
 
         def add(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            total = self.gamma * total + step[0]
+            total = gamma * total + step[0]
             return jnp.where(step[1], 0, total), total
 
         discounted, sums = jax.lax.scan(add, jnp.asarray(state.discounted), (rewards, ended))

@@ -10,7 +10,7 @@ from accel_opt import nn
 from accel_opt.graph import T
 from accel_opt.graph.library import Variable
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl.agents.agent import Chosen
+from accel_opt.rl.agents.agent import Chosen, Plan
 from accel_opt.rl.agents.learners import ACTING
 from accel_opt.rl.agents.twin_critics import Member, TwinCritics, TwinState
 from accel_opt.rl.envs.interface import Spaces
@@ -29,10 +29,9 @@ class Sac(TwinCritics):
     def __init__(self, settings: AgentSettings, spaces: Spaces, group: Group) -> None:
         super().__init__(settings, spaces, group)
         options, most = self.options, spaces.action_size * math.log(2)
-        self._target_entropy = -spaces.action_size if options.target_entropy is None else options.target_entropy
-        if options.learn_temperature and self._target_entropy >= most:
+        if options.learn_temperature and options.target_entropy is not None and options.target_entropy >= most:
             raise ValueError(
-                f"agent.target_entropy is {self._target_entropy:g}, but even uniform actions have only {most:.3g} in "
+                f"agent.target_entropy is {options.target_entropy:g}, but even uniform actions have only {most:.3g} in "
                 f"{settings.env.id}, so the temperature would rise without end. Lower it, or leave it out."
             )
         self.temperature = nn.Layer("temperature")
@@ -50,8 +49,11 @@ class Sac(TwinCritics):
         log_slope = 2 * (_LOG_2 - drawn - T.softplus(-2 * drawn))  # log(1 − tanh²), also where tanh rounds to 1.
         return T.tanh(drawn), -(noise**2 / 2 + log_std + _LOG_SQRT_2PI + log_slope).sum(axis=1)
 
+    def acting(self, observations: Variable, noise: Variable) -> Variable:
+        return self.sample(observations, noise)[0]
+
     def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
-        return Chosen(self.sample(observations, noise)[0], memory)
+        return Chosen(self.acting(observations, noise), memory)
 
     def start_actor(self, strategy: Strategy) -> dict[str, Member]:
         observations, noise, temperature = self.observations_input(), T.fmatrix("noise"), T.fscalar("temperature")
@@ -63,25 +65,24 @@ class Sac(TwinCritics):
         if self.options.learn_temperature:
             # Decay would pull it towards 1, which means nothing.
             arguments = {key: value for key, value in options["update_method_args"].items() if key != "weight_decay"}
-            entropy, options = T.fscalar("entropy"), options | {"update_method_args": arguments}
-            loss = self._log_temperature.sum() * (entropy - np.float32(self._target_entropy))
-            members["temperature"] = self.member(options, [entropy], loss, self.temperature)
+            excess, options = T.fscalar("excess entropy"), options | {"update_method_args": arguments}
+            loss = self._log_temperature.sum() * excess
+            members["temperature"] = self.member(options, [excess], loss, self.temperature)
         return members
 
-    def _temperature(self, state: TwinState) -> jax.Array:
-        if state.temperature is None:
-            return jnp.float32(self.options.temperature)
-        return jnp.exp(state.temperature.params[0])
+    def _temperature(self, state: TwinState, plan: Plan) -> jax.Array:
+        return plan["temperature"] if state.temperature is None else jnp.exp(state.temperature.params[0])
 
-    def next_values(self, state: TwinState, observations: jax.Array, noise: jax.Array) -> jax.Array:
+    def next_values(self, state: TwinState, observations: jax.Array, noise: jax.Array, plan: Plan) -> jax.Array:
         _, (actions, log_probs) = self._sample(state.learner, observations, noise)
-        return self.target_values(state, observations, actions) - self._temperature(state) * log_probs
+        return self.target_values(state, observations, actions) - self._temperature(state, plan) * log_probs
 
     def improve(
-        self, state: TwinState, observations: jax.Array, noise: jax.Array, rate: jax.Array
+        self, state: TwinState, observations: jax.Array, noise: jax.Array, plan: Plan
     ) -> tuple[TwinState, jax.Array]:
-        temperature = self._temperature(state)
-        state, figures, (entropy,) = self.step(state, ACTING, [observations, noise, temperature], rate)
+        temperature = self._temperature(state, plan)
+        state, figures, (entropy,) = self.step(state, ACTING, [observations, noise, temperature], plan)
         if self.options.learn_temperature:
-            state, _, _ = self.step(state, "temperature", [entropy], rate)
+            excess = entropy - plan.get("target_entropy", -self.spaces.action_size)
+            state, _, _ = self.step(state, "temperature", [excess], plan)
         return state, jnp.hstack([figures, entropy, temperature])

@@ -7,7 +7,7 @@ import numpy as np
 from accel_opt.graph import T
 from accel_opt.graph.library import Variable
 from accel_opt.optim.strategies.engine import Strategy
-from accel_opt.rl.agents.agent import Chosen
+from accel_opt.rl.agents.agent import Chosen, Plan
 from accel_opt.rl.agents.learners import ACTING
 from accel_opt.rl.agents.twin_critics import Member, TwinCritics, TwinState
 from accel_opt.rl.settings.off_policy import Td3Settings
@@ -21,9 +21,14 @@ class Td3(TwinCritics):
     def delay(self) -> int:
         return self.options.policy_delay
 
+    def scaled(self, noise: jax.Array, plan: Plan) -> jax.Array:
+        return plan["exploration_noise"] * noise
+
+    def acting(self, observations: Variable, noise: Variable) -> Variable:
+        return T.clip(T.tanh(self.network(observations)) + noise, np.float32(-1), np.float32(1))
+
     def policy(self, observations: Variable, noise: Variable, memory: Variable, first: Variable) -> Chosen:
-        noisy = T.tanh(self.network(observations)) + np.float32(self.options.exploration_noise) * noise
-        return Chosen(T.clip(noisy, np.float32(-1), np.float32(1)), memory)
+        return Chosen(self.acting(observations, np.float32(self.options.exploration_noise) * noise), memory)
 
     def start_actor(self, strategy: Strategy) -> dict[str, Member]:
         actions = T.tanh(self.network(observations := self.observations_input()))
@@ -32,12 +37,12 @@ class Td3(TwinCritics):
         self._actions = learner.function([observations], actions)
         return {ACTING: (optimizer, learner)}
 
-    def next_values(self, state: TwinState, observations: jax.Array, noise: jax.Array) -> jax.Array:
+    def next_values(self, state: TwinState, observations: jax.Array, noise: jax.Array, plan: Plan) -> jax.Array:
         _, actions = self._actions(state.target(ACTING), observations)
-        smoothing = jnp.clip(self.options.target_noise * noise, -(most := self.options.target_noise_clip), most)
+        smoothing = jnp.clip(plan["target_noise"] * noise, -plan["target_noise_clip"], plan["target_noise_clip"])
         return self.target_values(state, observations, jnp.clip(actions + smoothing, -1, 1))
 
     def improve(
-        self, state: TwinState, observations: jax.Array, noise: jax.Array, rate: jax.Array
+        self, state: TwinState, observations: jax.Array, noise: jax.Array, plan: Plan
     ) -> tuple[TwinState, jax.Array]:
-        return self.step(state, ACTING, [observations], rate)[:2]
+        return self.step(state, ACTING, [observations], plan)[:2]

@@ -89,17 +89,25 @@ class TwinCritics(ReplayAgent[TwinState]):
         """The critics' updates for each of the actor's."""
         return 1
 
+    def scaled(self, noise: jax.Array, plan: Plan) -> jax.Array:
+        """From standard normal noise to that which ``acting`` takes."""
+        return noise
+
+    @abc.abstractmethod
+    def acting(self, observations: Variable, noise: Variable) -> Variable:
+        """The actions in training."""
+
     @abc.abstractmethod
     def start_actor(self, strategy: Strategy) -> dict[str, Member]:
         """The actor's learner, and any other but the critics'."""
 
     @abc.abstractmethod
-    def next_values(self, state: TwinState, observations: jax.Array, noise: jax.Array) -> jax.Array:
+    def next_values(self, state: TwinState, observations: jax.Array, noise: jax.Array, plan: Plan) -> jax.Array:
         """What the critics' targets bootstrap from. ``noise`` is standard normal, and shaped like the actions."""
 
     @abc.abstractmethod
     def improve(
-        self, state: TwinState, observations: jax.Array, noise: jax.Array, rate: jax.Array
+        self, state: TwinState, observations: jax.Array, noise: jax.Array, plan: Plan
     ) -> tuple[TwinState, jax.Array]:
         """The actor's step, and its figures."""
 
@@ -127,8 +135,8 @@ class TwinCritics(ReplayAgent[TwinState]):
             raise ValueError(f"{self.options.name} has several learners, and a server holds one. Use sync, or ppo.")
         members = self.start_actor(strategy) | {"critic": self._start_critics(strategy)}
         self.learners, (self.optimizer, self.learner) = Learners(members, counted="critic"), members[ACTING]
-        inputs = self.policy_inputs()
-        self._choose = self.learner.function(inputs[:2], self.policy(*inputs).actions)
+        inputs = self.policy_inputs()[:2]
+        self._choose = self.learner.function(inputs, self.acting(*inputs))
         inputs = [self.observations_input(), self.actions_input()]
         self._lesser = self.learners["critic"].function(inputs, self.critics.lesser(*inputs))
         self._burst = self.learner.jit(self._trace_burst, donate_argnums=0)
@@ -146,17 +154,20 @@ class TwinCritics(ReplayAgent[TwinState]):
         return TwinState(**learners, targets=targets, observations=self.first_moments(), replay=self.replay.init())
 
     def plan(self, steps: np.ndarray, own_steps: np.ndarray) -> Plan:
-        options = self.options
+        options, optimizer = self.options, self.settings.optimizer
         return super().plan(steps, own_steps) | {
+            "critic_rate": self.decayed(
+                options.critic_learning_rate or optimizer.learning_rate, optimizer.schedule, steps
+            ),
             "random": own_steps < options.learning_starts,
             "phase": own_steps // options.train_every % self.delay * options.updates % self.delay,
         }
 
     def noise(self, key: jax.Array, plan: Plan) -> jax.Array:
-        """Standard normal numbers; or random actions, and then the last column is 1."""
+        """The noise for ``acting``; or random actions, and then the last column is 1."""
         shape = self.round_length, self.spaces.action_size
         uniform = jax.random.uniform(key, shape, np.float32, np.nextafter(np.float32(-1), np.float32(0)), 1)
-        drawn = jnp.where(plan["random"], uniform, math.sqrt(2) * jax.lax.erf_inv(uniform))
+        drawn = jnp.where(plan["random"], uniform, self.scaled(math.sqrt(2) * jax.lax.erf_inv(uniform), plan))
         return jnp.hstack([drawn, jnp.full((self.round_length, 1), plan["random"], np.float32)])
 
     def act(
@@ -177,27 +188,26 @@ class TwinCritics(ReplayAgent[TwinState]):
         updates, delay = self.options.updates, self.delay
         noise = jax.random.normal(keys.typed(key), (updates, 2, *batch.actions.shape[1:]), np.float32)
         numbers = plan["phase"] + index * (updates % delay) + np.arange(1, updates + 1, dtype=np.int32)
-        update: Any = functools.partial(self.update, plan["rate"])
+        update: Any = functools.partial(self.update, plan)
         state, (priorities, figures) = jax.lax.scan(update, state, (batch, noise, numbers % delay == 0))
         return state, priorities, Figures(figures.totals.sum(axis=0), figures.terms.sum(axis=0))
 
     def update(
-        self, rate: jax.Array, state: TwinState, given: tuple[Any, jax.Array, jax.Array]
+        self, plan: Plan, state: TwinState, given: tuple[Any, jax.Array, jax.Array]
     ) -> tuple[TwinState, tuple[jax.Array, Figures]]:
         """The critics step; and if it is ``due``, the actor steps and the target networks follow.
 
         ``given`` has a minibatch, the noise for the next actions and for the actor's, and ``due``.
         """
-        (batch, noise, due), own_rate = given, self.settings.optimizer.learning_rate
-        targets = batch.rewards + batch.discounts * self.next_values(state, batch.next_observations, noise[0])
+        batch, noise, due = given
+        targets = batch.rewards + batch.discounts * self.next_values(state, batch.next_observations, noise[0], plan)
         arrays = [batch.observations, batch.actions, targets, batch.weights]
-        critic_rate = rate * ((self.options.critic_learning_rate or own_rate) / own_rate)
-        state, of_critics, (priorities, q_mean) = self.step(state, "critic", arrays, critic_rate)
+        state, of_critics, (priorities, q_mean) = self.step(state, "critic", arrays, plan)
 
         def improve(_: jax.Array, carry: tuple[TwinState, jax.Array]) -> tuple[TwinState, jax.Array]:
-            state, figures = self.improve(carry[0], batch.observations, noise[1], rate)
+            state, figures = self.improve(carry[0], batch.observations, noise[1], plan)
             # A step that is skipped, or only accumulated, moves no target.
-            tau = jnp.where(state.learner.steps.low == carry[0].learner.steps.low, 0, np.float32(self.options.tau))
+            tau = jnp.where(state.learner.steps.low == carry[0].learner.steps.low, 0, plan["tau"])
             moved = {name: old + tau * (getattr(state, name).params - old) for name, old in state.targets.items()}
             return state._replace(targets=moved), figures
 
@@ -209,10 +219,11 @@ class TwinCritics(ReplayAgent[TwinState]):
         return state, (priorities, Figures(jnp.append(of_critics, of_actor), terms))
 
     def step(
-        self, state: TwinState, name: str, arrays: Sequence[jax.Array], rate: jax.Array
+        self, state: TwinState, name: str, arrays: Sequence[jax.Array], plan: Plan
     ) -> tuple[TwinState, jax.Array, list[jax.Array]]:
         """One learner's step. Returns the state, the step's figures and the loss's other outputs."""
-        state, (loss, *outputs, norms) = self.learners.step(state, name, arrays, self.batch_size, rate)
+        rate, clip = plan["critic_rate" if name == "critic" else "rate"], plan.get("grad_norm_clip")
+        state, (loss, *outputs, norms) = self.learners.step(state, name, arrays, self.batch_size, rate, clip)
         return state, self.step_figures(loss[None], norms[None], jnp.ones(1)), outputs
 
     @property

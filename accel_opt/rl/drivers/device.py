@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,12 @@ import numpy as np
 
 from accel_opt.graph import cpu
 from accel_opt.optim.branching import no_branches
+from accel_opt.optim.state import LearnerState
 from accel_opt.rl import keys
 from accel_opt.rl.agents.agent import Agent, AgentState, Plan, Rollout
 from accel_opt.rl.drivers import games
 from accel_opt.rl.drivers.driver import Chunk, Driver, record
+from accel_opt.rl.drivers.games import Games
 from accel_opt.rl.envs.device import CheckedEnv
 from accel_opt.rl.envs.masks import no_action
 from accel_opt.rl.faults import UnfitError, raise_together, unfit_error, unfit_message
@@ -25,25 +27,24 @@ from accel_opt.rl.seeds import Stream
 from accel_opt.rl.state import State
 from accel_opt.sync import timing
 
-# A chunk cannot be interrupted, and the log and the progress bar wait for it.
-_SECONDS_PER_CHUNK = 0.25
 _MOST_ROUNDS = 4096
 # On a GPU a call has about so many steps and updates in a row, which is enough to hide its launch.
 _STEPS_PER_CALL = 128
-_MOST_PARTS = 16
+_MOST_PARTS, _PART_BYTES = 16, 1 << 20
 
 
-class _Words(NamedTuple):
-    """This rank's random streams. As arguments, they leave the program the same for every rank and every seed."""
+class Given(NamedTuple):
+    """This rank's random streams, and the run's numbers. As arguments, they leave the program the same for all."""
 
     acting: np.ndarray
     envs: np.ndarray
     learning: np.ndarray
+    hyperparameters: Plan
 
 
 class _Carry(NamedTuple):
     state: AgentState
-    games: games.Games
+    games: Games
     #: Whether every rank's numbers in the latest rollout were finite.
     fit: jax.Array
     rounds: jax.Array
@@ -57,40 +58,54 @@ class DeviceDriver(Driver):
     there a call has a fixed number of rounds, of which those too many change nothing, and a chunk queues many calls.
     """
 
-    def __init__(self, agent: Agent, start: int, env: CheckedEnv) -> None:
+    games: Games
+    #: A chunk cannot be interrupted, and the log and the progress bar wait for it.
+    seconds_per_chunk = 0.25
+
+    def __init__(self, agent: Agent, start: int, env: CheckedEnv, like: "DeviceDriver | None" = None) -> None:
+        """It runs the programs of ``like``, with whose agent this one must be shared."""
         super().__init__(agent, start)
         self._env, self._fixed = env, not cpu.in_use()
         #: A round's record ends with so many totals of its episodes.
         self._own_columns = 3 + 2 * len(env.reported)
-        self._streams = _Words(self._acting_words, self._words(Stream.TRAINING_ENV), self._learning_words)
-        self.envs_per_part = math.ceil(len(self.envs) / _MOST_PARTS)
-        begin = jax.jit(lambda words: games.begin(env, keys.typed(words), agent.memory_size))
-        self.games = begin(self._words(Stream.FIRST_RESET) ^ keys.counters(np.array(start)))
+        streams = self._acting_words, self._words(Stream.TRAINING_ENV), self._learning_words
+        self.given = Given(*streams, self._hyperparameters)
         #: The most rounds in one call.
         self.rounds_per_call = _MOST_ROUNDS
         if self._fixed:
             self.rounds_per_call = max(1, _STEPS_PER_CALL // (agent.round_length + agent.round_updates))
-        self._rounds, self._pace = agent.learner.outermost(self.trace_rounds, donate_argnums=(0, 1)), 1
+        self._begin: Callable[..., Games] = like._begin if like else jax.jit(self._trace_begin)
+        self._rounds: Any = like._rounds if like else agent.learner.outermost(self.trace_rounds, donate_argnums=(0, 1))
+        self.games, self._pace = self._begin(self._words(Stream.FIRST_RESET) ^ keys.counters(np.array(start))), 1
+
+    @property
+    def envs_per_part(self) -> int:
+        """A part is copied as it is written, so a large state has many. Each costs a wait for the disk."""
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves((self.games, getattr(self.state, "replay", None))))
+        return math.ceil(len(self.envs) / min(1 + size // _PART_BYTES, _MOST_PARTS))
+
+    def _trace_begin(self, words: jax.Array) -> Games:
+        return games.begin(self._env, keys.typed(words), self.agent.memory_size)
 
     def _trace_play(
-        self, state: AgentState, before: games.Games, words: _Words, plan: Plan, counter: jax.Array
-    ) -> tuple[games.Games, Rollout, jax.Array]:
-        act, split = functools.partial(self.agent.act, state.learner), self.agent.learner.split
-        noise = self._noise(split(words.acting), plan, counter)
-        return games.play(self._env, act, split(before), split(words.envs) ^ counter, noise)
+        self, learner: LearnerState, before: Games, given: Given, plan: Plan, counter: jax.Array
+    ) -> tuple[Games, Rollout, jax.Array]:
+        act, split = functools.partial(self.agent.act, learner), self.agent.learner.split
+        noise = self._noise(split(given.acting), given.hyperparameters | plan, counter)
+        return games.play(self._env, act, split(before), split(given.envs) ^ counter, noise)
 
     def _trace_round(
-        self, carry: _Carry, wanted: jax.Array | bool, words: _Words, plan: Plan, counter: jax.Array
+        self, carry: _Carry, wanted: jax.Array | bool, given: Given, plan: Plan, counter: jax.Array
     ) -> _Carry:
         agent, state = self.agent, carry.state
-        after, rollout, episodes = self._trace_play(state, carry.games, words, plan, counter)
+        after, rollout, episodes = self._trace_play(state.learner, carry.games, given, plan, counter)
         fit = games.is_fit(agent.spaces, rollout, after)
         if agent.group.size > 1:
             learner, everyone = agent.learner.gather(state.learner, fit.astype(np.float32))
             state, fit = state._replace(learner=learner), everyone.all()
 
         def learn(_: jax.Array, carry: _Carry) -> _Carry:
-            state, figures = agent.learn(carry.state, rollout, plan, words.learning ^ counter)
+            state, figures = agent.learn(carry.state, rollout, given.hyperparameters | plan, given.learning ^ counter)
             row = jnp.concatenate([record(agent, state, figures), episodes])
             records = jax.lax.dynamic_update_index_in_dim(carry.records, row, carry.rounds, 0)
             return _Carry(state, after, carry.fit, carry.rounds + 1, records)
@@ -101,10 +116,10 @@ class DeviceDriver(Driver):
     def trace_rounds(
         self,
         state: AgentState,
-        start: games.Games,
+        start: Games,
         fit: jax.Array,
         rounds: jax.Array,
-        words: _Words,
+        given: Given,
         plans: Plan,
         counters: jax.Array,
     ) -> _Carry:
@@ -115,7 +130,7 @@ class DeviceDriver(Driver):
 
         def advance(carry: _Carry) -> _Carry:
             plan, counter = jax.tree.map(lambda rows: rows[carry.rounds], (plans, counters))
-            return self._trace_round(carry, goes_on(carry) if self._fixed else True, words, plan, counter)
+            return self._trace_round(carry, goes_on(carry) if self._fixed else True, given, plan, counter)
 
         records = jnp.zeros((len(counters), self._record_length + self._own_columns), np.float32)
         carry = _Carry(state, start, fit, jnp.int32(0), records)
@@ -126,7 +141,7 @@ class DeviceDriver(Driver):
 
     def arguments(self, fit: jax.Array | np.bool_, plans: Plan, counters: np.ndarray) -> tuple[object, ...]:
         padded = jax.tree.map(lambda rows: np.resize(rows, (self.rounds_per_call, *rows.shape[1:])), (plans, counters))
-        return self.state, self.games, fit, np.int32(len(counters)), self._streams, *padded
+        return self.state, self.games, fit, np.int32(len(counters)), self.given, *padded
 
     def pace(self) -> int:
         # Rounds without updates say nothing of how long the others take.
@@ -135,8 +150,7 @@ class DeviceDriver(Driver):
         return max(1, pace // self.rounds_per_call) * self.rounds_per_call if self._fixed else pace
 
     def run(self, steps: int, rounds: int) -> Chunk:
-        began, warming = time.monotonic(), self.own_steps < self.agent.warm_up
-        plans, counters = self._plans(steps, rounds)
+        began, (plans, counters) = time.monotonic(), self._plans(steps, rounds)
         fit: jax.Array | np.bool_ = np.bool_(True)
         results = []
         with timing.Activity("compiled"):
@@ -145,11 +159,16 @@ class DeviceDriver(Driver):
                 self.state, self.games, fit, *written = self._rounds(*self.arguments(fit, *own))
                 results.append(written)
             records = np.concatenate([rows[:done] for done, rows in jax.device_get(results)])
+        return self._taken(steps, plans, counters, records, time.monotonic() - began)
+
+    def _taken(self, steps: int, plans: Plan, counters: np.ndarray, records: np.ndarray, seconds: float) -> Chunk:
+        """``records`` are of those of the planned rounds that were taken, in so many seconds."""
+        warming = self.own_steps < self.agent.warm_up
         if not len(records):
             error = self._unfit(steps, *jax.tree.map(lambda rows: rows[0], (plans, counters)))
             raise_together(self.agent.group, error, "the end of a rollout")
             raise UnfitError(f"{self.agent.settings.env.id} gave NaN or infinity just after step {steps:,}.")
-        affordable = int(rounds * _SECONDS_PER_CHUNK / (time.monotonic() - began))
+        affordable = int(len(counters) * self.seconds_per_chunk / seconds)
         self._pace = max(1, min(affordable, 8 * self._pace, _MOST_ROUNDS))
         learned, episodes = np.hsplit(records, [self._record_length])
         chunk = self._chunk(learned, plans, episodes.T, self._env.reported)
@@ -165,7 +184,7 @@ class DeviceDriver(Driver):
             return games.first_unfit(rollout, after), games.allowing(spaces, rollout, after) if spaces.mask else None
 
         spaces, count = self.agent.spaces, self.agent.settings.env.count
-        found, allowing = self.agent.learner.jit(find)(self.state, self.games, self._streams, plan, counter)
+        found, allowing = self.agent.learner.jit(find)(self.state.learner, self.games, self.given, plan, counter)
         value = float(found.value)
         for t, env, factor in [] if allowing is None else np.argwhere(~np.asarray(allowing)).tolist():
             if math.isfinite(value) or t < found.time:
@@ -181,7 +200,7 @@ class DeviceDriver(Driver):
         return unfit_error(who, is_observation=bool(found.is_observation), value=value, step=step)
 
     def _leaves(self) -> dict[str, jax.Array]:
-        paths = jax.tree.leaves_with_path(self.games._replace(memory=None))
+        paths = jax.tree.leaves_with_path(self.games._replace(memory=None))  # type: ignore[arg-type]
         return {f"game/{jax.tree_util.keystr(path).lstrip('.')}": leaf for path, leaf in paths} | {
             "agent/memory": self.games.memory
         }

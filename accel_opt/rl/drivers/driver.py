@@ -27,6 +27,8 @@ class Chunk:
     #: The learner's counts after the round.
     updates: np.ndarray
     skipped: np.ndarray
+    #: The time of a call that served other runs too, and so was made while this one waited for its turn.
+    shared_seconds: float = 0.0
 
 
 def record(agent: Agent, state: AgentState, figures: Figures) -> jax.Array:
@@ -40,8 +42,6 @@ class Driver(abc.ABC):
     """Holds an agent's state and this rank's environments. ``begin`` or ``restore`` comes before the first round."""
 
     state: AgentState
-    #: How many environments share a file in a checkpoint.
-    envs_per_part = 1
 
     def __init__(self, agent: Agent, start: int) -> None:
         """``start`` is the run's count of steps."""
@@ -51,10 +51,15 @@ class Driver(abc.ABC):
         self.steps_per_round = agent.round_length * settings.env.count
         #: The steps that this group has taken with its environments and its replay.
         self.own_steps = 0
-        self._counter, self._names = start, agent.figure_names
+        self._counter, self._names, self._hyperparameters = start, agent.figure_names, agent.hyperparameters
         self._record_length = _COUNTS + 2 * len(self._names)
         self._acting_words = self._words(Stream.ACTING)
         self._learning_words = derive_words(settings.seed, Stream.LEARNING, agent.group.number)
+
+    @property
+    def envs_per_part(self) -> int:
+        """How many environments share a file in a checkpoint."""
+        return 1
 
     def _words(self, stream: Stream) -> np.ndarray:
         return np.array([derive_words(self.agent.settings.seed, stream, env) for env in self.envs])
@@ -96,6 +101,10 @@ class Driver(abc.ABC):
     def pace(self) -> int:
         """How many rounds the next call may have, so that the run can still stop in good time."""
         return 1
+
+    def announce(self, steps: int, rounds: int) -> bool:
+        """Before ``run``. True if that must wait until other runs, which share its call, have announced theirs."""
+        return False
 
     @abc.abstractmethod
     def run(self, steps: int, rounds: int) -> Chunk:

@@ -1,7 +1,6 @@
 """The host driver: Gymnasium environments step between compiled calls."""
 
 import collections
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -46,7 +45,7 @@ class HostDriver(Driver):
         self.sampler, learner = sampler, agent.learner
         self._memory = np.zeros((len(self.envs), agent.memory_size), np.float32)
         self._act = jax.jit(self._trace_act, compiler_options=learner.compiler_options)
-        self._draw = jax.jit(jax.vmap(functools.partial(self._noise, self._acting_words)))
+        self._draw = jax.jit(jax.vmap(self._trace_draw))
         self._learn = learner.outermost(self._trace_learn, donate_argnums=0)
         self._acting, self._drawing, self._learning = Stage(), Stage(), Stage()
         self._prepared: dict[tuple[int, int], Round] = {}
@@ -59,10 +58,14 @@ class HostDriver(Driver):
         actions, memory, notes = self.agent.act(learner, observations, first, memory, noise)
         return jnp.concatenate([actions.reshape(len(noise), -1), memory, notes], axis=1, dtype=np.float32)
 
+    def _trace_draw(self, plan: Plan, counter: jax.Array) -> jax.Array:
+        return self._noise(self._acting_words, self._hyperparameters | plan, counter)
+
     def _trace_learn(
         self, state: AgentState, rollout: Rollout, plan: Plan, key: jax.Array
     ) -> tuple[AgentState, jax.Array]:
-        state, figures = self.agent.learn(state, rollout, plan, key)
+        """The hyperparameters are constants here, as each argument would cost every round a little."""
+        state, figures = self.agent.learn(state, rollout, self._hyperparameters | plan, key)
         return state, record(self.agent, state, figures)
 
     def _round(self, steps: int, own_steps: int) -> Round:
@@ -133,8 +136,7 @@ class HostDriver(Driver):
         if self.agent.traceable:
             self.state, learned = self._learn(self.state, *self._learning.tree((rollout, plan, key)))
         else:
-            self.state, figures = self.agent.learn(self.state, rollout, plan, key)  # type: ignore[arg-type]
-            learned = record(self.agent, self.state, figures)
+            self.state, learned = self._trace_learn(self.state, rollout, plan, key)  # type: ignore[arg-type]
         return np.asarray(learned)
 
     def close(self) -> None:

@@ -51,6 +51,8 @@ class ArrayState(NamedTuple):
     largest_priority: jax.Array
     #: Over priority^alpha. Under uniform sampling it has no levels.
     tree: array_tree.Tree
+    #: It is no constant, so that one program serves any discount.
+    gamma: jax.Array
     #: While this is false, nothing is written to the rings.
     writable: jax.Array | None = None
 
@@ -108,6 +110,7 @@ class ArrayStore:
             filled=jnp.array(1 - self._n_step, jnp.int32),
             largest_priority=jnp.ones((), jnp.float32),
             tree=() if self._alpha is None else array_tree.empty(self._size),
+            gamma=jnp.array(self._gamma),
         )
 
     def add(self, state: ArrayState, transitions: Transitions) -> ArrayState:
@@ -117,7 +120,7 @@ class ArrayStore:
             if not np.can_cast(column.dtype, dtype, "same_kind"):
                 raise TypeError(f"The replay was made for {dtype}, which cannot hold {column.dtype} values.")
         steps = len(transitions.actions)
-        observations, scalars = self._packed(transitions)
+        observations, scalars = self._packed(transitions, state.gamma)
         if self._n_step > 1:
             observations = jnp.concatenate([state.waiting_observations, observations])
             scalars = jnp.concatenate([state.waiting_scalars, scalars])
@@ -138,9 +141,9 @@ class ArrayStore:
             filled=jnp.minimum(state.filled + steps, self._ring),
         )
 
-    def _packed(self, transitions: Transitions) -> tuple[jax.Array, jax.Array]:
+    def _packed(self, transitions: Transitions, gamma: jax.Array) -> tuple[jax.Array, jax.Array]:
         before, actions, rewards, terminated, truncated, after = transitions
-        discounts = jnp.where(terminated, np.float32(0), self._gamma)
+        discounts = jnp.where(terminated, np.float32(0), gamma)
         columns = (rewards, discounts, actions, jnp.logical_or(terminated, truncated))
         return (
             jnp.stack([jnp.asarray(x, self._dtype) for x in (before, after)], axis=2),
@@ -258,6 +261,7 @@ class ArrayStore:
             filled=jnp.array(filled, jnp.int32),
             largest_priority=jnp.array(max(env["largest_priority"] for env in others), jnp.float32),
             tree=array_tree.build(rings["masses"]) if state.tree else (),
+            gamma=state.gamma,
         )
 
     def _position(self, cursor: int, filled: int) -> tuple[int, int]:

@@ -38,6 +38,9 @@ class RoundSize(NamedTuple):
 class AlgorithmSettings(Section):
     #: The keys of the `optimizer` section that this agent does not use.
     unused: ClassVar[frozenset[str]] = frozenset()
+    #: The keys whose values no compiled program holds, so that runs which differ in them can share one. The agent reads
+    #: them outside traced code, or within it from the plan.
+    variable: ClassVar[frozenset[str]] = frozenset()
     #: Whether it can learn from rollouts that were played one update earlier. If "preferred", it does on the host.
     policy_lag: ClassVar[Literal["refused", "allowed", "preferred"]] = "refused"
 

@@ -38,6 +38,7 @@ class DqnSettings(ReplaySettings):
     """Clip returns to those two points. Otherwise a return outside them stops the run."""
     noisy: bool = False
     """Explore by noisy dense layers instead of random actions."""
+    variable = ReplaySettings.variable | {"target_period", "epsilon_start", "epsilon_end", "epsilon_steps"}
 
     @pydantic.model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -24,6 +24,7 @@ class ImpalaSettings(FirstOrderSettings):
     trace_clip: Positive = 1.0
     """c̄, the largest importance weight with which a step hands later errors back."""
     policy_lag: ClassVar[Literal["refused", "allowed", "preferred"]] = "preferred"
+    variable = FirstOrderSettings.variable | {"rho_clip", "trace_clip"}
 
     def check(self, config: Surroundings) -> None:
         super().check(config)

@@ -20,6 +20,7 @@ class TwinCriticSettings(ReplaySettings):
     """The share of the way that a target network moves towards its network at a time."""
     critic_learning_rate: Positive | None = None
     """The critics' rate at the start. null: `optimizer.learning_rate`."""
+    variable = ReplaySettings.variable | {"tau", "critic_learning_rate"}
 
     def check(self, config: Surroundings) -> None:
         name = self.name
@@ -41,6 +42,7 @@ class SacSettings(TwinCriticSettings):
     """Move it so that the policy's entropy meets `target_entropy`."""
     target_entropy: Real | None = None
     """Of actions between −1 and 1. null: −1 for each dimension."""
+    variable = TwinCriticSettings.variable | {"temperature", "target_entropy"}
 
     @property
     def outputs_per_action(self) -> int:
@@ -57,3 +59,4 @@ class Td3Settings(TwinCriticSettings):
     """The deviation of the noise on the next action in a target."""
     target_noise_clip: Weight = 0.5
     """Its largest size."""
+    variable = TwinCriticSettings.variable | {"exploration_noise", "target_noise", "target_noise_clip"}

@@ -1,7 +1,7 @@
 """A config's `optimizer` section."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
@@ -50,6 +50,8 @@ class OptimizerSettings(Section):
     """`bfloat16` runs the step's products and convolutions in that. Parameters stay float32."""
     statistics: bool = False
     """Log the gradient and step norms of each parameter."""
+    #: As in ``AlgorithmSettings``.
+    variable: ClassVar[frozenset[str]] = frozenset({"learning_rate", "schedule", "grad_norm_clip"})
 
     @property
     def has_own_rule(self) -> bool:

@@ -31,6 +31,7 @@ class PolicyGradientSettings(AlgorithmSettings):
     """For continuous actions."""
     rollout_steps: Many
     gae_lambda: Fraction
+    variable = frozenset({"gamma", "gae_lambda", "value_coef", "entropy_coef", "initial_log_std"})
 
     def round_size(self, env_count: int) -> RoundSize:
         steps = env_count * self.rollout_steps
@@ -132,6 +133,7 @@ class PpoSettings(FirstOrderSettings):
     normalize_values: bool = False
     """The network learns values in units of the running mean and deviation of the returns, clipped at ±5."""
     policy_lag: ClassVar[Literal["refused", "allowed", "preferred"]] = "allowed"
+    variable = FirstOrderSettings.variable | {"clip", "clip_schedule", "target_kl", "desired_kl"}
 
     def check(self, config: Surroundings) -> None:
         super().check(config)

@@ -24,6 +24,7 @@ class PqnSettings(AlgorithmSettings):
     """And from `epsilon_steps` on."""
     epsilon_steps: Count = 100_000
     """The length of the linear fall between the two."""
+    variable = frozenset({"gamma", "q_lambda", "epsilon_start", "epsilon_end", "epsilon_steps"})
 
     def check(self, config: Surroundings) -> None:
         if config.network.recurrent != "none":

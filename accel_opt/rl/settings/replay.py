@@ -30,6 +30,7 @@ class ReplaySettings(AlgorithmSettings):
     """0 is uniform."""
     priority_beta: Fraction = 0.4
     """The importance weights' exponent at the start. It rises to 1 over `total_steps`."""
+    variable = frozenset({"gamma", "learning_starts", "priority_beta"})
 
     def round_size(self, env_count: int) -> RoundSize:
         steps = self.batch_size * self.updates + max(env_count, self.train_every)

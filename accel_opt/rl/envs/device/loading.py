@@ -24,9 +24,12 @@ _LIMIT = "max_episode_steps"
 _LONGEST = 2**31 - 1
 
 
-def obstacle(settings: EnvSettings) -> str | None:
-    """Why these settings cannot run on the device, as a clause. None if they can."""
-    if not (settings.id.startswith(GYMNAX) or users_maker(settings.id)):
+def obstacle(settings: EnvSettings, *, trusting: bool = False) -> str | None:
+    """Why these settings cannot run on the device, as a clause. None if they can.
+
+    ``trusting`` takes a user's `module:name` for a DeviceEnv, and so imports nothing.
+    """
+    if not (settings.id.startswith(GYMNAX) or (":" in settings.id if trusting else users_maker(settings.id))):
         if not (spec := _twin_spec(settings.id)):
             return f"{settings.id} has no device version"
         known = [_LIMIT, *inspect.signature(TWINS[spec.id][1]).parameters]
