@@ -5,6 +5,8 @@ key win. Here plain scalars are null, true, false, decimal numbers or text, and 
 A word such as ``no`` or ``None`` remembers that it had no quotes, for those who know what its key takes.
 """
 
+import contextlib
+import functools
 import re
 from typing import Any
 
@@ -20,6 +22,9 @@ MOST_VALUES = 100_000
 
 _TAG = "tag:yaml.org,2002:"
 _WORD = "unquoted"
+# The lines of a config as ``dump`` writes it. On these libyaml, which is much faster, agrees with PyYAML's own parser.
+_ATOM = rb"-?\w[\w./+-]{0,100}(?::[\w./+-]{1,100})?"
+_SIMPLE_LINE = re.compile(rb" {0,40}(?:- ){0,4}(?:%b:|(?:%b: )?(?:%b|'[\w./+-]*'|\[\]|\{\}))" % (_ATOM, _ATOM, _ATOM))
 
 
 def _refuse(problem: str, mark: Any) -> Exception:
@@ -97,6 +102,32 @@ for _name in ("int", "float"):
 _Loader.add_constructor(_TAG + _WORD, lambda loader, node: Unquoted(node.value))
 
 
+@functools.lru_cache(maxsize=1024)
+def _word(text: str) -> Any:
+    """What a scalar without quotes means. The runs of a sweep have nearly all of theirs in common."""
+    loader = _Loader("")
+    return loader.construct_object(yaml.ScalarNode(loader.resolve(yaml.ScalarNode, text, (True, False)), text))
+
+
+def _simple(node: Any, depth: int = 1) -> Any:
+    """The data in libyaml's nodes for simple lines. Any ValueError only means that ``_Loader`` must say more."""
+    if depth >= DEEPEST:
+        raise ValueError
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style else _word(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_simple(item, depth + 1) for item in node.value]
+    data = {_simple(key): _simple(value, depth + 1) for key, value in node.value}
+    if len(data) < len(node.value):
+        raise ValueError
+    return data
+
+
+def _is_simple(text: str | bytes) -> bool:
+    lines = text.removesuffix(b"\n").split(b"\n") if isinstance(text, bytes) else []
+    return bool(lines) and all(map(_SIMPLE_LINE.fullmatch, lines))
+
+
 def read(file: Any) -> Any:
     """The data in a path, or in a package's resource."""
     try:
@@ -109,6 +140,9 @@ def read(file: Any) -> Any:
 def parse(text: str | bytes, source: str) -> Any:
     if len(text) > MOST_BYTES:
         raise ValueError(f"{source} is larger than the limit of {MOST_BYTES // 1024} KiB.")
+    if yaml.__with_libyaml__ and _is_simple(text):
+        with contextlib.suppress(yaml.YAMLError, ValueError, OverflowError):
+            return _simple(yaml.compose(text, yaml.CBaseLoader))
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
