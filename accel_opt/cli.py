@@ -170,12 +170,30 @@ def sweep(sweep: str, out: Path | None, dry_run: bool, slurm: bool) -> None:
 
 @main.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-def report(folder: Path) -> None:
-    """Rank and plot the runs in DIR: a sweep's folder, a folder of runs, or one run's. The files go into DIR."""
-    with _plain_errors():
-        from accel_opt.experiment.report import write_report
+@click.option("--settings", "file", type=click.Path(path_type=Path), help="A YAML file. Default: the sweep's own.")
+@click.option("--figure", "figures", metavar="NAME", multiple=True, help="Draw this logged figure by itself.")
+@click.option("--x", type=click.Choice(["steps", "seconds"], case_sensitive=False), help="Draw those against this.")
+@click.option(
+    "--format",
+    "formats",
+    type=click.Choice(["pdf", "svg"], case_sensitive=False),
+    multiple=True,
+    help="Write the pictures so, besides PNG.",
+)
+@click.option("--score", metavar="NAME", help="Rank by this logged figure or key of the summary. Default: the return.")
+@click.option("--goal", type=click.Choice(["max", "min"], case_sensitive=False), help="Which scores are better.")
+def report(folder: Path, file: Path | None, **flags: str | tuple[str, ...] | None) -> None:
+    """Rank and plot the runs in DIR: a sweep's folder, a folder of runs, or one run's. The files go into DIR.
 
-        write_report(folder).show()
+    A flag replaces that key of the settings. --figure and --format may be repeated.
+    """
+    with _plain_errors():
+        from accel_opt.experiment.report import stored_settings, write_report
+        from accel_opt.experiment.report_settings import read_report_settings, validate_report_settings
+
+        settings = read_report_settings(file) if file else stored_settings(folder)
+        given = {key: value for key, value in flags.items() if value not in (None, ())}
+        write_report(folder, validate_report_settings(settings.model_dump() | given, "The command line")).show()
 
 
 def _stored_policy(command: Callable[..., None]) -> Callable[..., None]:

@@ -15,7 +15,7 @@ from scipy import stats
 from accel_opt.cli import main
 from accel_opt.experiment import yaml_reader
 from accel_opt.experiment.loading import load_config
-from accel_opt.experiment.report import pictures, write_report
+from accel_opt.experiment.report import sheet, write_report
 from accel_opt.experiment.report.curves import learning_curve
 from accel_opt.experiment.report.statistics import estimate
 from accel_opt.experiment.sweep.folder import SweepFolder
@@ -47,7 +47,7 @@ def read(path, *columns):
 @pytest.fixture
 def undrawn(monkeypatch):
     """Drawing takes most of a report's time."""
-    monkeypatch.setattr(pictures, "_render", lambda *_: b"png")
+    monkeypatch.setattr(sheet, "render", lambda draw, width, kinds: {kind: kind.encode() for kind in kinds})
 
 
 class Page(html.parser.HTMLParser):
@@ -85,14 +85,14 @@ def test_curves_meet_at_equal_steps_and_end_with_their_runs():
     often = np.array([(steps, steps, 1) for steps in (100, 200, 300, 400)], float)
     seldom = np.array([(100, 0, 1), (300, 100, 1)], float)
     curve = learning_curve([often, seldom, np.empty((0, 3))])
-    assert curve.steps.tolist() == [100, 200, 300, 400] and curve.runs.tolist() == [2, 2, 2, 1]
+    assert curve.x.tolist() == [100, 200, 300, 400] and curve.runs.tolist() == [2, 2, 2, 1]
     assert curve.centre.tolist() == [50, 125, 200, 400]
 
 
 def test_a_dense_log_is_averaged_by_episodes():
     steps = np.arange(1, 20_001)
     curve = learning_curve([np.stack([steps, steps % 2 * 8, 1 + steps % 2 * 2], axis=1).astype(float)])
-    assert len(curve.steps) == 100
+    assert len(curve.x) == 100
     np.testing.assert_allclose(curve.centre, 6, atol=0.05)
 
 

@@ -1,43 +1,70 @@
 """A report's figures as CSV."""
 
-import collections
 import csv
+import functools
 import io
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from accel_opt.experiment.rank_times import ACTIVITIES
+from accel_opt.experiment.report.aggregate import Aggregate
 from accel_opt.experiment.report.curves import Curve
-from accel_opt.experiment.report.groups import MOST_WITH_FIGURES, Group
+from accel_opt.experiment.report.groups import Group
+from accel_opt.experiment.report.study import OwnFigure, Study
 from accel_opt.experiment.sweep import labels
 
-_POINT = "steps", "iqm", "low", "high", "seeds"
+_ESTIMATE = "iqm", "low", "high", "seeds"
 
 
 def _cell(value: Any) -> Any:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, float):
+        return "" if math.isnan(value) else value
+    if value is None or type(value) is int:
         return value
+    return _text(value if isinstance(value, str) else labels.show(value))
+
+
+@functools.lru_cache(maxsize=64)  # A label stands in every row of its curves.
+def _text(text: str) -> str:
     # A spreadsheet would run text that starts like a formula, even within quotes.
-    text = labels.show(value)
+    text = labels.printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in [header, *rows])
+    csv.writer(text).writerows(map(_cell, row) for row in itertools.chain([header], rows))
     return text.getvalue().encode()
 
 
-def ranking(groups: Sequence[Group]) -> bytes:
+def all_tables(study: Study) -> dict[str, bytes]:
+    """By file name."""
+    groups = study.groups
+    tables = {
+        "ranking": _ranking(groups),
+        "table": _table(study),
+        "curves": _curves({group: group.curve for group in groups}),
+        "evaluation": _curves({group: group.evaluation for group in groups}),
+        "figures": _figures([group for env in study.rankings for group in study.with_figures(env)]),
+        "time": _time(groups),
+        "ranks": _ranks(groups),
+        "runs": _runs(groups, study.options.score),
+    }
+    tables |= {figure.stem: _own_figure(study, figure) for figure in study.figures}
+    if study.aggregate:
+        tables |= _across_environments(study.aggregate)
+    return {f"{name}.csv": data for name, data in tables.items()}
+
+
+def _ranking(groups: Sequence[Group]) -> bytes:
     keys = list(dict.fromkeys(key for group in groups for key in group.values))
     header = ["env", "place", "label", "iqm", "low", "high", "seeds", "failures", "unfinished", "metric"]
     rows = [
         [
             *(group.env, group.place, group.label, *group.score),
-            *(len(group.scores), group.count("failed"), group.unfinished, group.metric, group.steps_per_second),
+            *(group.seeds, group.count("failed"), group.unfinished, group.metric, group.steps_per_second),
             *(group.settings.get(key) for key in keys),
         ]
         for group in groups
@@ -45,36 +72,61 @@ def ranking(groups: Sequence[Group]) -> bytes:
     return _csv([*header, "steps_per_second", *keys], rows)
 
 
-def _points(curve: Curve | None) -> Iterable[Sequence[float]]:
-    columns = (curve.steps.astype(int), curve.centre, curve.low, curve.high, curve.runs) if curve else ()
+def _table(study: Study) -> bytes:
+    """That of table.tex, with all its rows and digits."""
+    titles, rows = study.table
+    header = [f"{title} {name}" for title in titles for name in _ESTIMATE]
+    cells = ([setting.label, *(part for cell in row for part in cell or [None] * 4)] for setting, row in rows.items())
+    return _csv(["label", *header], cells)
+
+
+def _points(curve: Curve | None, x: str = "steps") -> Iterable[Sequence[float]]:
+    if not curve:
+        return []
+    columns = curve.x.astype(int if x == "steps" else float), curve.centre, curve.low, curve.high, curve.runs
     return zip(*(column.tolist() for column in columns), strict=True)
 
 
-def curves(groups: Sequence[Group]) -> bytes:
-    rows = [[group.env, group.label, *point] for group in groups for point in _points(group.curve)]
-    return _csv(["env", "label", *_POINT], rows)
+def _curves(curves: Mapping[Group, Curve | None], x: str = "steps") -> bytes:
+    rows = ([group.env, group.label, *point] for group, curve in curves.items() for point in _points(curve, x))
+    return _csv(["env", "label", x, *_ESTIMATE], rows)
 
 
-def evaluation(groups: Sequence[Group]) -> bytes:
-    rows = [[group.env, group.label, *point] for group in groups for point in _points(group.evaluation)]
-    return _csv(["env", "label", *_POINT], rows)
+def _own_figure(study: Study, figure: OwnFigure) -> bytes:
+    return _curves({group: figure.curves[group] for env in study.rankings for group in study.ordered(env)}, figure.x)
 
 
-def figures(groups: Sequence[Group]) -> bytes:
-    rows, seen = [], collections.Counter[str]()
-    for group in groups:
-        seen[group.env] += 1
-        for name, curve in group.figures.items() if seen[group.env] <= MOST_WITH_FIGURES else ():
-            rows += [[group.env, group.label, name, *point] for point in _points(curve)]
-    return _csv(["env", "label", "figure", *_POINT], rows)
+def _figures(groups: Sequence[Group]) -> bytes:
+    curves = ((group, name, curve) for group in groups for name, curve in group.figures.items())
+    rows = ([group.env, group.label, name, *point] for group, name, curve in curves for point in _points(curve))
+    return _csv(["env", "label", "figure", "steps", *_ESTIMATE], rows)
 
 
-def time(groups: Sequence[Group]) -> bytes:
+def _across_environments(aggregate: Aggregate) -> dict[str, bytes]:
+    iqms = [
+        [setting.label, *iqm, aggregate.runs(setting), len(aggregate.bounds)] for setting, iqm in aggregate.iqms.items()
+    ]
+    bounds = [[env, *bounds] for env, bounds in aggregate.bounds.items()]
+    profiles = [
+        [setting.label, *point]
+        for setting, profile in aggregate.profiles.items()
+        for point in zip(aggregate.thresholds.tolist(), *profile.tolist(), strict=True)
+    ]
+    chances = [[one.label, other.label, *chance] for (one, other), chance in aggregate.improvements.items()]
+    return {
+        "aggregate": _csv(["label", "iqm", "low", "high", "runs", "environments"], iqms),
+        "normalization": _csv(["env", "low", "high", "given"], bounds),
+        "profiles": _csv(["label", "threshold", "share", "low", "high"], profiles),
+        "improvement": _csv(["label", "over", "probability", "low", "high"], chances),
+    }
+
+
+def _time(groups: Sequence[Group]) -> bytes:
     rows = [[group.env, group.label, *group.time.values()] for group in groups if group.time]
     return _csv(["env", "label", *ACTIVITIES], rows)
 
 
-def ranks(groups: Sequence[Group]) -> bytes:
+def _ranks(groups: Sequence[Group]) -> bytes:
     rows = []
     for group in groups:
         for run in group.runs:
@@ -84,10 +136,12 @@ def ranks(groups: Sequence[Group]) -> bytes:
     return _csv(["env", "label", "folder", "rank", *ACTIVITIES, "slow"], rows)
 
 
-def runs(groups: Sequence[Group]) -> bytes:
+def _runs(groups: Sequence[Group], score: str | None) -> bytes:
     fields = ["state", "steps", "ranks", "eval_return", "train_return", "steps_per_second", "error"]
+    if score:
+        fields.append("score")
     rows = [
-        [group.env, group.label, run.name, run.config.get("seed"), *(getattr(run, field) for field in fields)]
+        [group.env, group.label, run.name, run.seed, *(getattr(run, field) for field in fields)]
         for group in groups
         for run in group.runs
     ]

@@ -1,91 +1,100 @@
 """Writes a report's files into the folder that it is about."""
 
-import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from accel_opt._atomic import write_atomically
-from accel_opt.experiment.config import ConfigError
-from accel_opt.experiment.report import page, tables
-from accel_opt.experiment.report.groups import METRICS, Group, rank_runs
-from accel_opt.experiment.report.runs import Run, find_runs
+from accel_opt.experiment.report import latex, sections, tables
+from accel_opt.experiment.report.files import PAGE, replace_files, users_files
+from accel_opt.experiment.report.groups import Group
+from accel_opt.experiment.report.study import Study
+from accel_opt.experiment.report_settings import ReportSettings, validate_report_settings
 from accel_opt.experiment.sweep import labels
+from accel_opt.experiment.sweep.folder import SweepFolder
 
-_MOST_PRINTED_ROWS, _MOST_SLOW_RANKS = 20, 5
+_MOST_PRINTED_ROWS = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
     page: Path
-    #: Each environment's groups of runs, the best first.
-    rankings: dict[str, list[Group]]
+    study: Study
     #: What a reader should know before trusting the figures.
     notes: list[str]
+
+    @property
+    def rankings(self) -> dict[str, list[Group]]:
+        """Each environment's groups of runs, the best first."""
+        return self.study.rankings
 
     def show(self) -> None:
         console = Console(width=None if Console().is_terminal else 100_000)
         for env, groups in self.rankings.items():
-            console.print(Text(f"{env}, by {METRICS[groups[0].metric]}", "bold"))
-            table = Table(box=None, pad_edge=False)
-            for name in page.RANKING_HEADER[:-1]:
-                is_text = name == "settings"
-                table.add_column(name, justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
-            for row in page.ranking_rows(groups[:_MOST_PRINTED_ROWS]):
-                table.add_row(*map(Text, row[:-1]))
-            console.print(table)
-            if len(groups) > _MOST_PRINTED_ROWS:
-                console.print(Text(f"And {len(groups) - _MOST_PRINTED_ROWS:,} more."))
+            rows = [row[:-1] for row in sections.ranking_rows(groups)]
+            _print_table(console, self.study.heading(env), sections.RANKING_HEADER[:-1], rows)
+        if aggregate := self.study.aggregate:
+            title = f"Across {len(aggregate.bounds)} environments, by normalized score"
+            _print_table(console, title, sections.AGGREGATE_HEADER, sections.aggregate_rows(aggregate))
         for line in [*self.notes, f"Report: {self.page}"]:
             console.print(Text(labels.printable(line)), soft_wrap=True)
 
 
-def write_report(folder: Path) -> Report:
-    """``folder`` is a sweep's, a run's, or any with runs below it."""
-    from accel_opt.experiment.report import pictures  # matplotlib is slow to load, and a dry run needs none.
+def _print_table(console: Console, title: str, header: tuple[str, ...], rows: list[list[str]]) -> None:
+    console.print(Text(title, "bold"))
+    table = Table(box=None, pad_edge=False)
+    for name in header:
+        is_text = name == "settings"
+        table.add_column(name, justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
+    for row in rows[:_MOST_PRINTED_ROWS]:
+        table.add_row(*map(Text, row))
+    console.print(table)
+    if len(rows) > _MOST_PRINTED_ROWS:
+        console.print(Text(f"And {len(rows) - _MOST_PRINTED_ROWS:,} more."))
 
-    runs, notes = find_runs(folder)
-    rankings = rank_runs(runs)
-    groups = [group for ranked in rankings.values() for group in ranked]
-    notes += [*_doubts(groups), *_slow_ranks(runs)]
-    draws = pictures.ranking, pictures.curves, pictures.evaluation, pictures.figures, pictures.time, pictures.ranks
-    makes = tables.ranking, tables.curves, tables.evaluation, tables.figures, tables.time, tables.ranks, tables.runs
-    drawn = {draw.__name__: draw(rankings) for draw in draws}
-    files = {f"{name}.png": png for name, png in drawn.items()}
-    files |= {f"{make.__name__}.csv": make(groups) for make in makes}
-    files["report.html"] = page.render(folder.resolve().name, rankings, drawn, notes)
+
+def stored_settings(folder: Path) -> ReportSettings:
+    """Those in the folder's sweep.json, or else the defaults."""
+    manifest = SweepFolder(folder).manifest() if (folder / "trials").is_dir() else None
+    return validate_report_settings((manifest or {}).get("report"), f"{folder / 'sweep.json'}: report")
+
+
+def write_report(folder: Path, settings: ReportSettings | None = None) -> Report:
+    """``folder`` is a sweep's, a run's, or any with runs below it.
+
+    Settings that do not fit the runs raise ConfigError before any file is changed.
+    """
+    study = Study(folder, settings or stored_settings(folder))
+    with _without_collecting() if len(study.rankings) == 1 else contextlib.nullcontext():
+        from accel_opt.experiment.report import pictures  # matplotlib is slow to load, and a dry run needs none.
+
+        drawn = pictures.all_pictures(study)
+    files = drawn | tables.all_tables(study) | {"table.tex": latex.table(study)}
+    kept = users_files(folder, files)
+    notes = study.notes + [
+        f"{name} is not from this report: it is your own, or was edited. Rename it to get the report's."
+        for name in kept
+    ]
+    files = {name: data for name, data in files.items() if name not in kept}
+    replace_files(folder, files | {PAGE: sections.render(study, drawn, notes)})
+    return Report(folder / PAGE, study, notes)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """matplotlib makes so many objects that Python would search all of JAX's for garbage, several times over.
+
+    The pictures' garbage stays until the end, so this is only for a report with few panels.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        for name, data in files.items():
-            if data:
-                write_atomically(folder / name, data)
-            else:
-                (folder / name).unlink(missing_ok=True)  # It would show runs that are gone.
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write the report into {folder}: {error.strerror}. Link to it from a folder that you can write to, "
-            "and report on that."
-        ) from None
-    return Report(folder / "report.html", rankings, notes)
-
-
-def _slow_ranks(runs: Sequence[Run]) -> list[str]:
-    notes = [f"{run.name}: {slow}" for run in runs if (slow := run.rank_times.slow_rank)]
-    if len(notes) > _MOST_SLOW_RANKS:
-        notes[_MOST_SLOW_RANKS:] = [f"{len(notes):,} runs in all have a slow rank. ranks.csv marks each."]
-    return notes
-
-
-def _doubts(groups: Sequence[Group]) -> Iterator[str]:
-    for group in groups:
-        seeds = collections.Counter(labels.show(run.config.get("seed")) for run in group.runs if run.state == "done")
-        if repeated := [seed for seed, count in seeds.items() if count > 1]:
-            yield (
-                f"{group.env}, {group.label}: several runs have the seed {repeated[0]}. "
-                "Each counts as a seed, so the interval may be too narrow."
-            )
-        if unscored := group.count("done") - len(group.scores):
-            yield f"{group.env}, {group.label}: {unscored} of the finished runs had no {METRICS[group.metric]} to rank."
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
