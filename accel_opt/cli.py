@@ -84,6 +84,9 @@ def _say_finished(folder: Path) -> None:
 @main.command()
 @_run_options
 @click.option("--connect", metavar="ADDRESS", help="Work for the server that `accel-opt serve` started there.")
+@click.option(
+    "--pause-at", metavar="STEPS", type=click.IntRange(1), help="Save and stop once so many steps are logged."
+)
 def train(
     config: str,
     overrides: tuple[str, ...],
@@ -91,6 +94,7 @@ def train(
     progress: bool | None,
     keys: Path | None,
     connect: str | None,
+    pause_at: int | None,
 ) -> None:
     """Train from CONFIG, a YAML file or the name of a shipped config. The same command again resumes the run."""
     with _plain_errors():
@@ -98,11 +102,13 @@ def train(
 
         settings = load_config(config, overrides)
 
+        from accel_opt.experiment.audience import pausing_at
         from accel_opt.experiment.calling import run_config
 
         with _plain_failures():
             display = functools.partial(_shown, progress)
-            summary, _ = run_config(settings, Path(config).stem, out, display, connect=connect, keys=keys)
+            name, callback = Path(config).stem, pausing_at(pause_at)
+            summary, _ = run_config(settings, name, out, display, callback=callback, connect=connect, keys=keys)
     if accel_opt.world().rank == 0:
         _report(summary)
 

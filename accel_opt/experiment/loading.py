@@ -207,7 +207,7 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
         overrides = [label for label in found if label.startswith("The override")]
         return (overrides or found or [source])[-1]
 
-    if fault := next(_unwritable(data), None):
+    if fault := next(unwritable(data), None):
         raise ConfigError(f"{origin(fault[0])}: {ascii(fault[0])[1:-1]} {fault[1]}.")
     data = migrate.config(data)
     if isinstance(data, dict) and isinstance(data.get("env"), dict) and "overlap" in data["env"]:
@@ -228,7 +228,7 @@ def validate(data: dict[str, Any], source: str, origins: Mapping[str, str] | Non
     return config
 
 
-def _unwritable(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+def unwritable(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     """The keys whose values would not come back from a run's config.yaml, so that it could not resume, and why."""
     key = ".".join(path)
     if len(path) >= yaml_reader.DEEPEST:
@@ -239,4 +239,4 @@ def _unwritable(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, s
         yield key, "holds bytes that are not UTF-8 text"
     elif isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _unwritable(item, (*path, str(name)))
+            yield from unwritable(item, (*path, str(name)))

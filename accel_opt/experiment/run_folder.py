@@ -206,13 +206,18 @@ class RunFolder:
         self.checkpoints.go_back_to(steps)
         self.best.keep_only(range(steps + 1))
         self.best.go_back_to(steps)
-        rows = [row for row in self.rows() if row["steps"] <= steps]
+        rows = self.rewind(steps)
         if config.log.tensorboard:
             self._board = TensorboardLog(self.path / "tensorboard", rows)
-        self._write_rows(rows)
         write_atomically(self.path / "config.yaml", yaml_reader.dump(config.model_dump()).encode())
         self.checkpoints.folder.mkdir(exist_ok=True)
         (self.path / "summary.json").unlink(missing_ok=True)
+
+    def rewind(self, steps: int) -> list[Record]:
+        """Keep only the log's rows up to ``steps``, and return them."""
+        rows = [row for row in self.rows() if row["steps"] <= steps]
+        self._write_rows(rows)
+        return rows
 
     def _write_rows(self, rows: list[Record]) -> None:
         write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())

@@ -26,8 +26,8 @@ class NotSharedError(Exception):
     """The run needs a program of its own. Nothing in its folder has changed."""
 
 
-def obstacle(config: Config, ranks: int) -> str | None:
-    """Why a run can share no program, as a clause that names a key. A user's environment is not imported to see."""
+def obstacle(config: Config, ranks: int, *, trusting: bool = False) -> str | None:
+    """Why a run can share no program, as a clause that names a key. ``trusting`` is as for the device."""
     if ranks > 1 or config.devices > 1:
         return f"ranks is {ranks}" if ranks > 1 else f"devices is {config.devices}"
     if config.strategy == "async" or not isinstance(config.sync_strategy(1), Single):
@@ -37,7 +37,7 @@ def obstacle(config: Config, ranks: int) -> str | None:
         return f"{'agent.name' if ':' in config.agent.name else 'optimizer.update_method'} is not a built-in one"
     if config.env.on_device is False:
         return "env.on_device is false"
-    why = device.obstacle(config.env, trusting=True)
+    why = device.obstacle(config.env, trusting=trusting)
     return why and (why if "env." in why else f"env.id {why}")
 
 
@@ -48,7 +48,7 @@ def program_of(config: Config) -> dict[str, object]:
     if (config.optimizer.grad_norm_clip or math.inf) > _LARGEST_CLIP:
         variable.remove("optimizer.grad_norm_clip")
     return {
-        key: value is not None if key in variable else value
+        key: "set" if key in variable and value is not None else value
         for key, value in values.items()
         if not f"{key}.".startswith(_OUTSIDE)
     }

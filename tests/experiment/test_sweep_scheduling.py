@@ -83,7 +83,7 @@ SLURM = {
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(process, "train_command", lambda folder, _: [sys.executable, "-Sc", TRAIN, str(folder.path)])
-    monkeypatch.setattr(sweeping, "write_report", lambda path: type("Report", (), {"page": path}))
+    monkeypatch.setattr(sweeping, "write_report", lambda path: type("Report", (), {"page": path, "notes": []}))
     Path("bin").mkdir()
     Path("queue").touch()
     for name, code in SLURM.items():

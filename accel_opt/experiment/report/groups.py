@@ -15,6 +15,7 @@ from accel_opt.experiment.report.runs import RETURNS, Run
 from accel_opt.experiment.report.statistics import estimate
 from accel_opt.experiment.report_settings import ReportSettings
 from accel_opt.experiment.sweep import labels
+from accel_opt.experiment.sweep.search_file import FRESH
 
 # What a run records cannot change what it learns.
 _INERT = ("checkpoint.", "log.", "eval.")
@@ -174,7 +175,10 @@ def _gather(runs: Sequence[Run], swept: Sequence[str]) -> list[Group]:
     known_ranks: dict[str, int | None] = {}
     # A run that has not ended does not yet say how many ranks it has. It joins the first group that it may belong to.
     for run in sorted(runs, key=lambda run: run.ranks is None):
-        settings = _settings(run, swept)
+        # A search's runs on fresh seeds stay apart from those by which it chose them.
+        settings = _settings(run, swept) | {FRESH: run.swept.get(FRESH)}
+        if not settings[FRESH]:
+            del settings[FRESH]
         content = json.dumps(settings, sort_keys=True)
         known_ranks.setdefault(content, run.ranks)
         ranks = run.ranks or known_ranks[content]

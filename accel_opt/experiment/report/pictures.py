@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 
-from accel_opt.experiment.report import curve_pictures, row_pictures, sheet
+from accel_opt.experiment.report import curve_pictures, row_pictures, search_picture, sheet
 from accel_opt.experiment.report.study import OwnFigure, Study
 
 # In inches, of those that are for the page. The settings have that of those for a paper.
@@ -24,6 +24,8 @@ def all_pictures(study: Study) -> dict[str, bytes]:
 def _planned(study: Study) -> Iterator[tuple[str, _Draw, float]]:
     """The name, the drawing and the width of each picture that has something to show."""
     groups, paper = study.groups, study.options.width
+    if study.search:
+        yield "search", search_picture.history, paper
     if any(group.scores for group in groups):
         yield "ranking", row_pictures.ranking, _WIDTH
     for returns in (

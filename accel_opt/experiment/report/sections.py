@@ -1,5 +1,6 @@
 """What report.html says, section by section."""
 
+import collections
 from collections.abc import Mapping, Sequence
 
 from accel_opt.experiment.rank_times import ACTIVITIES
@@ -23,6 +24,7 @@ def render(study: Study, pictures: Mapping[str, bytes], notes: Sequence[str]) ->
     page.paragraph(f"Runs: {counts}. Settings: {len(study.settings):,}.")
     for note in notes:
         page.paragraph(note, "warning")
+    _search(page, study)
     for section in (_across_environments, _ranking, _own_figures, _curves, _diagnostics, _time, _failures, _details):
         section(page, study)
     return page.encode()
@@ -49,6 +51,21 @@ def aggregate_rows(aggregate: Aggregate) -> list[list[str]]:
 def _has_agents(study: Study) -> bool:
     """A user's function is not expected to have episodes or times, so their absence needs no word."""
     return any(not run.function for run in study.runs)
+
+
+def _search(page: Page, study: Study) -> None:
+    if not (search := study.search):
+        return
+    page.heading("Search")
+    for line in search.result.lines(search.objective) if search.result else ["It has not ended."]:
+        page.paragraph(line)
+    states = collections.Counter(candidate.state for candidate in search.candidates)
+    page.paragraph(
+        f"Settings: {', '.join(f'{count:,} {state}' for state, count in states.items())}. The best of their scores is "
+        "partly luck, here and in the ranking. Quote the one from fresh seeds.",
+        "aside",
+    )
+    page.picture("search", "Each setting's score in the order of the search")
 
 
 def _across_environments(page: Page, study: Study) -> None:

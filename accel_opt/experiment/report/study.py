@@ -17,8 +17,9 @@ from accel_opt.experiment.report.curves import Curve
 from accel_opt.experiment.report.groups import Group, rank_runs
 from accel_opt.experiment.report.joining import Setting, join_groups, joining_notes, some
 from accel_opt.experiment.report.runs import RETURNS, Run, find_runs
-from accel_opt.experiment.report_settings import FigureSettings, ReportSettings
+from accel_opt.experiment.report_settings import FigureSettings, LabelSettings, ReportSettings
 from accel_opt.experiment.sweep import labels
+from accel_opt.experiment.sweep.search_file import BASELINE, BEST, FRESH, SearchFile
 
 # The first seven are Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = (
@@ -54,12 +55,15 @@ class Study:
     def __init__(self, folder: Path, options: ReportSettings) -> None:
         self.title, self.options = folder.resolve().name, options
         self.runs, unreadable = find_runs(folder, options.score)
+        search = SearchFile.read(folder)
+        #: If the folder is that of one, which has finished a setting.
+        self.search = search if search and search.having("done") else None
         rankings = rank_runs(self.runs, options)
         _check_names(self.runs, list(rankings), options)
         #: Each environment's groups, the best first. The environments are in the user's order.
         self.rankings = {env: rankings[env] for env in [*options.environments, *rankings]}
         self.groups = [group for ranked in self.rankings.values() for group in ranked]
-        settings = join_groups(self.groups, options.labels)
+        settings = join_groups(self.groups, options.labels or _search_labels(self.groups))
         self.aggregate = aggregate_settings(settings, list(self.rankings), options)
         #: In the user's order, and after those the best first.
         self.settings = self._order_and_colour(settings)
@@ -146,6 +150,13 @@ class Study:
             if group.metric and (unscored := group.count("done") - len(group.scores)):
                 name = self.figure_label(group.metric)
                 yield f"{group.env}, {group.label}: {unscored} of the finished runs had no {name} to rank."
+
+
+def _search_labels(groups: Sequence[Group]) -> list[LabelSettings]:
+    """They put a search's result first. Of several searches, none is first."""
+    counts = collections.Counter(labels.show(group.settings.get(FRESH)) for group in groups)
+    names = {BEST: "best, on fresh seeds", BASELINE: "base, on fresh seeds"}
+    return [LabelSettings(where={FRESH: role}, label=name) for role, name in names.items() if counts[role] == 1]
 
 
 def _order(setting: Setting) -> float:

@@ -14,6 +14,7 @@ from accel_opt.experiment.report.curves import Curve
 from accel_opt.experiment.report.groups import Group
 from accel_opt.experiment.report.study import OwnFigure, Study
 from accel_opt.experiment.sweep import labels
+from accel_opt.experiment.sweep.search_file import SearchFile
 
 _ESTIMATE = "iqm", "low", "high", "seeds"
 
@@ -53,6 +54,8 @@ def all_tables(study: Study) -> dict[str, bytes]:
         "runs": _runs(groups, study.options.score),
     }
     tables |= {figure.stem: _own_figure(study, figure) for figure in study.figures}
+    if study.search:
+        tables["search"] = _search(study.search)
     if study.aggregate:
         tables |= _across_environments(study.aggregate)
     return {f"{name}.csv": data for name, data in tables.items()}
@@ -146,3 +149,11 @@ def _runs(groups: Sequence[Group], score: str | None) -> bytes:
         for run in group.runs
     ]
     return _csv(["env", "label", "folder", "seed", *fields], rows)
+
+
+def _search(search: SearchFile) -> bytes:
+    keys = list(search.candidates[0].values)
+    rows = (
+        [each.number, each.state, each.score, *map(each.values.get, keys), each.error] for each in search.candidates
+    )
+    return _csv(["number", "state", "score", *keys, "error"], rows)

@@ -11,21 +11,31 @@ from rich.text import Text
 
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
 from accel_opt.experiment.sweep.labels import count, printable
-from accel_opt.experiment.sweep.plan import Plan, Trial
+from accel_opt.experiment.sweep.plan import Plan
+from accel_opt.experiment.sweep.trial import Trial
 
 # In the order of their claim to a line, when the terminal is too short for all.
-_STYLES = {"running": "cyan", "failed": "red", "queued": "", "interrupted": "yellow", "pending": "dim", "done": "green"}
+_STYLES = {"running": "cyan", "failed": "red", "queued": "", "interrupted": "yellow", "pending": "dim"}
+_STYLES |= {"pruned": "dim", "done": "green"}
 _WIDTH_OF_A_FILE = 100_000
 
 
 class Board:
     def __init__(self, plan: Plan, folder: SweepFolder, console: Console | None = None) -> None:
-        self._plan, self._folder = plan, folder
+        self._folder = folder
         self._console = console or Console()
         if not self._console.is_terminal:
             self._console.width = _WIDTH_OF_A_FILE
         self._live: Live | None = None
-        self.statuses = {trial.id: folder.trial(trial.id).status() for trial in plan.trials}
+        self._trials: list[Trial] = []
+        self.statuses: dict[str, Status] = {}
+        self.add(plan.trials)
+
+    def add(self, trials: Sequence[Trial]) -> None:
+        for trial in trials:
+            if trial.id not in self.statuses:
+                self._trials.append(trial)
+                self.statuses[trial.id] = self._folder.trial(trial.id).status()
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
@@ -52,9 +62,9 @@ class Board:
     def draw(self) -> None:
         if self._live:
             room, order = max(1, self._console.height - 4), list(_STYLES)
-            urgent = sorted(self._plan.trials, key=lambda trial: order.index(self.statuses[trial.id].state))[:room]
+            urgent = sorted(self._trials, key=lambda trial: order.index(self.statuses[trial.id].state))[:room]
             chosen = {trial.id for trial in urgent}
-            table = self._table([trial for trial in self._plan.trials if trial.id in chosen], fold=False)
+            table = self._table([trial for trial in self._trials if trial.id in chosen], fold=False)
             with contextlib.suppress(OSError):
                 self._live.update(Group(table, Text(self.tally())), refresh=True)
 
@@ -65,10 +75,10 @@ class Board:
 
     def list_all(self) -> None:
         with contextlib.suppress(OSError):
-            self._console.print(self._table(self._plan.trials, fold=True))
+            self._console.print(self._table(self._trials, fold=True))
 
     def list_failures(self) -> None:
-        for trial in self._plan.trials:
+        for trial in self._trials:
             if (status := self.statuses[trial.id]).state == "failed":
                 self.say(f"Failed: {trial.id}  {trial.label}")
                 self.say(f"  {status.note}")
@@ -79,14 +89,14 @@ class Board:
         rows = []
         for trial in trials:
             status = self.statuses[trial.id]
-            steps = f"{status.steps:,}/{trial.config.total_steps:,}"
+            steps = f"{status.steps:,}" + (f"/{trial.run.total_steps:,}" if trial.run else "")
             score = "" if status.score is None else f"{status.score:.1f}"
             rows.append([trial.id, status.state, steps, score, trial.label])
         table = Table(box=None, pad_edge=False)
         # Only the settings give way in a narrow terminal.
         room = self._console.width
         for column, name in enumerate(["trial", "state", "steps", "return"]):
-            width = max(len(name), *(len(row[column]) for row in rows))
+            width = max([len(name), *(len(row[column]) for row in rows)])
             table.add_column(name, justify="right" if column > 1 else "left", no_wrap=True)
             room -= width + 2
         table.add_column("settings", no_wrap=not fold, overflow="fold" if fold else "ellipsis", max_width=max(8, room))

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from accel_opt.experiment import loading, migrate, yaml_reader
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.run_folder import RunFolder, read_row
-from accel_opt.experiment.sweep.plan import Plan, identify
+from accel_opt.experiment.sweep.function import FunctionConfig
+from accel_opt.experiment.sweep.plan import Plan
+from accel_opt.experiment.sweep.trial import Trial, identify
 
 #: The version of sweep.json, and of the files that a sweep adds to its run folders.
 FORMAT = 1
@@ -25,7 +27,7 @@ _TAIL_BYTES = 1 << 16
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    #: pending, queued, running, interrupted, done or failed.
+    #: pending, queued, running, interrupted, pruned, done or failed.
     state: str
     steps: int = 0
     #: The greedy return when done, and until then the latest from training.
@@ -35,12 +37,17 @@ class Status:
 
 
 class TrialFolder(RunFolder):
-    """A run folder that also holds trial.yaml, output.log and, after a failure, failure.json."""
+    """A run folder that also holds trial.yaml, output.log, and perhaps failure.json or an empty file named pruned."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.config_file, self.output_file = path / "trial.yaml", path / "output.log"
-        self._failure_file = path / "failure.json"
+        self._failure_file, self._pruned_file = path / "failure.json", path / "pruned"
+
+    def function(self) -> FunctionConfig | None:
+        """Its config, if it calls a user's function."""
+        data = yaml_reader.read(self.config_file)
+        return FunctionConfig.model_validate(data) if "function" in data else None
 
     def status(self) -> Status:
         summary = self.summary() or {}
@@ -52,6 +59,8 @@ class TrialFolder(RunFolder):
             return self.progress("failed", str(json.loads(self._failure_file.read_bytes())["error"]))
         if summary.get("status") == "failed":
             return self.progress("failed", summary.get("error", ""))
+        if self._pruned_file.exists():
+            return self.progress("pruned")
         return self.progress("interrupted") if (self.path / "config.yaml").exists() else Status("pending")
 
     def progress(self, state: str, note: str = "") -> Status:
@@ -73,8 +82,13 @@ class TrialFolder(RunFolder):
         """For a run that could not say so itself: it was killed, or failed before it began."""
         write_atomically(self._failure_file, json.dumps({"error": error}).encode())
 
-    def forget_failure(self) -> None:
+    def prune(self) -> None:
+        self._pruned_file.touch()
+
+    def clear_marks(self) -> None:
+        """Before another attempt."""
         self._failure_file.unlink(missing_ok=True)
+        self._pruned_file.unlink(missing_ok=True)
 
 
 def _is_id(name: str) -> bool:
@@ -152,13 +166,14 @@ class SweepFolder:
                 if not (lock := try_lock(self.path / ".sweep.lock")):
                     raise ConfigError(f"A sweep is already running in {self.path}. Stop it, or choose another --out.")
                 stack.enter_context(lock)
-                self._write(plan)
+                self.write(plan, plan.trials)
             except OSError as error:
                 raise ConfigError(f"Cannot write the sweep to {self.path}: {error}. Choose another --out.") from None
             yield
 
-    def _write(self, plan: Plan) -> None:
-        for trial in plan.trials:
+    def write(self, plan: Plan, new: Iterable[Trial]) -> None:
+        """The plan's manifest, and the configs of those of its trials that are ``new``."""
+        for trial in new:
             file = self.trial(trial.id).config_file
             text = yaml_reader.dump(trial.config.model_dump()).encode()
             if not file.exists() or file.read_bytes() != text:
@@ -166,4 +181,6 @@ class SweepFolder:
                 write_atomically(file, text)
         trials = {t.id: {"seed": t.config.seed, "ranks": t.ranks, "values": t.values} for t in plan.trials}
         manifest = {"format": FORMAT, "name": plan.name, "trials": trials}
+        if report := plan.settings.report_data():
+            manifest["report"] = report
         write_atomically(self.path / "sweep.json", (json.dumps(manifest, indent=2) + "\n").encode())

@@ -40,6 +40,11 @@ class Machine:
     def full(self) -> bool:
         return sum(len(lease.cores) for lease in self._leases) == len(self.cores)
 
+    @property
+    def gpu_slots(self) -> int:
+        """How many processes can have a GPU at a time."""
+        return min(len(self.gpus) * self._trials_per_gpu, len(self.cores))
+
     def lend(self, cores: int, gpus: int, trials: int = 1) -> Lease | None:
         """For one of ``trials`` that have yet to finish. None if too little is free.
 

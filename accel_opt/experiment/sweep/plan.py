@@ -1,10 +1,8 @@
-"""Turns a sweep file into validated trials, whose ids come from what they run."""
+"""Turns a sweep file into validated trials."""
 
 import copy
 import dataclasses
-import hashlib
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,44 +10,52 @@ from typing import Any
 import pydantic
 
 from accel_opt.experiment import loading, yaml_reader
-from accel_opt.experiment.config import CIRCUMSTANCES, Config, ConfigError
-from accel_opt.experiment.sweep import labels, preflight
-from accel_opt.experiment.sweep.schema import SweepFile
+from accel_opt.experiment.config import Config, ConfigError
+from accel_opt.experiment.sweep import function, grouping, labels, preflight
+from accel_opt.experiment.sweep.schema import OWN_KEYS, SweepFile
+from accel_opt.experiment.sweep.trial import Trial, identify
 
-# What a config's fingerprint leaves out, besides total_steps. Of the strategies, it tells only async apart.
-_INERT = (*CIRCUMSTANCES, "strategy")
 _MOST_MESSAGES = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    id: str
-    config: Config
-    ranks: int
-    #: What the sweep varies, apart from the seed.
-    values: dict[str, Any]
-
-    @property
-    def gpus(self) -> int:
-        """Those that it can use."""
-        return self.ranks * self.config.devices
-
-    @property
-    def label(self) -> str:
-        return labels.label(self.values | {"seed": self.config.seed})
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     name: str
+    source: str
     settings: SweepFile
-    trials: list[Trial]
+    #: The data of each base, by the name that the file gives it.
+    bases: dict[str, dict[str, Any]]
+    #: A search has none until it asks for them.
+    trials: list[Trial] = dataclasses.field(default_factory=list)
     #: How many combinations were left out for being the same run as an earlier one.
-    repeats: int
+    repeats: int = 0
 
     def cores(self, trial: Trial) -> int:
         """What a trial asks for. It never gets spare ones: XLA's sums round by its number of threads."""
-        return trial.ranks * (self.settings.cores_per_rank or 1 + trial.config.env.workers)
+        return trial.ranks * (self.settings.cores_per_rank or 1 + (trial.run.env.workers if trial.run else 0))
+
+    def context(self, values: dict[str, Any], base: str, ranks: int) -> dict[str, Any]:
+        """With the base and the ranks, if those vary."""
+        stems_differ = len({Path(each).stem for each in self.bases}) == len(self.bases)
+        context = ({"base": Path(base).stem if stems_differ else base} if len(self.bases) > 1 else {}) | values
+        return context | ({"ranks": ranks} if len(self.settings.ranks) > 1 else {})
+
+    def trial(self, values: dict[str, Any], base: str | None = None, ranks: int | None = None) -> Trial:
+        """By default on the first base and ranks. Raises ConfigError if it is invalid."""
+        settings = self.settings
+        config: Config | function.FunctionConfig
+        base, ranks = base or next(iter(self.bases), ""), ranks or settings.ranks[0]
+        if settings.function:
+            config = function.configure(settings.function, settings.set | values, self.source)
+            dump = config.given()
+        else:
+            config = _configure(self.bases[base], settings.set, values, self.source)
+            preflight.check(config, ranks, self.source)
+            dump = config.model_dump(mode="json")
+        # As validated, so that 1e-3, 0.001 and "1e-3" are shown alike.
+        shown = {key: labels.look_up(dump, key, value) for key, value in values.items() if key != "seed"}
+        context = self.context(shown, base, ranks)
+        return Trial(identify(config, ranks, context), config, ranks, context)
 
 
 def shipped() -> dict[str, Any]:
@@ -66,27 +72,30 @@ def load_plan(source: str | Path) -> Plan:
     except (ValueError, OSError) as error:
         raise ConfigError(str(error)) from None
 
-    stems_differ = len({Path(base).stem for base in bases}) == len(bases)
+    if settings.function:
+        preflight.check_module("function", settings.function, str(source))
+    plan = Plan(Path(file.name).stem, str(source), settings, bases)
+    if settings.search:
+        return plan
+    trials = _trials(plan)
+    if settings.vectorize is True:
+        grouping.require_one_group(trials, str(source))
+    trials = grouping.grouped(trials) if settings.vectorize else trials
+    return dataclasses.replace(plan, trials=trials, repeats=settings.count() - len(trials))
+
+
+def _trials(plan: Plan) -> list[Trial]:
     trials: dict[str, Trial] = {}
     faults: dict[str, list[dict[str, Any]]] = {}
-    for base, ranks, values in _combinations(settings):
-        context = ({"base": Path(base).stem if stems_differ else base} if len(bases) > 1 else {}) | values
-        context |= {"ranks": ranks} if len(settings.ranks) > 1 else {}
+    for base, ranks, values in _combinations(plan.settings):
         try:
-            config = _configure(bases[base], settings.set, values, str(source))
-            preflight.check(config, ranks, str(source))
+            trial = plan.trial(values, base, ranks)
+            trials.setdefault(trial.id, trial)
         except ConfigError as error:
-            faults.setdefault(str(error), []).append(context)
-            continue
-        # As validated, so that 1e-3, 0.001 and "1e-3" are shown alike.
-        dump = config.model_dump(mode="json")
-        context |= {key: labels.look_up(dump, key, value) for key, value in values.items()}
-        context.pop("seed", None)
-        trial = Trial(identify(config, ranks, context), config, ranks, context)
-        trials.setdefault(trial.id, trial)
+            faults.setdefault(str(error), []).append(plan.context(values, base, ranks))
     if faults:
-        raise ConfigError(_explain(faults, settings.count()))
-    return Plan(Path(file.name).stem, settings, list(trials.values()), settings.count() - len(trials))
+        raise ConfigError(_explain(faults, plan.settings.count()))
+    return list(trials.values())
 
 
 def _read(file: Any, source: str) -> SweepFile:
@@ -96,7 +105,8 @@ def _read(file: Any, source: str) -> SweepFile:
     if "base" not in data and data.keys() & {"agent", "total_steps"}:
         raise ValueError(f"{source} is a run's config, which `accel-opt train` takes. A sweep names one as its `base`.")
     try:
-        return SweepFile.model_validate(data)
+        calls = any(str(key).lower() == "function" and value is not None for key, value in data.items())
+        return SweepFile.model_validate(data, context=OWN_KEYS if calls else None)
     except pydantic.ValidationError as error:
         lines = [f"{source}: {loading.describe(item, SweepFile)}" for item in error.errors()]
         raise ValueError("\n".join(lines[:_MOST_MESSAGES])) from None
@@ -112,7 +122,7 @@ def _read_base(base: str, file: Any, source: str) -> dict[str, Any]:
 def _combinations(settings: SweepFile) -> Iterator[tuple[str, int, dict[str, Any]]]:
     """Seed by seed, so that a sweep that is half done has tried every setting."""
     seeds: list[dict[str, Any]] = [{"seed": seed} for seed in settings.seeds] if settings.seeds else [{}]
-    for seed, base, ranks, *parts in itertools.product(seeds, settings.base, settings.ranks, *settings.axes()):
+    for seed, base, ranks, *parts in itertools.product(seeds, settings.base or [""], settings.ranks, *settings.axes()):
         yield base, ranks, {key: value for part in [*parts, seed] for key, value in part.items()}
 
 
@@ -129,18 +139,6 @@ def _configure(base: dict[str, Any], fixed: dict[str, Any], values: dict[str, An
         except ValueError as error:
             raise ConfigError(f"{source}: {error}") from None
     return loading.validate(data, source)
-
-
-def identify(config: Config, ranks: int, swept: dict[str, Any]) -> str:
-    """A circumstance counts only where it is swept, so saving more often does not start a sweep afresh."""
-    prefixes = tuple(f"{key}." for key in swept)
-    inert = {
-        key: value
-        for key, value in config.non_defaults().items()
-        if f"{key}.".startswith(prefixes) and key.startswith(_INERT) and value != "async"
-    }
-    content = json.dumps([config.fingerprint(), config.total_steps, ranks, inert], sort_keys=True)
-    return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
 def _explain(faults: dict[str, list[dict[str, Any]]], count: int) -> str:

@@ -18,18 +18,18 @@ _PACKAGES = {
 
 
 def check(config: Config, ranks: int, source: str) -> None:
-    if fault := config.fault_on(ranks) or _fault_in_modules(config) or _fault_in_id(config.env.id):
+    for key, name in config.own_code():
+        check_module(key, name, source)
+    if fault := config.fault_on(ranks) or _fault_in_id(config.env.id):
         raise ConfigError(f"{source}: {fault}")
 
 
-def _fault_in_modules(config: Config) -> str | None:
+def check_module(key: str, name: str, source: str) -> None:
     """The user's own modules are found but not imported, since they may start anything."""
-    for key, name in config.own_code():
-        try:
-            _user_code.require_module(name.partition(":")[0])
-        except ValueError as error:
-            return f"{key} names {name!r}, but {error}"
-    return None
+    try:
+        _user_code.require_module(name.partition(":")[0])
+    except ValueError as error:
+        raise ConfigError(f"{source}: {key} names {name!r}, but {error}") from None
 
 
 @functools.cache

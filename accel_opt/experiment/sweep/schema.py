@@ -11,9 +11,12 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from accel_opt.experiment import loading
-from accel_opt.rl.settings.fields import Count, Positive, Real, Section, Whole
+from accel_opt.experiment.report_settings import ReportSettings
+from accel_opt.rl.settings.fields import AnyCase, Automatic, Count, MayNameCode, Number, Positive, Real, Section, Whole
 
 MOST_TRIALS = 10_000
+#: The context in which to validate a sweep of a user's function.
+OWN_KEYS = "own keys"
 
 
 def _listed(value: Any) -> Any:
@@ -29,8 +32,9 @@ def _spelled(pairs: Iterable[tuple[Any, Any]], spell: Callable[[str], str]) -> d
     return data
 
 
-def _config_key(key: str) -> str:
-    return loading.assign({}, key, None)
+def _speller(info: pydantic.ValidationInfo) -> Callable[[str], str]:
+    """A function's keys are the user's own, and keep their letter case."""
+    return str if info.context == OWN_KEYS else lambda key: loading.assign({}, key, None)
 
 
 def _leaves(section: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -41,13 +45,13 @@ def _leaves(section: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
-def _dotted(section: Any) -> Any:
+def _dotted(section: Any, info: pydantic.ValidationInfo) -> Any:
     """Nested keys, as a config has them, become dotted ones."""
-    return _spelled(_leaves(section), _config_key) if isinstance(section, dict) else section
+    return _spelled(_leaves(section), _speller(info)) if isinstance(section, dict) else section
 
 
-def _config_keys(section: Any) -> Any:
-    return _spelled(section.items(), _config_key) if isinstance(section, dict) else section
+def _config_keys(section: Any, info: pydantic.ValidationInfo) -> Any:
+    return _spelled(section.items(), _speller(info)) if isinstance(section, dict) else section
 
 
 def _values(values: Any) -> Any:
@@ -117,21 +121,46 @@ class Distribution(_Section):
         if self.integer:
             return self.integer[0] + int(quantile * (self.integer[1] - self.integer[0] + 1))
         low, high = self.uniform or self.log_uniform  # type: ignore[misc]
-        value = low + quantile * (high - low) if self.uniform else low ** (1 - quantile) * high**quantile
-        # Rounded, a value is easy to read, and its trial has the same id where `**` differs in the last bit.
+        return self.rounded(low + quantile * (high - low) if self.uniform else low ** (1 - quantile) * high**quantile)
+
+    def rounded(self, value: float) -> float:
+        """It is easy to read, and its trial has the same id where `**` differs in the last bit."""
+        low, high = self.uniform or self.log_uniform  # type: ignore[misc]
         digits = 6 + max(0, int(math.log10(max(abs(low), abs(high)) / (high - low))))
         return min(max(float(f"{value:.{digits}g}"), low), high)
+
+
+_Keys = Annotated[dict[str, Distribution], Field(min_length=1), BeforeValidator(_config_keys)]
 
 
 class RandomSearch(_Section):
     samples: Count
     seed: Whole = 0
-    keys: Annotated[dict[str, Distribution], Field(min_length=1), BeforeValidator(_config_keys)]
+    keys: _Keys
 
     def sample(self, number: int) -> dict[str, Any]:
         """A draw hangs on its key and number alone, so more samples or a new numpy leave the earlier ones alone."""
         draws = {key: hashlib.sha256(f"{self.seed} {number} {key}".encode()).digest()[:6] for key in self.keys}
         return {key: self.keys[key].at(int.from_bytes(draw, "big") / 2**48) for key, draw in draws.items()}
+
+
+class SearchSettings(_Section):
+    budget: Count
+    """How many settings to try."""
+    keys: _Keys
+    objective: Annotated[str, Field(min_length=1)] = "eval_return_mean"
+    """The figure to improve, taken over a setting's seeds."""
+    goal: Annotated[Literal["max", "min"], AnyCase] = "max"
+    at_once: Count = 8
+    """Settings that are asked for together."""
+    prune_at: Annotated[list[Annotated[float, Field(gt=0, lt=1), Number]], BeforeValidator(_listed)] | None = None
+    """The shares of a run at which a setting below the median stops. null: 0.25 and 0.5, with `eval.every_steps`."""
+    fresh_seeds: Count = 5
+    """On how many other seeds the best setting is run in the end."""
+    baseline: bool = False
+    """Run the base on those too."""
+    seed: Whole = 0
+    """That of the sampler."""
 
 
 class SlurmSettings(_Section):
@@ -168,16 +197,49 @@ class SlurmSettings(_Section):
 
 class SweepFile(_Section):
     format: Literal[1] = 1
-    base: Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
+    base: Annotated[list[str], BeforeValidator(_listed)] = []
+    function: Annotated[str, MayNameCode] | None = None
     set: Annotated[dict[str, Any], BeforeValidator(_dotted)] = {}
     grid: _Axes = {}
     zip: Annotated[list[_Axes], BeforeValidator(_listed)] = []
     random: RandomSearch | None = None
+    search: SearchSettings | None = None
     seeds: Annotated[list[Whole], Field(min_length=1), BeforeValidator(_seeds)] | None = None
     ranks: Annotated[list[Count], Field(min_length=1), BeforeValidator(_listed)] = [1]
+    vectorize: Automatic = "auto"
     cores_per_rank: Count | None = None
     trials_per_gpu: Count = 1
     slurm: SlurmSettings = SlurmSettings()
+    report: ReportSettings = ReportSettings()
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.base) == (self.function is not None):
+            raise ValueError("Give base or function, not both" if self.base else "base is missing, or a function")
+        if self.function is not None and ":" not in self.function:
+            raise ValueError(f"function is {self.function!r}: it must look like module:name")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _searches_alone(self) -> Self:
+        if not self.search:
+            return self
+        others = {
+            "grid": self.grid,
+            "zip": self.zip,
+            "random": self.random,
+            "base": self.base[1:],
+            "ranks": self.ranks[1:],
+        }
+        for name in filter(others.get, others):
+            raise ValueError(
+                f"search finds one best setting, so {name} cannot vary beside it. Use a choice in search.keys"
+            )
+        if "seed" in self.search.keys:
+            raise ValueError("search.keys has seed, which would only find a lucky one. Use seeds")
+        if self.function and self.search.prune_at:
+            raise ValueError("search.prune_at needs runs that can pause, which a function's cannot")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -187,6 +249,7 @@ class SweepFile(_Section):
                 raise ValueError(f"The lists under zip must be equally long, but {lengths}")
         places = [("set", self.set), ("grid", self.grid), *(("zip", group) for group in self.zip)]
         places += [("random", self.random.keys if self.random else {}), ("seeds", {"seed": 0} if self.seeds else {})]
+        places += [("search", self.search.keys if self.search else {})]
         seen: dict[str, str] = {}
         for place, keys in places:
             for key in keys:
@@ -197,14 +260,23 @@ class SweepFile(_Section):
             shown = f"{count:,}" if count < 10**15 else f"about 1e{math.log10(count):.0f}"
             raise ValueError(
                 f"This makes {shown} trials, and a sweep may have {MOST_TRIALS:,}. "
-                "Shorten the lists, or move keys from grid to random"
+                + ("Lower search.budget" if self.search else "Shorten the lists, or move keys from grid to random")
             )
         return self
 
+    def report_data(self) -> dict[str, Any]:
+        """For sweep.json. A search's report ranks by its objective."""
+        data = self.report.model_dump(mode="json", exclude_defaults=True)
+        if self.search and not self.report.score:
+            data |= {"score": self.search.objective, "goal": self.search.goal}
+        return data
+
     def count(self) -> int:
         """The number of trials, found without making them."""
-        lists: list[list[Any]] = [self.base, self.ranks, self.seeds or [0], *self.grid.values()]
+        lists: list[list[Any]] = [self.base or [0], self.ranks, self.seeds or [0], *self.grid.values()]
         lists += [next(iter(group.values())) for group in self.zip if group]
+        if search := self.search:
+            return math.prod(map(len, lists)) * search.budget + search.fresh_seeds * (1 + search.baseline)
         return math.prod(map(len, lists)) * (self.random.samples if self.random else 1)
 
     def axes(self) -> list[list[dict[str, Any]]]:

@@ -1,6 +1,7 @@
-"""Submits a sweep's trials to Slurm as job arrays, and watches them. A job finds its trial in a JSON file."""
+"""Submits a sweep's trials to Slurm as job arrays, and watches them. A job finds its trials in a JSON file."""
 
 import json
+import math
 import os
 import re
 import secrets
@@ -16,8 +17,9 @@ from accel_opt._atomic import write_atomically
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import Status, SweepFolder
-from accel_opt.experiment.sweep.plan import Plan, Trial
-from accel_opt.experiment.sweep.slurm_job import unfiltered
+from accel_opt.experiment.sweep.plan import Plan
+from accel_opt.experiment.sweep.slurm_job import trials_of, unfiltered
+from accel_opt.experiment.sweep.trial import Trial
 
 # Slurm's default MaxArraySize is 1,001.
 _LONGEST_ARRAY = 1000
@@ -63,28 +65,47 @@ def _sbatch(options: Mapping[str, object]) -> str:
     return found[1]
 
 
+def _dealt(trials: Sequence[Trial], at_once: int) -> list[list[Trial]]:
+    """Into jobs. Those of a group share one only as far as they could not all run at once anyway."""
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(trial.group or trial.id, []).append(trial)
+    size = math.ceil(len(trials) / at_once)
+    counts = [math.ceil(len(group) / size) for group in groups.values()]
+    return [group[n::count] for group, count in zip(groups.values(), counts, strict=True) for n in range(count)]
+
+
+def _entry(job: Sequence[Trial], pause_at: int | None) -> dict[str, object]:
+    more = {"with": [trial.id for trial in job[1:]], "pause_at": pause_at}
+    return {"id": job[0].id, "ranks": job[0].ranks} | {key: value for key, value in more.items() if value}
+
+
 class SlurmRunner:
     """Submits each trial that is neither done nor in the queue, and waits until all have left it."""
 
-    def __init__(self, plan: Plan, folder: SweepFolder, board: Board) -> None:
-        self._plan, self._folder, self._board = plan, folder, board
+    def __init__(self, plan: Plan, folder: SweepFolder, board: Board, signals: list[int]) -> None:
+        self._plan, self._folder, self._board, self._signals = plan, folder, board, signals
         self._batches = folder.path.absolute() / "slurm"
         self._left: dict[str, float] = {}
 
-    def run(self, signals: list[int]) -> None:
+    def close(self) -> None:
+        """The jobs outlive this process."""
+
+    def run(self, trials: Sequence[Trial], pause_at: int | None = None) -> None:
         # The queue is read first: a trial that ends between the two reads is then done, and not submitted again.
-        queue = self._queue()
-        for trial in self._plan.trials:
+        queue, signals = self._queue(), self._signals
+        for trial in trials:
             self._board.update(trial, self._folder.trial(trial.id).status())
-        watched = [trial for trial in self._plan.trials if self._board.statuses[trial.id].state != "done"]
+        watched = [trial for trial in trials if self._board.statuses[trial.id].state != "done"]
         shapes: dict[tuple[int, int], list[Trial]] = {}
         for trial in watched:
             if trial.id not in queue:
                 shapes.setdefault((self._plan.cores(trial), self._gpus(trial)), []).append(trial)
-        for (cores, gpus), trials in shapes.items():
-            for start in range(0, len(trials), _LONGEST_ARRAY):
+        for (cores, gpus), alike in shapes.items():
+            jobs = _dealt(alike, self._plan.settings.slurm.at_once)
+            for start in range(0, len(jobs), _LONGEST_ARRAY):
                 if not signals:
-                    queue |= self._submit(trials[start : start + _LONGEST_ARRAY], cores, gpus)
+                    queue |= self._submit(jobs[start : start + _LONGEST_ARRAY], cores, gpus, pause_at)
         watched = [trial for trial in watched if trial.id in queue]
 
         pause, due = _FIRST_POLL_SECONDS, 0.0
@@ -106,7 +127,7 @@ class SlurmRunner:
     def _gpus(self, trial: Trial) -> int:
         gpus = self._plan.settings.slurm.gpus
         by_device = {"cpu": 0, "auto": gpus or 0, "gpu": trial.gpus if gpus is None else gpus}
-        return by_device[trial.config.device]
+        return by_device[trial.device]
 
     def _follow(self, trial: Trial, job: _Job | None) -> bool:
         """Show how the trial stands, and return whether more may come of it."""
@@ -124,22 +145,23 @@ class SlurmRunner:
         self._board.update(trial, status)
         return False
 
-    def _submit(self, trials: Sequence[Trial], cores: int, gpus: int) -> dict[str, _Job]:
+    def _submit(self, jobs: Sequence[list[Trial]], cores: int, gpus: int, pause_at: int | None) -> dict[str, _Job]:
         # The array is named after its file, which is written first. However this process ends, the next call
         # can tell from the queue alone which trials are in it.
         name = f"accel-opt-{secrets.token_hex(6)}"
         batch = self._batches / f"{name}.json"
         self._batches.mkdir(exist_ok=True)
-        write_atomically(batch, json.dumps([{"id": trial.id, "ranks": trial.ranks} for trial in trials]).encode())
+        write_atomically(batch, json.dumps([_entry(job, pause_at) for job in jobs]).encode())
+        trials = [trial for job in jobs for trial in job]
         for trial in trials:
-            self._folder.trial(trial.id).forget_failure()
+            self._folder.trial(trial.id).clear_marks()
 
         settings = self._plan.settings.slurm
         # With exec, the signal for the batch shell reaches the process that knows what to do with it.
         command = shlex.join(["exec", sys.executable, "-P", "-m", "accel_opt.experiment.sweep.slurm_job", str(batch)])
         options: dict[str, object] = {
             "job-name": name,
-            "array": f"0-{len(trials) - 1}%{min(len(trials), settings.at_once)}",
+            "array": f"0-{len(jobs) - 1}%{min(len(jobs), settings.at_once)}",
             "time": settings.minutes,
             "nodes": 1,
             "ntasks-per-node": 1,
@@ -155,10 +177,10 @@ class SlurmRunner:
             options["gpus-per-node"] = gpus
         array = _sbatch(options | settings.options)
         self._board.say(f"Submitted {len(trials):,} as the job array {array}.")
-        jobs = {trial.id: _Job(array, task, "PENDING") for task, trial in enumerate(trials)}
+        queued = {trial.id: _Job(array, task, "PENDING") for task, job in enumerate(jobs) for trial in job}
         for trial in trials:
-            self._board.update(trial, Status("queued", note=str(jobs[trial.id])))
-        return jobs
+            self._board.update(trial, Status("queued", note=str(queued[trial.id])))
+        return queued
 
     def _queue(self) -> dict[str, _Job]:
         """The job of each trial in the queue. It asks squeue, since not every site runs sacct."""
@@ -173,12 +195,12 @@ class SlurmRunner:
         if reply.returncode:
             raise ConfigError(f"squeue failed: {' '.join(reply.stderr.split())}.")
         ours = {file.stem: file for file in self._batches.glob("accel-opt-*.json")}
-        trial_ids: dict[str, list[str]] = {}
-        queue = {}
+        trial_ids: dict[str, list[list[str]]] = {}
+        queue: dict[str, _Job] = {}
         for fields in (line.split(maxsplit=3) for line in reply.stdout.splitlines()):
             if len(fields) == 4 and fields[3] in ours:
                 array, task, state, name = fields
                 if name not in trial_ids:
-                    trial_ids[name] = [entry["id"] for entry in json.loads(ours[name].read_bytes())]
-                queue[trial_ids[name][int(task)]] = _Job(array, int(task), state)
+                    trial_ids[name] = list(map(trials_of, json.loads(ours[name].read_bytes())))
+                queue |= dict.fromkeys(trial_ids[name][int(task)], _Job(array, int(task), state))
         return queue

@@ -1,45 +1,88 @@
-"""What each job of a sweep's array runs: one trial, which saves when Slurm gives notice and is queued again."""
+"""What each job of a sweep's array runs: its trials, which save when Slurm gives notice and are queued again."""
 
+import functools
 import json
+import math
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.stopping import stop_requests
-from accel_opt.experiment.sweep.folder import SweepFolder
+from accel_opt.experiment.sweep.folder import Status, SweepFolder, TrialFolder
 from accel_opt.experiment.sweep.packing import Lease
-from accel_opt.experiment.sweep.process import Attempt
+from accel_opt.experiment.sweep.process import Attempt, Process, Worker
 from accel_opt.sync.placement import allowed_cores
+
+
+def trials_of(entry: dict[str, Any]) -> list[str]:
+    """Those of one job, from its entry in an array's file. Several are of one group."""
+    return [entry["id"], *entry.get("with", [])]
 
 
 def main(batch: Path) -> int:
     entry = json.loads(batch.read_bytes())[int(os.environ["SLURM_ARRAY_TASK_ID"])]
-    folder = SweepFolder(batch.parent.parent).trial(entry["id"])
-    before = folder.progress("pending").steps
+    folders = list(map(SweepFolder(batch.parent.parent).trial, trials_of(entry)))
+    pause_at, before = entry.get("pause_at"), _steps(folders)
+
+    def has_more_to_do(folder: TrialFolder) -> bool:
+        """A job that is queued again repeats no failure either."""
+        status = folder.status()
+        return status.state not in ("done", "failed") and status.steps < (pause_at or math.inf)
+
     with stop_requests(interruptible=False) as signals:
-        try:
-            attempt = Attempt(folder, entry["ranks"], Lease(tuple(allowed_cores())))
-        except (ConfigError, OSError) as error:
-            folder.record_failure(f"Could not start: {error}")
-            raise
-        while True:
-            if signals:
-                attempt.stop()
-            if status := attempt.outcome():
-                break
-            time.sleep(0.1)
-        print(f"Trial {entry['id']} is {status.state} at step {status.steps:,}; see {folder.output_file}", flush=True)
-        if signals and status.state not in ("done", "failed") and _left_to_us(os.environ["SLURM_JOB_ID"]):
-            if status.steps <= before:  # It would be queued again for ever.
-                folder.record_failure("It logged no step before its job's time was up. Raise slurm.minutes.")
+        alone = waiting = folders if len(folders) == 1 else list(filter(has_more_to_do, folders))
+        if len(waiting) > 1:
+            alone = _wait_for(functools.partial(_worker, waiting, pause_at), waiting, signals)
+        for folder in alone:
+            _wait_for(functools.partial(Attempt, folder, entry["ranks"], pause_at=pause_at), [folder], signals)
+        for folder in folders:
+            status = folder.status()
+            print(f"Trial {folder.path.name} is {status.state} at step {status.steps:,}; see {folder.output_file}")
+        unfinished = list(filter(has_more_to_do, folders))
+        if signals and unfinished and _left_to_us(os.environ["SLURM_JOB_ID"]):
+            if _steps(folders) <= before:  # It would be queued again for ever.
+                for folder in unfinished:
+                    folder.record_failure("It logged no step before its job's time was up. Raise slurm.minutes.")
                 return 1
             # For the last of an array, the plain job id would stand for all of them.
             job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+            sys.stdout.flush()
             subprocess.run(["scontrol", "requeue", job], check=True)
-    return 0 if status.state == "done" else 1
+    return 1 if unfinished or any(folder.status().state == "failed" for folder in folders) else 0
+
+
+def _steps(folders: list[TrialFolder]) -> int:
+    return sum(folder.progress("pending").steps for folder in folders)
+
+
+def _worker(folders: list[TrialFolder], pause_at: int | None, lease: Lease) -> Worker:
+    worker = Worker(folders[0], lease)
+    worker.give(folders, pause_at)
+    worker.dismiss()
+    return worker
+
+
+def _wait_for(start: Callable[[Lease], Process], folders: list[TrialFolder], signals: list[int]) -> list[TrialFolder]:
+    """Returns those that need a process of their own."""
+    if signals:
+        return []
+    try:
+        process, outcomes = start(Lease(tuple(allowed_cores()))), dict[str, Status | None]()
+    except (ConfigError, OSError) as error:
+        for folder in folders:
+            folder.record_failure(f"Could not start: {error}")
+        raise
+    while not process.is_over:
+        if signals:
+            process.stop()
+        time.sleep(0.1)
+        outcomes |= process.reap()
+    return [folder for folder in folders if outcomes[folder.path.name] is None]
 
 
 def _left_to_us(job: str) -> bool:

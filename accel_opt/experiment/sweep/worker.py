@@ -4,6 +4,7 @@ Its standard input is a socket. A job comes over it as a line of JSON, and a lin
 """
 
 import contextlib
+import gc
 import json
 import os
 import socket
@@ -22,18 +23,19 @@ def main() -> None:
 
     def report(folder: TrialFolder, status: int) -> None:
         with contextlib.suppress(OSError):  # The sweep may be gone, and the other trials must still save.
-            sweep.sendall(json.dumps([str(folder.path), status]).encode() + b"\n")
+            sweep.sendall(json.dumps([folder.path.name, status]).encode() + b"\n")
 
     with working_folder_on_path(), borrowed_process(), stop_requests(interruptible=False) as signals:
         together = Together(signals, report)
         for line in sweep.makefile("rb"):
             job = json.loads(line)
-            folders = [TrialFolder(Path(path)) for path in job["folders"]]
+            folders = [TrialFolder(Path(job["folder"], name)) for name in job["trials"]]
             heartbeat = Heartbeat(folders[0].output_file)
             together.train(folders, job["pause_at"])
             heartbeat.stop()
             if signals:
                 break
+    gc.freeze()  # Or Python spends half a second at exit collecting the libraries' objects.
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Adaptive search: which settings a sweep tries next, and which it gives up."""
