@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import scaling
+from benchmarks import scaling, sweeps
 from benchmarks import training as against_rejax
 from benchmarks.launching import launch, result_of
 from benchmarks.models import ALL, CONVOLUTIONAL
@@ -112,7 +112,7 @@ def training(options: argparse.Namespace) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["steps", "training", "scaling", "rejax"]
+    parts = ["steps", "training", "scaling", "sweeps", "rejax"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--models", nargs="+", choices=list(ALL), default=list(ALL))
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
@@ -134,6 +134,9 @@ def main() -> None:
             results["rows"].append(row.figures())
     if "scaling" in options.only:
         results["scaling"] = scaling.report()
+    if "sweeps" in options.only:
+        results["sweeps"] = result_of([sys.executable, "-m", sweeps.__name__, "--json", "--turns", str(options.turns)])
+        print("", *(f"{row['work']}: {sweeps.figures_of(row)}" for row in results["sweeps"]), sep="\n")
     if "rejax" in options.only and importlib.util.find_spec("rejax"):
         results["rejax"] = against_rejax.report(turns=options.turns)
     elif "rejax" in options.only:

@@ -1,4 +1,4 @@
-"""One run of rejax on a workload of `benchmarks.training`, which starts it. It prints its figures as JSON.
+"""One run of rejax for `benchmarks.training` or `benchmarks.sweeps`. It prints its figures as JSON.
 
 Each fifth of the run is one compiled call, with the settings as constants, the state donated and no evaluation.
 The first fifth is not timed.
@@ -9,6 +9,7 @@ import json
 import time
 
 import jax
+import numpy as np
 import rejax
 from rejax.buffers import Minibatch, ReplayBuffer
 
@@ -68,6 +69,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
     parser.add_argument("--cache", required=True, help="the folder for compiled programs")
     parser.add_argument("--with-replacement", action="store_true")
+    parser.add_argument("--seeds", type=int, help="train so many agents under vmap")
     given = parser.parse_args()
     jax.config.update("jax_platforms", "cuda,cpu" if given.device == "gpu" else "cpu")  # No silent fall-back.
     jax.config.update("jax_compilation_cache_dir", given.cache)
@@ -76,14 +78,18 @@ def main() -> None:
         ReplayBuffer.sample = sample_with_replacement
 
     agent = make(WORKLOADS[given.workload], given.steps, given.envs)
-    state = jax.jit(agent.init_state)(jax.random.PRNGKey(0))
-    train = jax.jit(lambda state: agent.train(train_state=state)[0], donate_argnums=0).lower(state).compile()
+    key = jax.random.PRNGKey(0)
+    each, key = (jax.vmap, jax.random.split(key, given.seeds)) if given.seeds else (lambda function: function, key)
+    state = jax.jit(each(agent.init_state))(key)
+    train = jax.jit(each(lambda state: agent.train(train_state=state)[0]), donate_argnums=0).lower(state).compile()
     ready, marks = time.time(), []
     for _ in range(_PARTS):
         state = jax.block_until_ready(train(state))
         updates = (state.q_ts if isinstance(agent, rejax.DQN | rejax.PQN) else state.critic_ts).step
-        marks.append({"steps": int(state.global_step), "updates": int(updates), "seconds": time.perf_counter()})
-    print(json.dumps({name: marks[-1][name] - first for name, first in marks[0].items()} | {"ready": ready}))
+        steps, updates = (int(np.min(count)) for count in (np.asarray(state.global_step), np.asarray(updates)))
+        marks.append({"steps": steps, "updates": updates, "seconds": time.perf_counter()})
+    timed = {name: marks[-1][name] - first for name, first in marks[0].items()}
+    print(json.dumps({"all_updates": updates} if given.seeds else timed | {"ready": ready}))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from jax.experimental import topologies
 import accel_opt as ao
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.placing import place
+from accel_opt.experiment.sharing import SharedProgram
 from accel_opt.graph import cpu
 from accel_opt.rl.group import Group
 from accel_opt.sync import World
@@ -84,8 +85,8 @@ class Reached(Exception):
 class Work:
     #: Given the rank, it calls the program.
     call: object
-    #: The collectives in one step or round, on several GPUs.
-    collectives: int
+    #: The collectives in one step or round, on several GPUs. None: it is for one GPU only.
+    collectives: int | None
 
 
 def step(world, **options):
@@ -112,8 +113,20 @@ def rounds(name, *overrides):
     return prepare
 
 
+def trials(name, *overrides):
+    def prepare(world):
+        config, shared = load_config(name, overrides), SharedProgram()
+        lane = shared.place(config, ao.Single(), Group(world, 0), None, None, lambda _: None, several=True).driver
+        lane.begin()
+        lane.announce(0, 1)
+        return functools.partial(next, shared.lockstep.turns([lane] * 2048)), lane.rounds_per_call
+
+    return prepare
+
+
 PPO = "agent.rollout_steps=32", "agent.epochs=4", "agent.minibatch_size={ranks}e4"
 DQN = "agent.train_every={ranks}e4", "agent.updates=2", "agent.batch_size={ranks}e3", "agent.replay_size={ranks}e6"
+SMALL_DQN = "network.hidden=[32]", "agent.train_every=8", "agent.updates=1", "agent.replay_size=10_000"
 WORKS = {
     # The gradient with its weight, and the norm. Sharded: the weight, the gradient, a checksum, the norm, the vector.
     "step": Work(step, 2),
@@ -125,6 +138,8 @@ WORKS = {
     "ACKTR round": Work(rounds("acktr_cartpole"), 5 + 2),
     "DQN round": Work(rounds("dqn_cartpole", *DQN), 2 * 2 + 1),
     "prioritized DQN round": Work(rounds("dqn_cartpole", *DQN, "agent.prioritized=true"), 2 * 2 + 2),
+    "round of 2,048 PPO trials": Work(trials("ppo_cartpole", "agent.epochs=4"), None),
+    "round of 2,048 DQN trials": Work(trials("dqn_cartpole", *SMALL_DQN), None),
 }
 
 
@@ -212,7 +227,7 @@ def examine(name, size):
     kernels = sum(times for line, times in run if not NO_KERNEL.search(line))
     collectives = sum(times for line, times in run if COLLECTIVE.search(line)) / count
     if not 0 < collectives <= work.collectives if size > 1 else collectives:
-        faults.append(f"it should have {work.collectives * (size > 1)} collectives at most")
+        faults.append(f"it should have {work.collectives if size > 1 else 0} collectives at most")
     memory = compiled.memory_analysis()
     donated = [x for x in jax.tree.leaves(program.program.args_info) if x.donated]
     state = sum(np.prod(x.shape, dtype=int) * x.dtype.itemsize // (size if x.shape else 1) for x in donated)
@@ -236,7 +251,7 @@ def main():
         + "|"
     )
     for name in options.only:
-        for size in options.gpus:
+        for size in (size for size in options.gpus if size == 1 or WORKS[name].collectives):
             cells, faults = examine(name, size)
             failed |= bool(faults)
             print(f"| {name} | {size} | {' | '.join(cells)} | {'; '.join(faults) or 'ok'} |", flush=True)

@@ -56,12 +56,14 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 
 @graphless
-def test_the_configs_and_sweeps_are_valid(tmp_path):
+def test_the_configs_and_sweeps_are_valid(tmp_path, monkeypatch):
     examples = [text for page in PAGES for text in blocks(page, "yaml")]
     assert examples
+    (tmp_path / "my_script.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
     for text in examples:
         (tmp_path / "example.yaml").write_text(text)
-        (load_plan if text.startswith("base:") else load_config)(tmp_path / "example.yaml")
+        (load_plan if text.startswith(("base:", "function:")) else load_config)(tmp_path / "example.yaml")
 
 
 @graphless

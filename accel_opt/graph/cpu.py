@@ -6,6 +6,7 @@ import os
 import jax
 
 _EMITTERS = "xla_cpu_use_fusion_emitters"
+_LEVEL = "xla_backend_optimization_level"
 _MANY_TENSORS = 120
 
 
@@ -33,6 +34,8 @@ def compiler_options(*, convolves: bool, small_tensors: int = 0) -> dict[str, st
     options: dict[str, str | int] = dict(options_for_convolutions() or {}) if convolves else {}
     if in_use():
         options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits, also where the processor has more.
+    if in_use() and _LEVEL not in os.environ.get("XLA_FLAGS", ""):
+        options[_LEVEL] = 2  # It compiles in two thirds of the time of the default 3, and the code is as fast.
     if is_narrow():
         options["xla_cpu_multi_thread_eigen"] = False
     # Each tensor has kernels of its own, and the fusion emitters take half a megabyte for each while they compile.

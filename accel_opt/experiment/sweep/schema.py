@@ -237,6 +237,8 @@ class SweepFile(_Section):
             )
         if "seed" in self.search.keys:
             raise ValueError("search.keys has seed, which would only find a lucky one. Use seeds")
+        if not self.function and any(key.partition(".")[0] == "eval" for key in self.search.keys):
+            raise ValueError("search.keys has a key of eval, which changes what a score means. Put it under set")
         if self.function and self.search.prune_at:
             raise ValueError("search.prune_at needs runs that can pause, which a function's cannot")
         return self

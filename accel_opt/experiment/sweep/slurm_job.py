@@ -29,13 +29,8 @@ def main(batch: Path) -> int:
     folders = list(map(SweepFolder(batch.parent.parent).trial, trials_of(entry)))
     pause_at, before = entry.get("pause_at"), _steps(folders)
 
-    def has_more_to_do(folder: TrialFolder) -> bool:
-        """A job that is queued again repeats no failure either."""
-        status = folder.status()
-        return status.state not in ("done", "failed") and status.steps < (pause_at or math.inf)
-
     with stop_requests(interruptible=False) as signals:
-        alone = waiting = folders if len(folders) == 1 else list(filter(has_more_to_do, folders))
+        alone = waiting = folders if len(folders) == 1 else _unfinished(folders, None)
         if len(waiting) > 1:
             alone = _wait_for(functools.partial(_worker, waiting, pause_at), waiting, signals)
         for folder in alone:
@@ -43,7 +38,7 @@ def main(batch: Path) -> int:
         for folder in folders:
             status = folder.status()
             print(f"Trial {folder.path.name} is {status.state} at step {status.steps:,}; see {folder.output_file}")
-        unfinished = list(filter(has_more_to_do, folders))
+        unfinished = _unfinished(folders, pause_at)
         if signals and unfinished and _left_to_us(os.environ["SLURM_JOB_ID"]):
             if _steps(folders) <= before:  # It would be queued again for ever.
                 for folder in unfinished:
@@ -54,6 +49,12 @@ def main(batch: Path) -> int:
             sys.stdout.flush()
             subprocess.run(["scontrol", "requeue", job], check=True)
     return 1 if unfinished or any(folder.status().state == "failed" for folder in folders) else 0
+
+
+def _unfinished(folders: list[TrialFolder], pause_at: int | None) -> list[TrialFolder]:
+    """A job that is queued again repeats no failure either."""
+    statuses = ((folder, folder.status()) for folder in folders)
+    return [f for f, now in statuses if now.state not in ("done", "failed") and now.steps < (pause_at or math.inf)]
 
 
 def _steps(folders: list[TrialFolder]) -> int:

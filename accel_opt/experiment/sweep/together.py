@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import gc
 import math
-import os
 import resource
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +17,6 @@ from accel_opt.experiment.loop import Turns
 from accel_opt.experiment.sharing import NotSharedError, SharedProgram
 from accel_opt.experiment.sweep.folder import ALONE, INTERRUPTED, TrialFolder
 from accel_opt.experiment.training import Run
-from accel_opt.graph import cpu
 from accel_opt.rl import memory
 from accel_opt.rl.drivers.lockstep import Lane, size_of
 from accel_opt.sync import world
@@ -40,35 +38,32 @@ class _Trial(NamedTuple):
 
 
 class Together:
-    """A trial's failure is its own. Once there are ``signals``, those under way save, and no other begins."""
+    """A trial's failure is its own. Once there are ``signals``, those under way save, and no other begins.
 
-    def __init__(self, signals: list[int], report: Report) -> None:
-        self._signals, self._report, self._program = signals, report, SharedProgram()
+    ``turn_to`` is told whose work, and so whose output, follows.
+    """
 
-    def train(
-        self, folders: Sequence[TrialFolder], pause_at: int | None = None, *, side_by_side: bool | None = None
-    ) -> None:
+    def __init__(self, signals: list[int], report: Report, turn_to: Callable[[TrialFolder], None]) -> None:
+        self._signals, self._report, self._turn_to, self._program = signals, report, turn_to, SharedProgram()
+
+    def train(self, folders: Sequence[TrialFolder], pause_at: int | None = None) -> None:
         waiting = collections.deque(folders)
         while waiting and not self._signals:
-            self._wave(waiting, pause_at, side_by_side)
+            self._wave(waiting, pause_at)
             gc.collect()  # A run's objects form cycles, and its replay must not crowd out the next one's.
-            gc.freeze()  # What is left is the libraries' and the program's, and need not be looked at again.
 
-    def _wave(self, waiting: collections.deque[TrialFolder], pause_at: int | None, side_by_side: bool | None) -> None:
+    def _wave(self, waiting: collections.deque[TrialFolder], pause_at: int | None) -> None:
         """As many as there is room for."""
-
-        def in_lane() -> bool:  # Only once a run has chosen its device may JAX be asked for it.
-            return several and (not cpu.in_use() if side_by_side is None else side_by_side)
-
         trials, room, several = list[_Trial](), 1, len(waiting) > 1
         while waiting and len(trials) < room and not self._signals:
-            if trial := self._open(waiting.popleft(), pause_at, in_lane):
+            if trial := self._open(waiting.popleft(), pause_at, several=several):
                 trials.append(trial)
                 if len(trials) == 1 and isinstance(trial.run.driver, Lane):
                     room = self._room(trial.run.driver, 1 + len(waiting))
+        lanes = [trial.run.driver for trial in trials if isinstance(trial.run.driver, Lane)]
         trials = list(filter(self._goes_on, trials))
         try:
-            for _ in self._program.lockstep.turns([trial.run.driver for trial in trials]) if trials else ():  # type: ignore[misc]
+            for _ in self._program.lockstep.turns(lanes) if lanes else ():
                 trials = list(filter(self._goes_on, trials))
         except Exception as error:  # The call was that of them all.
             for trial in trials:
@@ -78,19 +73,16 @@ class Together:
     def _room(self, lane: Lane, wanted: int) -> int:
         """Waves of about equal size, so that the last needs no program of its own and is not nearly empty."""
         host = _USABLE * memory.usable_bytes()
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         limits = (files - _OTHER_FILES) / _FILES_PER_TRIAL, host / (_BYTES_PER_TRIAL + _COPIES * size_of(lane.state))
         budget = _USABLE * stats["bytes_limit"] if (stats := world().device.memory_stats()) else host
         most = self._program.lockstep.room_for(lane, int(max(1, min(wanted, *limits))), budget)
         return math.ceil(wanted / math.ceil(wanted / most))
 
-    def _open(self, folder: TrialFolder, pause_at: int | None, in_lane: Callable[[], bool]) -> _Trial | None:
-        def place(*arguments: object) -> object:
-            return self._program.place(*arguments, in_lane=in_lane())  # type: ignore[arg-type]
-
+    def _open(self, folder: TrialFolder, pause_at: int | None, *, several: bool) -> _Trial | None:
         with self._as(folder):
-            run = Run(load_config(folder.config_file), "trial", folder.path, place=place)  # type: ignore[arg-type]
+            place = functools.partial(self._program.place, several=several)
+            run = Run(load_config(folder.config_file), "trial", folder.path, place=place)
             if not run.finished:
                 return _Trial(folder, run, self._turns(run, pause_at))
             run.train()
@@ -116,9 +108,9 @@ class Together:
 
     @contextlib.contextmanager
     def _as(self, folder: TrialFolder) -> Iterator[None]:
-        """What is printed within goes to that trial's log, and an error ends that trial alone."""
+        """An error within ends that trial alone."""
         try:
-            _print_to(folder)
+            self._turn_to(folder)
             yield
         except NotSharedError as error:
             _say(f"It needs a process of its own: {error}.")
@@ -131,12 +123,3 @@ class Together:
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):
         print(text, flush=True)
-
-
-def _print_to(folder: TrialFolder) -> None:
-    with folder.output_file.open("ab") as file:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError):
-                stream.flush()
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)

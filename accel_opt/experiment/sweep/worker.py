@@ -7,7 +7,9 @@ import contextlib
 import gc
 import json
 import os
+import resource
 import socket
+import sys
 from pathlib import Path
 
 from accel_opt.experiment.borrowing import borrowed_process, working_folder_on_path
@@ -17,7 +19,18 @@ from accel_opt.experiment.sweep.folder import TrialFolder
 from accel_opt.experiment.sweep.together import Together
 
 
+def _print_to(folder: TrialFolder) -> None:
+    with folder.output_file.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+
+
 def main() -> None:
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))  # Each trial under way holds some open.
     sweep = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -26,16 +39,16 @@ def main() -> None:
             sweep.sendall(json.dumps([folder.path.name, status]).encode() + b"\n")
 
     with working_folder_on_path(), borrowed_process(), stop_requests(interruptible=False) as signals:
-        together = Together(signals, report)
+        together = Together(signals, report, _print_to)
         for line in sweep.makefile("rb"):
             job = json.loads(line)
             folders = [TrialFolder(Path(job["folder"], name)) for name in job["trials"]]
             heartbeat = Heartbeat(folders[0].output_file)
             together.train(folders, job["pause_at"])
             heartbeat.stop()
+            gc.freeze()  # What is left is the libraries' and the program's, and need not be searched for garbage again.
             if signals:
                 break
-    gc.freeze()  # Or Python spends half a second at exit collecting the libraries' objects.
 
 
 if __name__ == "__main__":

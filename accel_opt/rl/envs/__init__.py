@@ -10,7 +10,7 @@ from accel_opt.rl.settings import EnvSettings
 
 
 def make_envs(settings: EnvSettings, seeds: Sequence[int], *, training: bool = True) -> Envs:
-    """An environment for each seed."""
+    """An environment for each seed. Unless ``training``, only the first game of each counts."""
     if settings.is_atari:
         return AtariEnvs(settings, seeds, training)
-    return RemoteEnvs(settings, seeds) if settings.workers else LocalEnvs(settings, seeds)
+    return RemoteEnvs(settings, seeds) if settings.workers else LocalEnvs(settings, seeds, once=not training)

@@ -29,9 +29,16 @@ _SAMPLE = 1 / 30
 
 
 class LocalEnvs:
-    """A watchdog notices an environment that hangs; unless another process does, which ``beat`` then reassures."""
+    """A watchdog notices an environment that hangs; unless another process does, which ``beat`` then reassures.
 
-    def __init__(self, settings: EnvSettings, seeds: Sequence[int], beat: Callable[[], None] | None = None) -> None:
+    With ``once``, an environment stands still after its first episode.
+    """
+
+    def __init__(
+        self, settings: EnvSettings, seeds: Sequence[int], beat: Callable[[], None] | None = None, *, once: bool = False
+    ) -> None:
+        #: The observation of each that stands still.
+        self._once, self._over = once, dict[int, np.ndarray]()
         self._seeds, self.count, self._seedings = seeds, len(seeds), [0] * len(seeds)
         self._resume_seconds = settings.resume_seconds or math.inf
         make, isolated = functools.partial(make_env, settings), not is_self_contained(settings)
@@ -91,6 +98,9 @@ class LocalEnvs:
         rewards, terminated, truncated = np.empty(self.count), np.empty(self.count, bool), np.empty(self.count, bool)
         with self._watchdog, self._keeping_globals():
             for n, action in enumerate(actions):
+                if n in self._over:
+                    observations[n], rewards[n], terminated[n], truncated[n] = self._over[n], 0, False, False
+                    continue
                 observations[n], rewards[n], dead, cut, info = self._step(n, action)
                 terminated[n], truncated[n] = dead, cut
                 if dead or cut:
@@ -98,6 +108,8 @@ class LocalEnvs:
                     if report := reported(info):
                         reports[n] = report
                     observations[n] = self._begin(n, self._seedings[n] + 1)
+                    if self._once:
+                        self._over[n] = observations[n].copy()
         ended = terminated | truncated
         return Step(observations, rewards, terminated, truncated, finals, rewards, ended, ended, reports)
 
