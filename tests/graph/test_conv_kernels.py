@@ -62,8 +62,10 @@ def passes_of(compute, cases, operands):
 @pytest.fixture
 def calls(monkeypatch):
     """The name of each kernel that is traced, with the dtype of its first array."""
-    seen, call = [], calling.call
-    monkeypatch.setattr(calling, "call", lambda name, *rest: seen.append((name, rest[2].dtype)) or call(name, *rest))
+    seen, call = [], calling.results_of
+    monkeypatch.setattr(
+        calling, "results_of", lambda name, *rest: seen.append((name, rest[2].dtype)) or call(name, *rest)
+    )
     return seen
 
 
@@ -198,6 +200,29 @@ def test_what_differs_between_images_is_not_taken_for_a_scale(rng, calls):
     expected = (images * filters).sum(axis=(1, 2, 3)) * [2, 5]
     np.testing.assert_array_equal(convolve(images, [2, 5], filters).ravel(), expected)
     assert calls == [("direct_convolution", np.float32)]
+
+
+@pytest.mark.parametrize(("kernel", "channels", "stride"), [("direct", 5, 2), ("winograd", 32, 1)])
+def test_a_relu_between_convolutions_is_done_within_them(kernel, channels, stride, rng, monkeypatch):
+    """Its input is 0 in places, and its bias positive, which must not reach the padding."""
+    monkeypatch.setattr(calling, "threads_for", lambda work, most: min(most, 2))
+    monkeypatch.setattr(convolution, "kernel_for", lambda windows: kernel)
+    given, call = [], calling.results_of
+    monkeypatch.setattr(calling, "results_of", lambda *all_: given.append(len(all_) - 3) or call(*all_))
+    x, bias, w = T.ftensor4(), T.fvector(), T.ftensor4()
+    z = x.dimshuffle(0, 3, 1, 2) + bias.dimshuffle("x", 0, "x", "x")
+    y = conv2d(T.switch(z > 0, z, 0), w, stride=stride, padding=1)
+    operands = whole(rng, (3, 9, 14, channels)), abs(whole(rng, channels)), whole(rng, (16, channels, 3, 3))
+    found = compile_function([x, bias, w], [y, *lib.grad((y**2).sum() / 2, [x, bias, w])])(*operands)
+    assert sorted(given) == [2, 3, 3, 4]  # The plain gradient is traced too, and then dropped.
+
+    def plain(x, bias, w):
+        rectified = jax.nn.relu(x + bias).transpose(0, 3, 1, 2)
+        return jax.lax.conv(rectified, w, (stride, stride), [(1, 1)] * 2)
+
+    result, backward = jax.vjp(plain, *operands)
+    for ours, theirs in zip(found, [result, *backward(result)], strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * abs(theirs).max())
 
 
 @graphless

@@ -36,6 +36,15 @@ def test_wide_layers_get_the_gradient_of_jax(rng, rows, threads, monkeypatch):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_wide_layer_after_a_relu_may_skip_its_zeros(rng, rows):
+    """The first pieces of the matrix are not needed at all."""
+    x, w, data = T.fmatrix(), T.fmatrix(), rng.integers(-5, 3, (rows, 700)).astype("float32")
+    data[:, :150], weights = -1, rng.integers(-3, 4, (700, 210)).astype("float32")
+    found = ao.compile_function([x, w], T.dot(T.switch(x > 0, x, 0), w))(data, weights)
+    np.testing.assert_array_equal(found, np.maximum(data, 0) @ weights)
+
+
 @pytest.fixture
 def in_pieces(monkeypatch):
     """Regression's first matrix is then a piece, and the rest another."""

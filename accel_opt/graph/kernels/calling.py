@@ -34,10 +34,15 @@ def threads_for(work: int, rows: int) -> int:
 
 
 def call(name: str, shapes: Sequence[tuple[int, ...]], numbers: Sequence[int], *arrays: Any) -> jax.Array:
-    """The first of the kernel's float32 results. The others are scratch memory."""
+    """The first of the kernel's results. The others are scratch memory."""
+    return results_of(name, shapes, numbers, *arrays)[0]
+
+
+def results_of(name: str, shapes: Sequence[tuple[int, ...]], numbers: Sequence[int], *arrays: Any) -> list[jax.Array]:
+    """They are float32."""
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     target = jax.ffi.ffi_call(f"accel_opt_{name}", results, vmap_method="sequential")
-    return target(np.array(numbers, np.int32), *arrays)[0]
+    return list(target(np.array(numbers, np.int32), *arrays))
 
 
 def update(name: str, numbers: Sequence[int], changed: Sequence[Any], *others: Any) -> list[jax.Array]:

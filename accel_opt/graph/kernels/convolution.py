@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph import pixels, views
+from accel_opt.graph import pixels, relu, views
 from accel_opt.graph.kernels import calling
 from accel_opt.graph.kernels.windows import Pass, Windows, channels_last
 
@@ -82,6 +82,8 @@ def convolve(kernel: Kernel, windows: Windows, which: Pass, formula: Callable[..
     first, planar, decoding = views.channels_last(a), False, []
     if kernel == "onednn":
         shapes.append(((threads - 1) * math.prod(filters) if which == Pass.FILTER_GRAD else 0,))
+    elif which != Pass.IMAGE_GRAD and (given := relu.rectified.get(first)):
+        first, *decoding = given.arrays()
     elif kernel == "direct" and which != Pass.IMAGE_GRAD:
         planar = not views.has_channels_last(a)
         first, *decoding = _with_decoding(a if planar else first, line_axes=1 if planar else 2)
@@ -94,7 +96,27 @@ def convolve(kernel: Kernel, windows: Windows, which: Pass, formula: Callable[..
     result = calling.differentiable(
         call, lambda *given: views.channels_last(formula(*given)), [a, b], [first, second, *decoding]
     )
+    if which == Pass.IMAGE_GRAD and kernel != "onednn":
+        relu.maskable.keep(result, functools.partial(_masked_image_grad, kernel, windows, formula, a, b))
     return views.channels_first(result)
+
+
+def _masked_image_grad(
+    kernel: Kernel, windows: Windows, formula: Callable[..., Any], top: Any, filters: Any, given: relu.Input
+) -> tuple[jax.Array, jax.Array]:
+    threads = windows.threads(windows.images[1])
+    shapes, numbers = [given.images.shape, (threads, windows.images[1])], windows.numbers(Pass.IMAGE_GRAD, threads)
+
+    def by_kernel(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+        masked, sums = calling.results_of(f"{kernel}_convolution", shapes, numbers, *arrays)
+        return masked, sums.sum(axis=0)
+
+    def by_xla(top: Any, filters: Any, images: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
+        masked = jnp.where(images + bias > 0, views.channels_last(formula(top, filters)), 0)
+        return masked, masked.sum(axis=(0, 1, 2))
+
+    rest = filters, *given.arrays()
+    return calling.differentiable(by_kernel, by_xla, [top, *rest], [views.channels_last(top), *rest])
 
 
 def _with_decoding(images: Any, line_axes: int) -> list[Any]:

@@ -3,6 +3,9 @@
 // A few images at a time are staged: copied into a buffer that stays in the cache, as floats and with their padding.
 
 #include <string.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
 
 #include "indirect_product.h"
 #include "pages.h"
@@ -47,10 +50,18 @@ struct Layout : Windows {
     return fills_one_band && columns * depth % 2 == 0 && window_size() >= 128;
   }
 
-  Table every_other_tap() const {
-    Table even(taps.size() / 2);
-    for (size_t k = 0; k < even.size(); ++k) even[k] = taps[2 * k];
-    return even;
+  // The first of every so many.
+  Table taps_by(int64_t each) const {
+    Table firsts(taps.size() / each);
+    for (size_t k = 0; k < firsts.size(); ++k) firsts[k] = taps[each * k];
+    return firsts;
+  }
+
+  // A number for each channel, repeated along a line.
+  std::vector<float> along_line(const float* each) const {
+    std::vector<float> values(line);
+    for (int64_t x = 0; x < width; ++x) std::copy_n(each, channels, &values[x * channels]);
+    return values;
   }
 
   // Calls `visit(offset in the batch, offset in its image, offset among the staged images)` for each line.
@@ -77,6 +88,19 @@ struct Layout : Windows {
   }
 };
 
+// So many bytes, as floats. GCC would widen them in several steps, and in narrower vectors.
+inline Vector widened(const uint8_t* bytes) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
+#else
+  Vector values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = bytes[lane];
+  return values;
+#endif
+}
+
 // A pixel is (byte - shift) * scale + offset, between two limits. The three are given for a line, or for an image.
 struct Decoding {
   const float* tables;
@@ -86,29 +110,36 @@ struct Decoding {
   void operator()(const uint8_t* __restrict bytes, int64_t within, int64_t count, float* __restrict to) const {
     const float *shift = tables + (length > count ? within : 0), *scale = shift + length, *offset = scale + length;
     const float least = low, most = high;
-    const auto decode = [&](int64_t n) {
-      float value = (bytes[n] - shift[n]) * scale[n] + offset[n];
+    const auto decoded = [&](auto value, auto shift, auto scale, auto offset) {
+      value = (value - shift) * scale + offset;
       value = least > value ? least : value;
-      to[n] = most < value ? most : value;
+      return most < value ? most : value;
     };
-    constexpr int kRun = 16;
-    if (count < kRun)
-      for (int64_t n = 0; n < count; ++n) decode(n);
-    else  // The last run overlaps the one before it.
-      for (int64_t at = 0; at < count; at += kRun) {
-        const int64_t first = std::min(at, count - kRun);
-#pragma GCC ivdep
-        for (int n = 0; n < kRun; ++n) decode(first + n);
+    if (count < kLanes)
+      for (int64_t n = 0; n < count; ++n) to[n] = decoded(float(bytes[n]), shift[n], scale[n], offset[n]);
+    else  // The last vector overlaps the one before it.
+      for (int64_t at = 0; at < count; at += kLanes) {
+        const int64_t n = std::min(at, count - kLanes);
+        vector_at(to + n) =
+            decoded(widened(bytes + n), vector_at(shift + n), vector_at(scale + n), vector_at(offset + n));
       }
   }
 };
 
-// Inputs 3 and 4, if there are any, say how to decode the images, which are then bytes.
+// With an input 3, the images are a ReLU's input without that bias. With a 4 too, they are bytes to be decoded.
 void stage(XLA_FFI_CallFrame* frame, const Layout& layout, int64_t first, int64_t count, float* staged) {
   if (frame->args.size == 3) {
     const float* images = values<float>(input(frame, 1));
     return layout.for_lines(first, count, [&](int64_t from, int64_t, int64_t to) {
       memcpy(staged + to, images + from, layout.line * sizeof(float));
+    });
+  }
+  if (frame->args.size == 4) {
+    const std::vector<float> biases = layout.along_line(values<float>(input(frame, 3)));
+    return layout.for_lines(first, count, [&, line = layout.line](int64_t from, int64_t, int64_t to) {
+      const float *image = values<float>(input(frame, 1)) + from, *bias = biases.data();
+#pragma GCC ivdep
+      for (int64_t n = 0; n < line; ++n) staged[to + n] = rectified(image[n] + bias[n]);
     });
   }
   const uint8_t* images = values<uint8_t>(input(frame, 1));
@@ -127,7 +158,7 @@ bool forward(XLA_FFI_CallFrame* frame, const Layout& layout) {
   float* out = large_result(frame);
   constexpr int64_t kEach = kPairs ? 2 : 1;
   const int64_t window = layout.window_size(), columns = kEach * layout.out_channels;
-  const Table taps = kPairs ? layout.every_other_tap() : layout.taps, places = multiples(kBlock, columns);
+  const Table taps = layout.taps_by(kEach), places = multiples(kBlock, columns);
   Floats packed(Bands::room(window / kEach, columns));
   const Bands bands = {packed.data(), window / kEach, columns};
   bands.fill(bands.depth,
@@ -146,6 +177,7 @@ bool forward(XLA_FFI_CallFrame* frame, const Layout& layout) {
 }
 
 // Each position adds to the rows of its window, and a row of a window is one run of floats.
+// Inputs 3 and 4, if there are any, are a ReLU's input and bias. The result is then masked, and each part sums its own.
 bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
   const float *top = values<float>(input(frame, 1)), *filters = values<float>(input(frame, 2));
   float* out = large_result(frame);
@@ -165,12 +197,25 @@ bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
         indirect_product<true>(top + position * layout.out_channels, {positions.data(), corners.count}, all(terms),
                                row(y), staged.data() + y * layout.padded_line, corners.at);
     };
+    const bool masks = frame->args.size == 5;
+    const int64_t line = layout.line;
+    std::vector<float> biases, sums(masks * line);
+    if (masks) biases = layout.along_line(values<float>(input(frame, 4)));
     const auto end = [&](int64_t first, int64_t count) {
       layout.for_lines(first, count, [&](int64_t to, int64_t, int64_t from) {
-        memcpy(out + to, staged.data() + from, layout.line * sizeof(float));
+        const float* slope = staged.data() + from;
+        if (!masks) return void(memcpy(out + to, slope, line * sizeof(float)));
+        const float *image = values<float>(input(frame, 3)) + to, *bias = biases.data();
+        float* sum = sums.data();
+#pragma GCC ivdep
+        for (int64_t n = 0; n < line; ++n) sum[n] += out[to + n] = where_positive(image[n] + bias[n], slope[n]);
       });
     };
     layout.sweep(part, begin, block, end);
+    if (!masks) return;
+    float* totals = values<float>(output(frame, 1)) + part * layout.channels;
+    std::fill_n(totals, layout.channels, 0.f);
+    for (int64_t n = 0; n < line; ++n) totals[n % layout.channels] += sums[n];
   });
 }
 
@@ -181,7 +226,7 @@ bool filter_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
   float* out = large_result(frame);
   constexpr int64_t kEach = kPairs ? 2 : 1;
   const int64_t window = layout.window_size(), filters = layout.out_channels, columns = kEach * filters;
-  const Table taps = kPairs ? layout.every_other_tap() : layout.taps, places = multiples(taps.size(), columns);
+  const Table taps = layout.taps_by(kEach), places = multiples(taps.size(), columns);
   std::vector<Floats> sums(layout.parts, Floats(window * filters));
   const bool done = in_parallel(frame, layout.parts, [&](int part) {
     Floats staged(layout.staged_images * layout.padded_size), packed(Bands::room(kBlock, columns));

@@ -2,6 +2,8 @@
 //
 // One matrix is large, and moving it takes as long as the arithmetic. So it is read or written once, where it lies.
 
+#include <utility>
+
 #include "indirect_product.h"
 #include "threads.h"
 
@@ -17,30 +19,48 @@ struct Product {
   int32_t parts, rows, inner, columns;
   // Where the right operand begins in its vector.
   int32_t start;
+  // Whether a row of the matrix may be left unread, if all that it would be multiplied by is 0.
+  int32_t skips;
 
   int64_t first_of(int part) const {
     return std::min<int64_t>(((columns - 1) / kWide + 1) * part / parts * kWide, columns);
   }
 };
 
+// The terms from `first` on that a piece takes.
+Table terms_from(const Product& p, const float* a, int64_t first) {
+  Table terms;
+  terms.reserve(kDeep);
+  for (int64_t k = first; k < std::min<int64_t>(first + kDeep, p.inner); ++k) {
+    bool counts = !p.skips;
+    for (int64_t row = 0; row < p.rows && !counts; ++row) counts = a[row * p.inner + k] != 0;
+    if (counts) terms.push_back(k);
+  }
+  return terms;
+}
+
 void by_pieces(const Product& p, const float* a, const float* matrix, float* out, int64_t begin, int64_t end) {
-  const Table rows = multiples(p.rows, p.inner), terms = multiples(kDeep, 1), places = multiples(p.rows, p.columns);
+  const Table rows = multiples(p.rows, p.inner), places = multiples(p.rows, p.columns);
   const int64_t line = p.columns, tiles = (p.rows - 1) / kTall + 1;
   Floats packed(kDeep * kWide);
   for (const int32_t place : places) std::fill(out + place + begin, out + place + end, 0.f);
-  for (int64_t k = 0; k < p.inner; k += kDeep)
+  Table following = terms_from(p, a, 0);
+  for (int64_t k = 0; k < p.inner; k += kDeep) {
+    const Table terms = std::exchange(following, terms_from(p, a, k + kDeep));
     for (int64_t column = begin; column < end; column += kWide) {
-      const Bands piece = {packed.data(), std::min(kDeep, p.inner - k), std::min(kWide, end - column)};
-      const float* corner = matrix + k * line + column;
-      const float* next = column + kWide < end ? corner + kWide : matrix + (k + kDeep) * line + begin;
-      piece.fill(piece.depth, [=](int64_t row, int64_t j) { return corner[row * line + j]; });
+      const Bands piece = {packed.data(), int64_t(terms.size()), std::min(kWide, end - column)};
+      const bool is_last = column + kWide >= end;
+      const Offsets ahead = all(is_last ? following : terms);
+      const float *corner = matrix + column, *next = is_last ? matrix + begin : corner + kWide;
+      piece.fill(piece.depth, [=, at = terms.data()](int64_t row, int64_t j) { return corner[at[row] * line + j]; });
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        for (int64_t row = kDeep * tile / tiles; row < kDeep * (tile + 1) / tiles; ++row)
-          for (int64_t j = 0; j <= kWide; j += 16) __builtin_prefetch(next + row * line + j, 0, 2);
+        for (int64_t row = ahead.count * tile / tiles; row < ahead.count * (tile + 1) / tiles; ++row)
+          for (int64_t j = 0; j <= kWide; j += 16) __builtin_prefetch(next + ahead.at[row] * line + j, 0, 2);
         const Offsets own = {rows.data() + tile * kTall, std::min(kTall, p.rows - tile * kTall)};
-        indirect_product<true>(a + k, own, {terms.data(), piece.depth}, piece, out + column, &places[tile * kTall]);
+        indirect_product<true>(a, own, all(terms), piece, out + column, &places[tile * kTall]);
       }
     }
+  }
 }
 
 // As the transpose of the stored matrix's product with the rows' transpose, a run of stored rows at a time.

@@ -34,21 +34,20 @@ def suits(a: jax.Array, b: jax.Array, batch: int) -> bool:
     )
 
 
-def by_weights(a: jax.Array, b: jax.Array) -> jax.Array:
+def by_weights(a: jax.Array, b: jax.Array, *, skip_zeros: bool) -> jax.Array:
     """a·b, where b is the large one."""
     origin = views.origin_of(b)
-    return _product(
-        _Kind.BY_TRANSPOSED if origin.transposed else _Kind.BY_MATRIX, a, b, [a, origin.vector], origin.start
-    )
+    kind = _Kind.BY_TRANSPOSED if origin.transposed else _Kind.BY_MATRIX
+    return _product(kind, a, b, [a, origin.vector], origin.start, skip_zeros)
 
 
 def weight_gradient(a: jax.Array, b: jax.Array) -> jax.Array:
     """a·b, where the result is the large one."""
-    return _product(_Kind.OUTER, a, b, [a.T, b], 0)
+    return _product(_Kind.OUTER, a, b, [a.T, b], 0, False)
 
 
-def _product(kind: _Kind, a: jax.Array, b: jax.Array, arrays: list[jax.Array], start: int) -> jax.Array:
+def _product(kind: _Kind, a: jax.Array, b: jax.Array, arrays: list[jax.Array], start: int, skips: bool) -> jax.Array:
     threads = calling.threads_for(len(a) * b.size, b.shape[1] // _FEWEST_COLUMNS)
-    numbers = [kind, threads, len(a), *b.shape, start]
+    numbers = [kind, threads, len(a), *b.shape, start, skips]
     kernel = functools.partial(calling.call, "flat_product", [(len(a), b.shape[1])], numbers)
     return calling.differentiable(kernel, jnp.dot, [a, b], arrays)

@@ -17,8 +17,6 @@ constexpr int64_t kPoints = 36, kBlock = 32;
 // Where a tile has a channel, among the transformed pixels of one point. Constant steps make for quicker products.
 constexpr int64_t place(int64_t tile, int64_t channel) { return (channel / 16 * kBlock + tile) * 16 + channel % 16; }
 
-Vector& vector_at(float* place) { return *reinterpret_cast<Vector*>(place); }
-
 // The first row and column of a tile of the result, and its image.
 struct Tile {
   int64_t image, y, x;
@@ -28,6 +26,9 @@ struct Tile {
 struct Images {
   float* values;
   int64_t height, width, channels, above = 0, left = 0;
+  // If there is a bias, what is read is the ReLU of the values plus that. What is written is a gradient, which then
+  // passes only where `inputs` plus that is above 0.
+  const float *bias = nullptr, *inputs = nullptr;
 
   // Calls `work(channel, is_inside, at)` for each vector of channels. Both functions take a row and a column.
   template <int kSide, typename Work>
@@ -50,28 +51,47 @@ struct Images {
   template <int kSide, Line<6> (*kTransform)(const Line<kSide>&), typename To>
   void read(const Tile& tile, int64_t apart, const To& to) const {
     for_square<kSide>(tile, [&](int64_t c, const auto& is_inside, const auto& at) {
-      transform<kSide, 6, kTransform>(
-          [=](int y, int x) { return is_inside(y, x) ? vector_at(at(y, x)) : Vector{}; },
-          [apart, base = to(c)](int y, int x, Vector value) { vector_at(base + (6 * y + x) * apart) = value; });
+      const auto with = [&](const auto& decoded) {
+        transform<kSide, 6, kTransform>(
+            [=](int y, int x) { return is_inside(y, x) ? decoded(vector_at(at(y, x))) : Vector{}; },
+            [apart, base = to(c)](int y, int x, Vector value) { vector_at(base + (6 * y + x) * apart) = value; });
+      };
+      if (kSide == 4 || !bias) return with([](Vector value) { return value; });
+      with([own = vector_at(bias + c)](Vector value) -> Vector { return rectified(value + own); });
     });
   }
 
   // Fetching the pixels that a tile has to itself, while others are multiplied, hides the wait for memory.
-  void prefetch(const Tile& tile, int64_t images_ahead) const {
-    const float* corner = values + (((tile.image + images_ahead) * height + tile.y) * width + tile.x) * channels;
-    for (int y = 0; y < 4; ++y)
-      for (int64_t at = 0; at < 4 * channels; at += 16) __builtin_prefetch(corner + y * width * channels + at, 0, 2);
+  // GCC takes a function that only prefetches to do nothing, and drops its calls unless it is inlined first.
+  __attribute__((always_inline)) void prefetch(const Tile& tile, int64_t images_ahead) const {
+    if (channels > 32) return;  // The processor foresees such long runs by itself.
+    const int64_t corner = (((tile.image + images_ahead) * height + tile.y) * width + tile.x) * channels;
+    for (const float* batch : {static_cast<const float*>(values), inputs})
+      for (int y = 0; batch && y < 4; ++y)
+        for (int64_t at = 0; at < 4 * channels; at += 16)
+          __builtin_prefetch(batch + corner + y * width * channels + at, 0, 2);
   }
 
   // So many images hold a block.
   int64_t per_block() const { return (kBlock - 1) / ((height + 3) / 4 * ((width + 3) / 4)) + 1; }
 
-  void write(const Tile& tile, int64_t apart, float* points) const {
+  // What passes a ReLU is also added to each channel's entry of `sums`.
+  void write(const Tile& tile, int64_t apart, float* points, float* sums) const {
     for_square<4>(tile, [&](int64_t c, const auto& is_inside, const auto& at) {
-      transform<6, 4, restore>([=](int y, int x) { return vector_at(points + (6 * y + x) * apart + c); },
-                               [=](int y, int x, Vector value) {
-                                 if (is_inside(y, x)) vector_at(at(y, x)) = value;
-                               });
+      const auto with = [&](const auto& passed) {
+        transform<6, 4, restore>([=](int y, int x) { return vector_at(points + (6 * y + x) * apart + c); },
+                                 [=](int y, int x, Vector value) {
+                                   if (is_inside(y, x)) vector_at(at(y, x)) = passed(at(y, x), value);
+                                 });
+      };
+      if (!bias) return with([](float*, Vector value) { return value; });
+      Vector sum = {};
+      with([&sum, own = vector_at(bias + c), first = values, inputs = inputs](float* place, Vector value) {
+        value = where_positive(vector_at(inputs + (place - first)) + own, value);
+        sum += value;
+        return value;
+      });
+      vector_at(sums + c) += sum;
     });
   }
 };
@@ -145,6 +165,7 @@ bool convolve(XLA_FFI_CallFrame* frame, const Windows& w, const Images& from, co
   return in_parallel(frame, w.parts, [&](int part) {
     Matrices pixels{kBlock, from.channels}, products{kBlock, to.channels};
     const int64_t ahead = to.per_block();
+    Floats sums(to.channels);
     for_blocks(w, part, to, [&](const Tile* tiles, int64_t count) {
       for (int64_t n = 0; n < count; ++n)
         from.read<6, of_pixels>(tiles[n], pixels.apart, [&](int64_t c) { return pixels.of(0) + place(n, c); });
@@ -153,8 +174,10 @@ bool convolve(XLA_FFI_CallFrame* frame, const Windows& w, const Images& from, co
         for (int64_t column = 0; column < to.channels; column += Bands::kWidth)
           multiply<false>(pixels.of(point), count, from.channels, filters.bands(point), column, products.of(point));
       }
-      for (int64_t n = 0; n < count; ++n) to.write(tiles[n], products.apart, products.of(0) + n * to.channels);
+      for (int64_t n = 0; n < count; ++n)
+        to.write(tiles[n], products.apart, products.of(0) + n * to.channels, sums.data());
     });
+    if (to.bias) std::copy_n(sums.data(), to.channels, values<float>(output(frame, 1)) + part * to.channels);
   });
 }
 
@@ -193,8 +216,11 @@ bool filter_grad(XLA_FFI_CallFrame* frame, const Windows& w, const Images& image
 }
 
 bool run(XLA_FFI_CallFrame* frame, const Windows& w, float* first, float* second, float* out) {
+  const int64_t count = frame->args.size;
+  const float* bias = count > 3 ? values<float>(input(frame, count - 1)) : nullptr;
+  const float* inputs = count > 4 ? values<float>(input(frame, 3)) : nullptr;
   const auto images = [&](float* values, int64_t above, int64_t left) {
-    return Images{values, w.height, w.width, w.channels, above, left};
+    return Images{values, w.height, w.width, w.channels, above, left, bias, inputs};
   };
   const auto top = [&](float* values, int64_t above, int64_t left) {
     return Images{values, w.out_height, w.out_width, w.out_channels, above, left};

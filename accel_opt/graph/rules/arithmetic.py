@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel_opt.graph import cpu, pixels, views
+from accel_opt.graph import cpu, pixels, relu, views
 from accel_opt.graph.library import Node, module
 from accel_opt.graph.lowering import Lowered, Precision, Rule, library_rule, lowers
 from accel_opt.graph.rules import special
@@ -45,6 +45,12 @@ _SCALAR_OPS: dict[str, Callable[..., Any]] = {
 
 def _sum(x: Any, axis: Any) -> Any:
     """The gradient of a convolution's bias is a product on CPU: XLA's sum would go over memory once per channel."""
+    if (
+        axis == (0, 2, 3)
+        and views.has_channels_last(x)
+        and (sums := relu.channel_sums.get(views.channels_last(x))) is not None
+    ):
+        return sums
     if cpu.in_use() and x.ndim == 4 and axis == (0, 2, 3) and x.size >= _LARGE_SUM and x.dtype.kind == "f":
         rows = views.channels_last(x).reshape(-1, x.shape[1])
         return jnp.ones(len(rows), x.dtype) @ rows
@@ -81,7 +87,8 @@ def _elemwise(node: Node, precision: Precision) -> Rule:
             return function(*operands)
         if not any(map(views.has_channels_last, operands)):
             return sole_result(operands)
-        return views.channels_first(sole_result([views.channels_last(operand) for operand in operands]))
+        stored = [views.channels_last(operand) for operand in operands]
+        return views.channels_first(relu.follow(name, stored, sole_result(stored)))
 
     return Rule(checked)
 

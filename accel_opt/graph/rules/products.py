@@ -26,7 +26,8 @@ def _product(node: Node, precision: Precision) -> Rule:
     dtype, (left, right) = precision(node.outputs[0].type.dtype), node.inputs
     product: Any = {"BatchedDot": jax.vmap(jnp.dot), "MatMul": jnp.matmul}.get(type(node.op).__name__, jnp.dot)
     if left.ndim == right.ndim == 2 and type(node.op).__name__ != "BatchedDot":
-        product = _weight_gradient if op_name(left) == "DimShuffle" else _by_weights
+        by_weights = functools.partial(_by_weights, rectified=_is_rectified(left))
+        product = _weight_gradient if op_name(left) == "DimShuffle" else by_weights
         if _is_rectified(left):
             product = functools.partial(_skipping_zeros, product)
     return Rule(lambda *operands: product(*(x if x.dtype == dtype else x.astype(dtype) for x in operands)))
@@ -35,7 +36,7 @@ def _product(node: Node, precision: Precision) -> Rule:
 def _is_rectified(matrix: Variable) -> bool:
     """Whether it is a ReLU's output, or the gradient behind one."""
     name = op_name(matrix)
-    if name == "DimShuffle":
+    if name in ("DimShuffle", "Reshape"):
         return _is_rectified(matrix.owner.inputs[0])
     if name == "Switch":
         condition, *branches = matrix.owner.inputs
@@ -77,14 +78,14 @@ def _weight_gradient(a: Any, b: Any) -> Any:
     return jnp.dot(a, b)
 
 
-def _by_weights(a: Any, b: Any) -> Any:
+def _by_weights(a: Any, b: Any, *, rectified: bool) -> Any:
     """a·b. XLA repacks the right operand for each product, which for few rows takes as long as the product."""
     if small_product.suits(a, b):
         return small_product.product(a, b)
     if not cpu.in_use() or b.size <= _LARGE_MATRIX or is_known(b) or a.shape[1] != len(b):
         return jnp.dot(a, b)
     if flat_product.suits(a, b, len(a)):
-        return flat_product.by_weights(a, b)
+        return flat_product.by_weights(a, b, skip_zeros=rectified)
     if views.origin_of(b).transposed and 2 * len(a) <= b.shape[1]:
         return _barrier(jnp.dot(b.T, _barrier(a.T))).T
     return jnp.dot(a, b)
