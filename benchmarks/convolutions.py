@@ -52,7 +52,7 @@ def contenders(windows: Windows, which: Pass) -> dict[str, Callable[[], Any]]:
         return result if which == Pass.FILTER_GRAD else views.channels_last(result)
 
     kernels = {"XLA": None, "oneDNN": "onednn", "direct": "direct"}
-    kernels |= {"Winograd": "winograd"} if convolution.fits_winograd(windows) else {}
+    kernels |= {"Winograd": "winograd"} if convolution.fits_winograd(windows, which) else {}
     options = cpu.compiler_options(convolves=True)
     return {
         name: functools.partial(jax.jit(functools.partial(compute, kernel), compiler_options=options), *arrays)
@@ -86,7 +86,7 @@ def main() -> None:
                 np.testing.assert_allclose(call(), expected, atol=1e-4 * abs(expected).max())
             best = np.min([[seconds(call) for call in calls.values()] for _ in range(TURNS)], axis=0)
             rates = 2e-9 * math.prod(windows.result) * channels * size**2 / best
-            used = convolution.kernel_for(windows) or "xla"
+            used = convolution.kernel_for(windows, which) or "xla"
             each = (
                 f"**{rate:.0f}**" if who.lower() == used else f"{rate:.0f}"
                 for who, rate in zip(calls, rates, strict=True)

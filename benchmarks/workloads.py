@@ -57,7 +57,7 @@ WORKLOADS = {
         "dqn", "CartPole-v1", 4, 400, 2400, _DQN | {"batch_size": 64, "train_every": 4, "updates": 2}, (256, 256)
     ),
     "pong-ppo": Workload(
-        "ppo", "Pong", 8, 1024, 2048, {"rollout_steps": 128, "epochs": 4, "minibatch_size": 256}, (512,), cores=2
+        "ppo", "Pong", 8, 1024, 4096, {"rollout_steps": 128, "epochs": 4, "minibatch_size": 256}, (512,), cores=2
     ),
     "pong-dqn": Workload("dqn", "Pong", 4, 80, 480, _DQN | {"batch_size": 32, "train_every": 4}, (512,), cores=2),
     "halfcheetah-sac": Workload("sac", "HalfCheetah-v5", 1, 200, 600, _SAC, (256, 256)),

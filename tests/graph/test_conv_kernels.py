@@ -106,18 +106,57 @@ def test_winograds_passes_equal_xlas_to_rounding_on_random_shapes(rng, monkeypat
 
 
 @graphless
+@pytest.mark.parametrize("is_planar", [False, True])
+def test_winograd_folds_a_stride_of_half_the_filters_size(is_planar, rng, monkeypatch):
+    def draw(channels, stride):
+        size = [2 * step for step in stride]
+        images = int(rng.integers(1, 6)), channels, *(int(rng.integers(length, 40)) for length in size)
+        padding = [tuple(rng.integers(0, length + 1, 2).tolist()) for length in size]
+        return Windows(images, int(rng.choice([16, 32, 80])), size, stride, padding)
+
+    def passes(windows, images, filters, top):
+        images = images if is_planar else views.channels_first(images.transpose(0, 2, 3, 1))
+        by = functools.partial(Correlation(windows.stride, windows.padding).by, "winograd")
+        return {which: by(which, images, filters, top) for which in Pass if convolution.fits_winograd(windows, which)}
+
+    shapes = [
+        (16, (2, 2)),
+        (32, (3, 1)),
+        (48, (1, 1)),
+        (16, (4, 2)),
+        (4, (4, 4)),
+        (3, (4, 4)),
+        (4, (2, 2)),
+        (8, (2, 3)),
+    ]
+    cases = [draw(*shape) for shape in shapes]
+    operands = [operands_for(windows, functools.partial(whole, rng)) for windows in cases]
+    expected = passes_of(by_xla, cases, operands)
+    monkeypatch.setattr(calling, "threads_for", lambda work, rows: min(rows, 3))
+    found = passes_of(passes, cases, operands)
+    assert list(map(len, found)) == [3] * 4 + [2] * 4
+    for windows, ours, theirs in zip(cases, found, expected, strict=True):
+        for which, a in ours.items():
+            np.testing.assert_allclose(a, b := theirs[which], rtol=0, atol=1e-5 * abs(b).max(), err_msg=str(windows))
+
+
+@graphless
 @pytest.mark.parametrize(
     ("images", "size", "stride", "kernel"),
     [
         ((8, 4, 20, 20), 3, 1, "direct"),
         ((8, 32, 20, 20), 3, 2, "direct"),
         ((8, 32, 20, 20), 3, 1, "winograd"),
+        ((32, 4, 84, 84), 8, 4, "winograd"),
         ((1, 32, 9, 9), 3, 1, "direct"),
         ((8, 32, 20, 20), 5, 1, "onednn" if os.uname().machine == "x86_64" else "direct"),
     ],
 )
 def test_the_shape_chooses_the_kernel(images, size, stride, kernel):
-    assert convolution.kernel_for(Windows(images, 32, (size, size), (stride, stride), [(0, 0)] * 2)) == kernel
+    assert (
+        convolution.kernel_for(Windows(images, 32, (size, size), (stride, stride), [(0, 0)] * 2), Pass.FORWARD)
+        == kernel
+    )
 
 
 @graphless
@@ -172,20 +211,24 @@ DECODINGS = {
 }
 
 
+@pytest.mark.parametrize(("kernel", "size", "stride"), [("direct", (4, 3), 2), ("winograd", (8, 8), 4)])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", DECODINGS)
-def test_bytes_are_read_as_they_are_where_that_is_the_same(name, channels_last, rng, calls):
+def test_bytes_are_read_as_they_are_where_that_is_the_same(
+    name, channels_last, kernel, size, stride, rng, calls, monkeypatch
+):
+    monkeypatch.setattr(convolution, "kernel_for", lambda windows, which: kernel)
     frames, w = T.tensor4(dtype="uint8"), T.ftensor4()
     x = (frames.dimshuffle(0, 3, 1, 2) if channels_last else frames).astype("float32")
-    y = conv2d(DECODINGS[name](T, x), w, stride=2, padding=1)
-    images, filters = rng.integers(256, size=(5, 3, 19, 18), dtype=np.uint8), whole(rng, (6, 3, 4, 3))
+    y = conv2d(DECODINGS[name](T, x), w, stride=stride, padding=1)
+    images, filters = rng.integers(256, size=(5, 3, 19, 18), dtype=np.uint8), whole(rng, (16, 3, *size))
     given = images.transpose(0, 2, 3, 1) if channels_last else images
     found = compile_function([frames, w], [y, lib.grad((y**2).sum() / 2, w)])(given, filters)
-    assert calls == [("direct_convolution", np.float32 if name == "squared" else np.uint8)] * 2
+    assert calls == [(f"{kernel}_convolution", np.float32 if name == "squared" else np.uint8)] * 2
 
     floats, windows = (
         DECODINGS[name](np, images.astype(np.float32)),
-        Windows(images.shape, 6, (4, 3), (2, 2), [(1, 1)] * 2),
+        Windows(images.shape, 16, size, (stride, stride), [(1, 1)] * 2),
     )
     result, _, slope = by_xla(windows, floats, filters, found[0])
     for ours, theirs in zip(found, (result, slope), strict=True):
@@ -202,17 +245,21 @@ def test_what_differs_between_images_is_not_taken_for_a_scale(rng, calls):
     assert calls == [("direct_convolution", np.float32)]
 
 
-@pytest.mark.parametrize(("kernel", "channels", "stride"), [("direct", 5, 2), ("winograd", 32, 1)])
+@pytest.mark.parametrize(("kernel", "channels", "stride"), [("direct", 5, 2), ("winograd", 32, 1), ("winograd", 16, 2)])
 def test_a_relu_between_convolutions_is_done_within_them(kernel, channels, stride, rng, monkeypatch):
     """Its input is 0 in places, and its bias positive, which must not reach the padding."""
     monkeypatch.setattr(calling, "threads_for", lambda work, most: min(most, 2))
-    monkeypatch.setattr(convolution, "kernel_for", lambda windows: kernel)
+    monkeypatch.setattr(convolution, "kernel_for", lambda windows, which: kernel)
     given, call = [], calling.results_of
     monkeypatch.setattr(calling, "results_of", lambda *all_: given.append(len(all_) - 3) or call(*all_))
     x, bias, w = T.ftensor4(), T.fvector(), T.ftensor4()
     z = x.dimshuffle(0, 3, 1, 2) + bias.dimshuffle("x", 0, "x", "x")
     y = conv2d(T.switch(z > 0, z, 0), w, stride=stride, padding=1)
-    operands = whole(rng, (3, 9, 14, channels)), abs(whole(rng, channels)), whole(rng, (16, channels, 3, 3))
+    operands = (
+        whole(rng, (3, 9, 14, channels)),
+        abs(whole(rng, channels)),
+        whole(rng, (16, channels, 2 + stride, 2 + stride)),
+    )
     found = compile_function([x, bias, w], [y, *lib.grad((y**2).sum() / 2, [x, bias, w])])(*operands)
     assert sorted(given) == [2, 3, 3, 4]  # The plain gradient is traced too, and then dropped.
 

@@ -9,15 +9,38 @@
 
 #include "vectors.h"
 
-// Zeros that begin at a cache line.
+// Zeros that begin at a cache line. A thread keeps the memory of its latest few for the next, since malloc would give
+// it back to the system, and each page would then cost a fault again.
 class Floats {
   struct alignas(64) Line {
     float values[16];
   };
-  std::vector<Line> lines_;
+  using Lines = std::vector<Line>;
+  static constexpr size_t kFewestKept = 1 << 10, kMostKept = 1 << 15, kSpares = 16;
+  Lines lines_;
+
+  static std::vector<Lines>& spares() {
+    thread_local std::vector<Lines> kept;
+    return kept;
+  }
 
  public:
-  explicit Floats(int64_t size) : lines_(size / 16 + 1) {}
+  explicit Floats(int64_t size) {
+    const size_t count = size / 16 + 1;
+    const auto fits = [=](const Lines& spare) { return spare.size() == count; };
+    if (const auto spare = std::find_if(spares().begin(), spares().end(), fits); spare != spares().end())
+      lines_ = std::move(*spare), spares().erase(spare);
+    lines_.assign(count, Line{});
+  }
+  Floats(const Floats&) = default;
+  Floats(Floats&&) = default;
+
+  ~Floats() {
+    if (lines_.size() < kFewestKept || lines_.size() > kMostKept) return;
+    if (spares().size() == kSpares) spares().erase(spares().begin());
+    spares().push_back(std::move(lines_));
+  }
+
   float* data() { return lines_.data()->values; }
   const float* data() const { return lines_.data()->values; }
 };

@@ -41,33 +41,44 @@ def _installed(package: str, name: str) -> Path:
     return Path(min(files, key=lambda file: len(file.parts)).locate()).resolve()
 
 
-def kernel_for(windows: Windows) -> Kernel | None:
+def kernel_for(windows: Windows, which: Pass) -> Kernel | None:
     """None leaves it to XLA."""
     if not windows.suit_kernels:
         return None
-    if fits_winograd(windows) and _winograd_pays(windows) and library("winograd"):
+    if fits_winograd(windows, which) and _winograd_pays(windows, which) and library("winograd"):
         return "winograd"
     if not _onednn_loses(windows) and library("onednn"):
         return "onednn"
     return "direct" if library("direct") else None
 
 
-def fits_winograd(windows: Windows) -> bool:
-    is_whole = windows.images[1] % 16 == windows.out_channels % 16 == 0
-    return is_whole and tuple(windows.size) == (3, 3) and max(windows.stride) == 1
+def _taps(windows: Windows) -> int | None:
+    """Along each axis, once the stride is folded into the channels."""
+    if tuple(windows.size) == (3, 3) and max(windows.stride) == 1:
+        return 3
+    return 2 if all(size == 2 * step for size, step in zip(windows.size, windows.stride, strict=True)) else None
 
 
-def _winograd_pays(windows: Windows) -> bool:
-    """Its tiles must be half full, and enough to make up for transforming the filters."""
-    batch, filters, rows, columns = windows.result
-    tiles = math.ceil(rows / 4) * math.ceil(columns / 4)
-    return 2 * rows * columns > 16 * tiles and 2 * batch * tiles >= max(windows.images[1], filters)
+def fits_winograd(windows: Windows, which: Pass) -> bool:
+    channels = windows.images[1] * (1 if which == Pass.IMAGE_GRAD else math.prod(windows.stride))
+    return channels % 16 == windows.out_channels % 16 == 0 and _taps(windows) is not None
+
+
+def _winograd_pays(windows: Windows, which: Pass) -> bool:
+    """It must save half of the multiplications, on enough tiles to make up for transforming the filters."""
+    (batch, filters, *sides), taps = windows.result, _taps(windows) or 0
+    covered = [-(-n // step) for n, step in zip(windows.images[2:], windows.stride, strict=True)]
+    tiles = math.prod(math.ceil(side / (7 - taps)) for side in (covered if which == Pass.IMAGE_GRAD else sides))
+    channels = max(windows.images[1] * math.prod(windows.stride), filters)
+    # With two taps the transforms are a larger share of the work.
+    is_enough = 2 * batch * tiles >= channels if taps == 3 else batch * tiles >= 4 * channels and filters >= 32
+    return is_enough and math.prod(sides) * taps**2 > 2 * 36 * tiles
 
 
 def _onednn_loses(windows: Windows) -> bool:
     """With strides, part-filled vectors, or little work per image.
 
-    Frames have few channels, so they go to the direct kernel too, which alone reads bytes.
+    Frames have few channels, so they go to our kernels too, which read bytes.
     """
     channels = windows.images[1], windows.out_channels
     little = math.prod(windows.result[2:]) < 100 and min(channels) < 256
@@ -84,8 +95,8 @@ def convolve(kernel: Kernel, windows: Windows, which: Pass, formula: Callable[..
         shapes.append(((threads - 1) * math.prod(filters) if which == Pass.FILTER_GRAD else 0,))
     elif which != Pass.IMAGE_GRAD and (given := relu.rectified.get(first)):
         first, *decoding = given.arrays()
-    elif kernel == "direct" and which != Pass.IMAGE_GRAD:
-        planar = not views.has_channels_last(a)
+    elif which != Pass.IMAGE_GRAD:
+        planar = not views.has_channels_last(a) and (kernel == "direct" or windows.images[1] % 16 > 0)
         first, *decoding = _with_decoding(a if planar else first, line_axes=1 if planar else 2)
     second = views.channels_last(b) if which == Pass.FILTER_GRAD else b
     call = functools.partial(

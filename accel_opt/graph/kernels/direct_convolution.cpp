@@ -2,11 +2,7 @@
 //
 // A few images at a time are staged: copied into a buffer that stays in the cache, as floats and with their padding.
 
-#include <string.h>
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
-
+#include "decoding.h"
 #include "indirect_product.h"
 #include "pages.h"
 #include "threads.h"
@@ -57,13 +53,6 @@ struct Layout : Windows {
     return firsts;
   }
 
-  // A number for each channel, repeated along a line.
-  std::vector<float> along_line(const float* each) const {
-    std::vector<float> values(line);
-    for (int64_t x = 0; x < width; ++x) std::copy_n(each, channels, &values[x * channels]);
-    return values;
-  }
-
   // Calls `visit(offset in the batch, offset in its image, offset among the staged images)` for each line.
   template <typename Visit>
   void for_lines(int64_t first, int64_t count, const Visit& visit) const {
@@ -88,65 +77,9 @@ struct Layout : Windows {
   }
 };
 
-// So many bytes, as floats. GCC would widen them in several steps, and in narrower vectors.
-inline Vector widened(const uint8_t* bytes) {
-#if defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
-#elif defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
-#else
-  Vector values;
-  for (int lane = 0; lane < kLanes; ++lane) values[lane] = bytes[lane];
-  return values;
-#endif
-}
-
-// A pixel is (byte - shift) * scale + offset, between two limits. The three are given for a line, or for an image.
-struct Decoding {
-  const float* tables;
-  int64_t length;
-  float low, high;
-
-  void operator()(const uint8_t* __restrict bytes, int64_t within, int64_t count, float* __restrict to) const {
-    const float *shift = tables + (length > count ? within : 0), *scale = shift + length, *offset = scale + length;
-    const float least = low, most = high;
-    const auto decoded = [&](auto value, auto shift, auto scale, auto offset) {
-      value = (value - shift) * scale + offset;
-      value = least > value ? least : value;
-      return most < value ? most : value;
-    };
-    if (count < kLanes)
-      for (int64_t n = 0; n < count; ++n) to[n] = decoded(float(bytes[n]), shift[n], scale[n], offset[n]);
-    else  // The last vector overlaps the one before it.
-      for (int64_t at = 0; at < count; at += kLanes) {
-        const int64_t n = std::min(at, count - kLanes);
-        vector_at(to + n) =
-            decoded(widened(bytes + n), vector_at(shift + n), vector_at(scale + n), vector_at(offset + n));
-      }
-  }
-};
-
-// With an input 3, the images are a ReLU's input without that bias. With a 4 too, they are bytes to be decoded.
 void stage(XLA_FFI_CallFrame* frame, const Layout& layout, int64_t first, int64_t count, float* staged) {
-  if (frame->args.size == 3) {
-    const float* images = values<float>(input(frame, 1));
-    return layout.for_lines(first, count, [&](int64_t from, int64_t, int64_t to) {
-      memcpy(staged + to, images + from, layout.line * sizeof(float));
-    });
-  }
-  if (frame->args.size == 4) {
-    const std::vector<float> biases = layout.along_line(values<float>(input(frame, 3)));
-    return layout.for_lines(first, count, [&, line = layout.line](int64_t from, int64_t, int64_t to) {
-      const float *image = values<float>(input(frame, 1)) + from, *bias = biases.data();
-#pragma GCC ivdep
-      for (int64_t n = 0; n < line; ++n) staged[to + n] = rectified(image[n] + bias[n]);
-    });
-  }
-  const uint8_t* images = values<uint8_t>(input(frame, 1));
-  const float* limits = values<float>(input(frame, 4));
-  const Decoding decode = {values<float>(input(frame, 3)), input(frame, 3)->dims[1], limits[0], limits[1]};
-  layout.for_lines(first, count, [&](int64_t from, int64_t within, int64_t to) {
-    decode(images + from, within, layout.line, staged + to);
+  with_lines(frame, layout.line, [&](const auto& read) {
+    layout.for_lines(first, count, [&](int64_t from, int64_t within, int64_t to) { read(from, within, staged + to); });
   });
 }
 
@@ -200,7 +133,7 @@ bool image_grad(XLA_FFI_CallFrame* frame, const Layout& layout) {
     const bool masks = frame->args.size == 5;
     const int64_t line = layout.line;
     std::vector<float> biases, sums(masks * line);
-    if (masks) biases = layout.along_line(values<float>(input(frame, 4)));
+    if (masks) biases = along_line(values<float>(input(frame, 4)), layout.channels, line);
     const auto end = [&](int64_t first, int64_t count) {
       layout.for_lines(first, count, [&](int64_t to, int64_t, int64_t from) {
         const float* slope = staged.data() + from;

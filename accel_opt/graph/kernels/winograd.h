@@ -1,7 +1,7 @@
-// The transforms of Winograd's F(4 x 4, 3 x 3), after Lavin and Gray (2016), on vectors of channels.
+// The transforms of Winograd's F(4 x 4, 3 x 3) and F(5 x 5, 2 x 2), after Lavin and Gray (2016), on vectors of channels.
 //
-// Four results of a filter of three take six products: restore(of_filter(g) * of_pixels(d)). The polynomials behind this
-// are evaluated at 0, +-kA, +-kB and infinity, which round less than the paper's +-1 and +-2.
+// Four results of a filter of three, or five of one of two, take six products: restore(of_filter(g) * of_pixels(d)).
+// The polynomials are evaluated at 0, +-kA, +-kB and infinity, which round less than the paper's +-1 and +-2.
 
 #pragma once
 
@@ -24,29 +24,41 @@ inline Line<6> of_pixels(const Line<6>& d) {
           even_b + kB * odd_b, even_b - kB * odd_b, d[5] - (kA2 + kB2) * d[3] + kA2 * kB2 * d[1]};
 }
 
-inline Line<6> of_filter(const Line<3>& g) {
-  const Vector even_a = kAtA * (g[0] + kA2 * g[2]), even_b = kAtB * (g[0] + kB2 * g[2]);
-  return {kAt0 * g[0], even_a + kAtA * kA * g[1], even_a - kAtA * kA * g[1],
-          even_b + kAtB * kB * g[1], even_b - kAtB * kB * g[1], g[2]};
+constexpr float power(float x, int n) { return (n & 1 ? x : 1) * (n & 2 ? x * x : 1) * (n & 4 ? x * x * x * x : 1); }
+
+// The polynomial with these coefficients, at the six points.
+template <int kCount>
+inline Line<6> evaluate(const Line<kCount>& x) {
+  Vector a[2] = {x[0], kA * x[1]}, b[2] = {x[0], kB * x[1]};
+#pragma GCC unroll 3
+  for (int n = 2; n < kCount; ++n) a[n % 2] += power(kA, n) * x[n], b[n % 2] += power(kB, n) * x[n];
+  return {x[0], a[0] + a[1], a[0] - a[1], b[0] + b[1], b[0] - b[1], x[kCount - 1]};
 }
 
-inline Line<4> restore(const Line<6>& m) {
-  const Vector even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-  return {m[0] + even_a + even_b, kA * odd_a + kB * odd_b, kA2 * even_a + kB2 * even_b,
-          m[5] + kA2 * kA * odd_a + kB2 * kB * odd_b};
+// The transpose of that.
+template <int kCount>
+inline Line<kCount> restore(const Line<6>& m) {
+  const Vector a[2] = {m[1] + m[2], m[1] - m[2]}, b[2] = {m[3] + m[4], m[3] - m[4]};
+  Line<kCount> x;
+#pragma GCC unroll 5
+  for (int n = 0; n < kCount; ++n) x[n] = power(kA, n) * a[n % 2] + power(kB, n) * b[n % 2];
+  x[0] += m[0], x[kCount - 1] += m[5];
+  return x;
 }
 
-// The transposes of `restore` and `of_filter`, for the filters' gradient.
-inline Line<6> of_top(const Line<4>& y) {
-  const Vector even_a = y[0] + kA2 * y[2], odd_a = y[1] + kA2 * y[3];
-  const Vector even_b = y[0] + kB2 * y[2], odd_b = y[1] + kB2 * y[3];
-  return {y[0], even_a + kA * odd_a, even_a - kA * odd_a, even_b + kB * odd_b, even_b - kB * odd_b, y[3]};
+inline Line<6> scaled(const Line<6>& x) {
+  return {kAt0 * x[0], kAtA * x[1], kAtA * x[2], kAtB * x[3], kAtB * x[4], x[5]};
 }
 
-inline Line<3> restore_filter(const Line<6>& u) {
-  const Vector even_a = kAtA * (u[1] + u[2]), even_b = kAtB * (u[3] + u[4]);
-  return {kAt0 * u[0] + even_a + even_b, kAtA * kA * (u[1] - u[2]) + kAtB * kB * (u[3] - u[4]),
-          u[5] + kA2 * even_a + kB2 * even_b};
+template <int kTaps>
+inline Line<6> of_filter(const Line<kTaps>& g) {
+  return scaled(evaluate(g));
+}
+
+// The transpose of that, for the filters' gradient.
+template <int kTaps>
+inline Line<kTaps> restore_filter(const Line<6>& u) {
+  return restore<kTaps>(scaled(u));
 }
 
 // Transforms a square along both axes. It comes from `load(y, x)`, and goes to `store(y, x, vector)`.

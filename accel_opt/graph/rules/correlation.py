@@ -42,7 +42,7 @@ class Correlation:
             raise ValueError("the filters are larger than the padded images")
         is_single = all(x is None or x.dtype == np.float32 for x in (images, filters, top))
         suits = self._is_plain and is_single and (top is None or top.shape == windows.result)
-        return self.by(convolution.kernel_for(windows) if suits else None, which, images, filters, top)
+        return self.by(convolution.kernel_for(windows, which) if suits else None, which, images, filters, top)
 
     def by(self, kernel: convolution.Kernel | None, which: Pass, images: Any, filters: Any, top: Any) -> Any:
         """Without a kernel, by XLA."""
