@@ -1,4 +1,4 @@
-// The transforms of Winograd's F(4 x 4, 3 x 3) and F(5 x 5, 2 x 2), after Lavin and Gray (2016), on vectors of channels.
+// The transforms of Winograd's F(4 x 4, 3 x 3) and F(5 x 5, 2 x 2), after Lavin and Gray (2016), on vectors.
 //
 // Four results of a filter of three, or five of one of two, take six products: restore(of_filter(g) * of_pixels(d)).
 // The polynomials are evaluated at 0, +-kA, +-kB and infinity, which round less than the paper's +-1 and +-2.
