@@ -136,6 +136,20 @@ def test_a_first_group_that_fails_whole_stops_it_and_its_ranges_can_then_be_chan
     assert search(text)[0]
 
 
+def test_a_group_that_fails_again_is_passed_over():
+    text = SEARCH.replace("budget: 40", "budget: 9").replace("[1e-6, 1]", "[0.2, 1]")
+    assert [len(search(text)[1].candidates) for _ in range(2)] == [8, 9]
+
+
+def test_a_finished_trial_without_evaluations_does_not_hold_it_up():
+    text = SEARCH.replace("budget: 40", "budget: 16")
+    _, first, _ = search(text)
+    Path("out/search.json").unlink()
+    trial = load_plan("sweep.yaml").trial(first.having("done")[-1].values | {"seed": 0})
+    FOLDER.trial(trial.id).rewind(0)
+    assert first.having("done")[-1].number >= 8 and search(text)[0]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

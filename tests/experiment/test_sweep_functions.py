@@ -16,7 +16,7 @@ from tests.experiment.test_sweep_runs import wait_until
 pytestmark = pytest.mark.graphless
 
 SCRIPT = """
-import os, time
+import os, sys, time
 import numpy as np
 import accel_opt as ao
 
@@ -40,7 +40,7 @@ def resumable(settings, folder, log):
                 time.sleep(0.05)
     except KeyboardInterrupt:
         saved.write_text("2")
-        raise
+    sys.exit(0)
 """
 
 

@@ -10,8 +10,11 @@ from click.testing import CliRunner
 
 import accel_opt as ao
 from accel_opt.cli import main
+from accel_opt.experiment.locks import try_lock
 from accel_opt.experiment.sweep import slurm, slurm_job
+from accel_opt.experiment.sweep.board import Board
 from accel_opt.experiment.sweep.folder import SweepFolder
+from accel_opt.experiment.sweep.local import LocalRunner
 from accel_opt.experiment.sweep.packing import Machine
 from accel_opt.experiment.sweep.plan import load_plan
 from accel_opt.experiment.sweep.process import Worker
@@ -127,6 +130,50 @@ def test_on_gpus_each_worker_gets_a_share_of_the_group_and_one_that_dies_loses_o
     Path("sweep.yaml").write_text("base: a2c_cartpole\nseeds: 7")
     output = sweep().output
     assert jobs == [(("a",), 4), (("b",), 3)] and "4 done, 3 failed" in output and "Ended by signal 9" in output
+
+
+def test_a_group_that_a_killed_sweep_still_holds_is_taken_up_on_a_gpu(monkeypatch):
+    Path("sweep.yaml").write_text("base: a2c_cartpole\nseeds: 2")
+    with FOLDER.claimed(plan := load_plan("sweep.yaml")):
+        locks, jobs = [try_lock(FOLDER.trial(trial.id).lock_file) for trial in plan.trials], []
+
+    def begin(runner, job, *_):
+        jobs.append(len(job))
+        runner._waiting.clear()
+
+    monkeypatch.setattr(Machine, "here", lambda _: Machine([0], ["a"]))
+    monkeypatch.setattr(LocalRunner, "_begin", begin)
+    monkeypatch.setattr(Board, "draw", lambda _: [lock.close() for lock in locks])
+    sweep()
+    assert jobs == [2]
+
+
+# It ends the process once, as soon as a trial has finished.
+DYING = """
+import os, pathlib
+from accel_opt import nn
+
+def net(shape, rng):
+    if any(pathlib.Path().glob("out/trials/*/summary.json")) and not os.path.exists("died"):
+        pathlib.Path("died").touch()
+        os._exit(9)
+    return nn.Dense(shape[0], 2, rng=rng)
+"""
+
+
+def test_a_crash_in_a_slurm_job_fails_one_trial_and_the_next_job_tries_failures_again(monkeypatch):
+    Path("dying.py").write_text(DYING)
+    monkeypatch.syspath_prepend(Path.cwd())
+    plan = write("grid: {network.builder: ['dying:net']}\nseeds: 4")
+    folders = [FOLDER.trial(trial.id) for trial in plan.trials]
+    with FOLDER.claimed(plan):
+        Path("out/slurm").mkdir()
+    Path("out/slurm/batch.json").write_text(json.dumps([slurm._entry(plan.trials, None)]))
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+    assert slurm_job.main(Path("out/slurm/batch.json")) == 1
+    assert [folder.status().state for folder in folders] == ["done", "failed", "done", "done"]
+    folders[2].write_summary({"status": "failed", "error": "SaveError"})
+    assert slurm_job.main(Path("out/slurm/batch.json")) == 0
 
 
 def test_slurm_packs_a_group_only_beyond_its_jobs_and_a_job_runs_all_of_its_share(monkeypatch):

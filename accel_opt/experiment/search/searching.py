@@ -54,6 +54,8 @@ class Search:
         self._seeds = plan.settings.seeds or [self.examples[0].config.seed]
         self._fresh = [max(self._seeds) + 1 + n for n in range(self._settings.fresh_seeds)]
         self.file, self._trials = self._stored(), dict[str, Trial]()
+        #: Whether the group in hand was begun by an earlier command.
+        self._is_resumed = bool(self.file.having("running"))
         self._of = {each.number: self._made(each) for each in self.file.candidates if each.state != "invalid"}
         self._include([trial for trials in self._of.values() for trial in trials])
         for number in self.file.confirmed:
@@ -132,7 +134,7 @@ class Search:
         if steps is not None:
             last = next((n for n, row in enumerate(rows) if row["steps"] >= steps), None)
             if last is None or (name == checks.GREEDY and name not in rows[last]):
-                return None
+                return math.nan if summary.get("status") == "done" else None
             rows, summary = rows[: last + 1], rows[last] if name == checks.GREEDY else {"steps": rows[last]["steps"]}
         elif summary.get("status") != "done":
             return None
@@ -149,14 +151,12 @@ class Search:
         """Whether it has come to its end, and no run on a fresh seed has failed."""
         self._board, self._runner = board, runner
         try:
-            resumed = bool(self.file.having("running"))
             while batch := self.file.having("running") or self._ask():
-                self._try(batch, resumed=resumed)
-                resumed = False
+                self._try(batch)
+                self._is_resumed = False
             return self._confirm()
         except _StoppedError as stop:
-            if stop.args:
-                board.say(str(stop))
+            board.say(str(stop))
             return False
 
     def _ask(self) -> list[Candidate]:
@@ -180,11 +180,17 @@ class Search:
     def _advance(self, trials: Sequence[Trial], steps: int | None) -> None:
         """Afterwards each has come so far, or has failed."""
         behind = list({trial.id: trial for trial in trials if self._value(trial, steps) is None}.values())
-        self._runner(behind, steps)
-        if any(self._board.statuses[t.id].state != "failed" and self._value(t, steps) is None for t in behind):
-            raise _StoppedError
+        # Under Slurm, a job from before a restart may yet end at an earlier pause.
+        for _ in range(2 if self._is_resumed else 1):
+            self._runner(behind, steps)
+            statuses = self._board.statuses
+            if not (
+                behind := [t for t in behind if statuses[t.id].state != "failed" and self._value(t, steps) is None]
+            ):
+                return
+        raise _StoppedError(f"The search has stopped, with {labels.count(len(behind), 'trial')} unfinished.")
 
-    def _try(self, batch: list[Candidate], *, resumed: bool) -> None:
+    def _try(self, batch: list[Candidate]) -> None:
         """A group of settings. What becomes of each is written only once that is known of all."""
         from accel_opt.experiment.search import advice
 
@@ -200,7 +206,7 @@ class Search:
                 candidate.state = "pruned"
                 alive.remove(candidate)
         # If all fail, the cause is more likely the machine or the base. They are tried again once.
-        suspect = not file.having("done") or (len(batch) > 1 and not resumed)
+        suspect = not self._is_resumed and (len(batch) > 1 or not file.having("done"))
         if suspect and all(candidate.state == "failed" for candidate in batch):
             raise _StoppedError(f"Every setting of this group has failed, the first with: {batch[0].error}")
         for trial in (trial for candidate in batch for trial in self._of[candidate.number]):

@@ -82,11 +82,26 @@ def _conclude(folder: TrialFolder, status: str, log: _Log, returned: Record, err
     )
 
 
-def _interrupt(number: int, _: object) -> None:
-    """Once, so that the function can save in peace."""
-    for each in (signal.SIGUSR1, signal.SIGTERM):
-        signal.signal(each, signal.SIG_IGN)
-    raise KeyboardInterrupt
+def _call(function: Callable[..., object], *arguments: object) -> object:
+    """A request to stop raises KeyboardInterrupt in it, only once so that it can save; and here, if it catches that."""
+    asked: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        asked.append(number)
+        if len(asked) == 1:
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    try:
+        result = function(*arguments)
+    except SystemExit as end:  # As a script's main may end.
+        if end.args not in ((), (None,), (0,)):
+            raise
+        result = None
+    if asked:
+        raise KeyboardInterrupt
+    return result
 
 
 def main(folder: TrialFolder) -> int:
@@ -107,9 +122,7 @@ def main(folder: TrialFolder) -> int:
     ranks.barrier(name="the start of the trial")
     log = _Log(folder, writes=ranks.rank == 0)
     try:
-        for number in (signal.SIGUSR1, signal.SIGTERM):
-            signal.signal(number, _interrupt)
-        result = function(config.given(), folder.path, log)
+        result = _call(function, config.given(), folder.path, log)
         returned = {} if result is None else _figures(result, f"{config.function} must return None, or")
         ranks.barrier(name="the end of the trial")
     except KeyboardInterrupt:

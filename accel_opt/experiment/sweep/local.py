@@ -48,9 +48,11 @@ class LocalRunner:
 
     def run(self, trials: Sequence[Trial], pause_at: int | None = None) -> None:
         """Give one attempt to each that is not done."""
-        for trial in trials:
+        for trial in () if self._signals else trials:
             self._sort(trial, self._board.statuses[trial.id])
-        grouped = sum(bool(trial.group) and trial.device != "cpu" for trial in self._waiting.values())
+        grouped = sum(
+            bool(trial.group) and trial.device != "cpu" for trial in [*self._waiting.values(), *self._elsewhere]
+        )
         self._pause_at, self._per_gpu = pause_at, math.ceil(grouped / max(1, self._machine.gpu_slots))
         looked, news = 0.0, True
         while not self._signals and (self._waiting or self._running or self._elsewhere):
@@ -124,6 +126,8 @@ class LocalRunner:
                 trial = self._running.pop(name)
                 if status is None:
                     self._waiting[name] = dataclasses.replace(trial, group=None)
+                elif status.state == "queued":
+                    self._waiting[name] = trial
                 elif status.state == "running":
                     self._elsewhere.append(trial)
                 self._board.update(trial, status or self._folder.trial(name).status())

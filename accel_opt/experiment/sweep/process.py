@@ -170,9 +170,9 @@ class Worker(Process):
     def __init__(self, first: TrialFolder, lease: Lease) -> None:
         """Until it has a job, its output goes to the log of ``first``."""
         super().__init__([sys.executable, "-P", "-m", f"{__package__}.worker"], lease)
-        #: It can be read when a trial has ended.
+        #: It can be read when there is news of a trial.
         self.socket, theirs = socket.socketpair()
-        self._heard, self._dismissed = b"", False
+        self._heard, self._dismissed, self._begun = b"", False, set[str]()
         with theirs:
             self._start(first, 1, theirs.fileno())
         self.socket.setblocking(False)
@@ -182,7 +182,7 @@ class Worker(Process):
         return not (self._given or self._dismissed or self._stopped) and self._child.returncode is None
 
     def give(self, folders: Sequence[TrialFolder], pause_at: int | None) -> None:
-        self._pulse = Pulse(folders[0].output_file)
+        self._pulse, self._begun = Pulse(folders[0].output_file), set()
         self._take(folders)
         job = {"folder": str(folders[0].path.absolute().parent), "trials": list(self._given), "pause_at": pause_at}
         self.socket.settimeout(self._pulse.limit)
@@ -207,11 +207,17 @@ class Worker(Process):
         if self._child.returncode is not None:
             self.socket.close()
         *lines, self._heard = self._heard.split(b"\n")
-        return dict(map(json.loads, lines))
+        news = dict(map(json.loads, lines))
+        self._begun |= news.keys()
+        return {name: status for name, status in news.items() if status is not None}
 
     def _outcome(self, folder: TrialFolder, earlier: Record | None, code: int) -> Status | None:
-        if self._stopped and (status := folder.status()).state == "pending" and not self._stuck:
-            return status
+        """A trial that it never reached is queued again, unless it reached none, and so would fail again."""
+        if folder.path.name not in self._begun:
+            if self._stopped and not self._stuck:
+                return folder.status()
+            if self._begun:
+                return folder.progress("queued")
         return None if code == ALONE else super()._outcome(folder, earlier, code)
 
 

@@ -30,10 +30,14 @@ def main(batch: Path) -> int:
     pause_at, before = entry.get("pause_at"), _steps(folders)
 
     with stop_requests(interruptible=False) as signals:
-        alone = waiting = folders if len(folders) == 1 else _unfinished(folders, None)
-        if len(waiting) > 1:
-            alone = _wait_for(functools.partial(_worker, waiting, pause_at), waiting, signals)
-        for folder in alone:
+        # A job that is queued again repeats no failure.
+        waiting = _unfinished(folders, None) if int(os.environ.get("SLURM_RESTART_COUNT", 0)) else folders
+        alone: list[TrialFolder] = []
+        while len(waiting) > 1:
+            outcomes = _wait_for(functools.partial(_worker, waiting, pause_at), waiting, signals)
+            alone += [folder for folder, status in outcomes if status is None]
+            waiting = [folder for folder, status in outcomes if status and status.state == "queued"]
+        for folder in alone + waiting:
             _wait_for(functools.partial(Attempt, folder, entry["ranks"], pause_at=pause_at), [folder], signals)
         for folder in folders:
             status = folder.status()
@@ -52,7 +56,6 @@ def main(batch: Path) -> int:
 
 
 def _unfinished(folders: list[TrialFolder], pause_at: int | None) -> list[TrialFolder]:
-    """A job that is queued again repeats no failure either."""
     statuses = ((folder, folder.status()) for folder in folders)
     return [f for f, now in statuses if now.state not in ("done", "failed") and now.steps < (pause_at or math.inf)]
 
@@ -68,8 +71,9 @@ def _worker(folders: list[TrialFolder], pause_at: int | None, lease: Lease) -> W
     return worker
 
 
-def _wait_for(start: Callable[[Lease], Process], folders: list[TrialFolder], signals: list[int]) -> list[TrialFolder]:
-    """Returns those that need a process of their own."""
+def _wait_for(
+    start: Callable[[Lease], Process], folders: list[TrialFolder], signals: list[int]
+) -> list[tuple[TrialFolder, Status | None]]:
     if signals:
         return []
     try:
@@ -83,7 +87,7 @@ def _wait_for(start: Callable[[Lease], Process], folders: list[TrialFolder], sig
             process.stop()
         time.sleep(0.1)
         outcomes |= process.reap()
-    return [folder for folder in folders if outcomes[folder.path.name] is None]
+    return [(folder, outcomes[folder.path.name]) for folder in folders]
 
 
 def _left_to_us(job: str) -> bool:

@@ -21,8 +21,8 @@ from accel_opt.rl import memory
 from accel_opt.rl.drivers.lockstep import Lane, size_of
 from accel_opt.sync import world
 
-#: It is told of each trial that has ended, with the status that `accel-opt train` would have ended with, or ALONE.
-Report = Callable[[TrialFolder, int], None]
+#: It gets None as a trial begins. Then it gets the status that `accel-opt train` would have ended with, or ALONE.
+Report = Callable[[TrialFolder, int | None], None]
 
 _USABLE = 0.8
 # A trial holds its lock open, and with TensorBoard a file of that.
@@ -80,6 +80,7 @@ class Together:
         return math.ceil(wanted / math.ceil(wanted / most))
 
     def _open(self, folder: TrialFolder, pause_at: int | None, *, several: bool) -> _Trial | None:
+        self._report(folder, None)
         with self._as(folder):
             place = functools.partial(self._program.place, several=several)
             run = Run(load_config(folder.config_file), "trial", folder.path, place=place)

@@ -1,6 +1,6 @@
 """The process that trains a group's trials. It keeps its program from one job to the next.
 
-Its standard input is a socket. A job comes over it as a line of JSON, and a line goes back for each trial that ends.
+Its standard input is a socket. A job comes as a line of JSON, and a line goes back as each trial begins and ends.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ def main() -> None:
     sweep = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
-    def report(folder: TrialFolder, status: int) -> None:
+    def report(folder: TrialFolder, status: int | None) -> None:
         with contextlib.suppress(OSError):  # The sweep may be gone, and the other trials must still save.
             sweep.sendall(json.dumps([folder.path.name, status]).encode() + b"\n")
 
