@@ -173,6 +173,10 @@ class Run:
                 next(self.turns(signals, on_row, callback))
             except StopIteration as end:
                 return end.value
+            except RuntimeError as error:
+                if not (isinstance(error.__cause__, StopIteration) and "generator raised" in str(error)):
+                    raise
+                raise error.__cause__ from None  # A user's own, which Python wraps on its way through a generator.
         raise AssertionError("A run that shares its calls must be given its turns.")
 
     def turns(self, signals: list[int], on_row: Callable[[Record], None], callback: Callback | None) -> Turns[Record]:

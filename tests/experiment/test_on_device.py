@@ -179,7 +179,8 @@ def test_the_replay_stays_in_one_place_across_chunks_and_saves(tmp_path):
     assert len(run.folder.checkpoints.paths()) == 3 and len(set(places)) == 1
 
 
-def test_parts_of_many_environments_can_be_dealt_to_any_ranks(tmp_path):
+def test_parts_of_many_environments_can_be_dealt_to_any_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr("accel_opt.rl.drivers.device._PART_BYTES", 1)
     config = configure(
         "Lottery", {"name": "a2c"}, {"hidden": []}, on_device=True, steps=1, sections=periods(9, 9), count=35
     )

@@ -60,7 +60,7 @@ def test_it_gets_settings_a_folder_and_a_log_on_each_rank_and_the_report_ranks_i
     two, _, seven = write(text + "report: {score: error, goal: min}", monkeypatch)
     result = sweep()
     assert result.exit_code == 1 and "2 done, 1 failed" in result.output
-    assert seven.status().note == "ZeroDivisionError: its own fault"
+    assert seven.status().state == "failed" and "ZeroDivisionError: its own fault" in seven.status().note
     assert [(row["steps"], row["loss"], row["rank"]) for row in two.rows()] == [
         (10, pytest.approx(0.2), 0),
         (20, pytest.approx(0.1), 0),

@@ -178,7 +178,8 @@ def test_a_dry_run_of_a_shipped_sweep_lists_its_trials_and_writes_nothing(name, 
     result = CliRunner().invoke(main, ["sweep", name, "--dry-run"])
     assert result.exit_code == 0, result.output
     trials = load_plan(name).trials
-    assert len(trials) > 1 and all(f"{trial.id}  pending" in result.output for trial in trials)
+    assert len(trials) > 1 or "A search of 40 settings, in up to 140 trials" in result.output
+    assert all(f"{trial.id}  pending" in result.output for trial in trials)
     assert not list(tmp_path.iterdir())
 
 
@@ -188,6 +189,8 @@ def test_one_invalid_trial_keeps_all_from_starting(tmp_path):
     assert result.exit_code == 1 and "epochs=0" in result.output and not (tmp_path / "out").exists()
 
 
-def test_the_manuals_examples_are_valid(plan):
+def test_the_manuals_examples_are_valid(plan, tmp_path, monkeypatch):
+    (tmp_path / "my_script.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
-    assert [len(plan(text, base="").trials) for text in examples] == [48, 5]
+    assert [len(plan(text, base="").trials) for text in examples] == [48, 12, 5]

@@ -93,7 +93,7 @@ def test_categorical_dqn_stops_at_a_return_of_3_in_a_support_up_to_2(on_device, 
     with pytest.raises(DataError, match="outside categorical DQN's support.*agent.v_max = 2"):
         run()
     saved = RunFolder(tmp_path).checkpoints.latest()
-    assert saved.steps >= 24 and saved.read("env_0")["agent/watch"][2]
+    assert saved.steps >= 24 and np.ravel(saved.read("env_0")["agent/watch"])[2]
     assert run(clip_returns=True)["status"] == "done"
 
 

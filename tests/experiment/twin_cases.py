@@ -9,8 +9,8 @@ import numpy as np
 
 from accel_opt.experiment.training import Run
 from tests.ranks import message_of
-from tests.rl.driving import configure, make
-from tests.rl.twin_reference import ADAM, AGENTS, RATE, ROWS, UPDATES, data
+from tests.rl.driving import configure, first_plan, make
+from tests.rl.twin_reference import ADAM, AGENTS, ROWS, UPDATES, data
 
 DRIFT = "tests.rl.continuous_envs:Drift"
 
@@ -30,7 +30,8 @@ def case_updates(world):
     agent = make(DRIFT, AGENTS["sac"], {"hidden": [5]}, sections={"optimizer": ADAM, "sync": sync}).agent
     rows, (batch, noise) = np.array(agent.group.share(ROWS)), data()
     given = jax.tree.map(lambda column: column[:, rows], batch), noise[:, :, rows], np.ones(UPDATES, bool)
-    updates = agent.learner.jit(lambda state: jax.lax.scan(functools.partial(agent.update, RATE), state, given)[0])
+    plan = first_plan(agent)
+    updates = agent.learner.jit(lambda state: jax.lax.scan(functools.partial(agent.update, plan), state, given)[0])
 
     def parameters():
         return {param.name: param.get_value().tolist() for param in agent.parameters()}

@@ -43,6 +43,10 @@ def make(*arguments, **options):
     return driver
 
 
+def first_plan(agent):
+    return agent.hyperparameters | {name: value[0] for name, value in agent.plan(*np.zeros((2, 1), int)).items()}
+
+
 def run(driver, rounds):
     """The chunks of so many more rounds: one on the device, and one for each round on the host."""
     lengths = [rounds] if driver.agent.settings.env.on_device else [1] * rounds

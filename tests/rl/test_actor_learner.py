@@ -153,7 +153,7 @@ def test_where_a_lag_is_wrong_it_is_refused(agent, options, message):
 )
 def test_the_choice_of_driver(agent, asked, on_device, kind):
     with (
-        mock.patch("accel_opt.experiment.placing._make_agent"),
+        mock.patch("accel_opt.experiment.placing.new_agent"),
         mock.patch(f"accel_opt.experiment.placing.{kind}") as chosen,
     ):
         make("tests.device_envs:Counter", {"name": agent}, on_device=on_device, actor_learner=asked)

@@ -141,7 +141,8 @@ def test_grad_drop_changes_the_trunks_gradient_alone():
     )
     batches = watch_batches(driver.agent)
     run(driver, 1)
-    gradients = (each.agent.optimizer.gradients(jax.tree.leaves(batches)) for each in (dropping, plain))
+    arrays = [*jax.tree.leaves(batches), np.float32(0), np.float32(0.5)]  # With the weights of entropy and value.
+    gradients = (each.agent.optimizer.gradients(arrays) for each in (dropping, plain))
     pairs = zip(*gradients, strict=True)
     assert [np.allclose(ours, theirs, 1e-5, 1e-7) for ours, theirs in pairs] == [False] * 2 + [True] * 4
 

@@ -11,7 +11,7 @@ from accel_opt.rl.agents import make_agent
 from accel_opt.rl.agents.agent import Placement, Rollout
 from accel_opt.rl.envs.interface import Part, Spaces
 from accel_opt.rl.group import Group
-from tests.rl.driving import configure, make
+from tests.rl.driving import configure, first_plan, make
 
 pytestmark = pytest.mark.device
 
@@ -45,7 +45,7 @@ def made_up(rng, observations, finals):
 
 
 def assert_learns(agent, rollout, params, figures):
-    plan = agent.hyperparameters | {name: value[0] for name, value in agent.plan(*np.zeros((2, 1), int)).items()}
+    plan = first_plan(agent)
     state, logged = agent.learner.jit(agent.learn)(agent.init(), rollout, plan, np.zeros(2, np.uint32))
     agent.commit(state)
     for param in agent.network.get_params():

@@ -8,7 +8,7 @@ from accel_opt import NonFiniteError
 from accel_opt.graph import compile_function
 from accel_opt.rl import keys
 from accel_opt.rl.agents import idle_agent
-from tests.rl.driving import configure, figures, make, run, train
+from tests.rl.driving import configure, figures, first_plan, make, run, train
 from tests.rl.test_drivers import as_on_a_gpu
 from tests.rl.twin_reference import ADAM, AGENTS, data, updated
 
@@ -25,7 +25,7 @@ def agent(request):
 
 
 def burst(agent, state, batch):
-    plan = agent.hyperparameters | {name: value[0] for name, value in agent.plan(*np.zeros((2, 1), int)).items()}
+    plan = first_plan(agent)
     return agent.burst(state._replace(replay=None), batch, plan, np.int32(0), KEY)
 
 
@@ -65,7 +65,11 @@ def test_actions_are_uniform_until_learning_starts_and_then_follow_the_policy(ag
     state, nothing, draws = agent.init(), np.zeros((4000, 0), np.float32), jax.random.split(jax.random.key(0), 4000)
     plans = agent.plan(*[np.array([999, 1000])] * 2)
     random, later = (
-        np.array(agent.act(state.learner, np.zeros((4000, 3)), None, nothing, noise(draws, {"random": x})[:, 0])[0])
+        np.array(
+            agent.act(
+                state.learner, np.zeros((4000, 3)), None, nothing, noise(draws, first_plan(agent) | {"random": x})[:, 0]
+            )[0]
+        )
         for x in plans["random"]
     )
     np.testing.assert_allclose(np.quantile(random, [0, 0.25, 0.75, 1]), [-1, -0.5, 0.5, 1], atol=0.03)
