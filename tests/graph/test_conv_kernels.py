@@ -217,7 +217,7 @@ DECODINGS = {
 def test_bytes_are_read_as_they_are_where_that_is_the_same(
     name, channels_last, kernel, size, stride, rng, calls, monkeypatch
 ):
-    monkeypatch.setattr(convolution, "kernel_for", lambda windows, which: kernel)
+    monkeypatch.setattr(convolution, "kernel_for", lambda windows, which: convolution.library(kernel) and kernel)
     frames, w = T.tensor4(dtype="uint8"), T.ftensor4()
     x = (frames.dimshuffle(0, 3, 1, 2) if channels_last else frames).astype("float32")
     y = conv2d(DECODINGS[name](T, x), w, stride=stride, padding=1)
@@ -249,7 +249,7 @@ def test_what_differs_between_images_is_not_taken_for_a_scale(rng, calls):
 def test_a_relu_between_convolutions_is_done_within_them(kernel, channels, stride, rng, monkeypatch):
     """Its input is 0 in places, and its bias positive, which must not reach the padding."""
     monkeypatch.setattr(calling, "threads_for", lambda work, most: min(most, 2))
-    monkeypatch.setattr(convolution, "kernel_for", lambda windows, which: kernel)
+    monkeypatch.setattr(convolution, "kernel_for", lambda windows, which: convolution.library(kernel) and kernel)
     given, call = [], calling.results_of
     monkeypatch.setattr(calling, "results_of", lambda *all_: given.append(len(all_) - 3) or call(*all_))
     x, bias, w = T.ftensor4(), T.fvector(), T.ftensor4()
