@@ -16,8 +16,6 @@ import accel_opt
 if TYPE_CHECKING:
     from accel_opt.experiment.training import Run
 
-_INTERRUPTED = 130
-
 
 @click.group()
 @click.version_option(accel_opt.__version__, prog_name="accel-opt")
@@ -68,13 +66,14 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _report(summary: dict[str, Any]) -> None:
     from accel_opt.experiment import display
+    from accel_opt.experiment.stopping import INTERRUPTED
 
     click.echo(display.ending(summary))
     if "best_steps" in summary:
         click.echo("Best: greedy return {best_eval_return_mean:.1f} at step {best_steps:,}".format(**summary))
     if summary["status"] != "done":
         click.echo("The same command resumes it.")
-        raise SystemExit(_INTERRUPTED)  # Every rank is ending in order, which sys.exit would turn into an abort.
+        raise SystemExit(INTERRUPTED)  # Every rank is ending in order, which sys.exit would turn into an abort.
 
 
 def _say_finished(folder: Path) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 #: A wrapper such as `timeout` passes on a signal that its child has had already, within so many seconds.
 ECHO_SECONDS = 0.5
+#: The exit status of a run or a sweep that was stopped.
+INTERRUPTED = 130
 
 
 @contextlib.contextmanager

@@ -7,10 +7,10 @@ from pathlib import Path
 from accel_opt.experiment.config import ConfigError
 from accel_opt.experiment.report import write_report
 from accel_opt.experiment.search.searching import Search
-from accel_opt.experiment.stopping import stop_requests
+from accel_opt.experiment.stopping import INTERRUPTED, stop_requests
 from accel_opt.experiment.sweep import labels
 from accel_opt.experiment.sweep.board import Board
-from accel_opt.experiment.sweep.folder import INTERRUPTED, SweepFolder
+from accel_opt.experiment.sweep.folder import SweepFolder
 from accel_opt.experiment.sweep.local import LocalRunner, check_machine
 from accel_opt.experiment.sweep.packing import Machine
 from accel_opt.experiment.sweep.plan import Plan, load_plan

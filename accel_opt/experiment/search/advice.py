@@ -52,7 +52,7 @@ def propose(settings: SearchSettings, file: SearchFile, count: int) -> list[Cand
         for name, key in settings.keys.items():
             if not (key.choice or key.integer):
                 params[name] = key.rounded(params[name])
-            values[name] = key.choice[params[name]] if key.choice else params[name]
+            values[name] = key.value(params[name])
         proposed.append(Candidate(number=trial.number, params=params, values=values))
     return proposed
 

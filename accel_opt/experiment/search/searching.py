@@ -58,8 +58,6 @@ class Search:
         self._is_resumed = bool(self.file.having("running"))
         self._of = {each.number: self._made(each) for each in self.file.candidates if each.state != "invalid"}
         self._include([trial for trials in self._of.values() for trial in trials])
-        for number in self.file.confirmed:
-            self._include(self._again(self.file.candidates[number], EARLIER_BEST))
         if self.file.confirmed:
             self._finalists(self.file.candidates[self.file.confirmed[-1]])
 
@@ -83,8 +81,7 @@ class Search:
 
     def _values(self, candidate: Candidate) -> dict[str, Any]:
         """A choice as it is written, which JSON may not have kept."""
-        keys = self._settings.keys
-        return {name: choice[int(x)] if (choice := keys[name].choice) else x for name, x in candidate.params.items()}
+        return {name: self._settings.keys[name].value(x) for name, x in candidate.params.items()}
 
     def _made(self, candidate: Candidate) -> list[Trial]:
         return self._on(self._seeds, self._values(candidate))
@@ -98,6 +95,8 @@ class Search:
         return [dataclasses.replace(trial, values=trial.values | {FRESH: role}) for trial in trials]
 
     def _finalists(self, best: Candidate) -> tuple[list[Trial], list[Trial]]:
+        for number in self.file.confirmed:
+            self._include(self._again(self.file.candidates[number], EARLIER_BEST))
         self._include(baseline := self._again(None, BASELINE) if self._settings.baseline else [])
         self._include(own := self._again(best, BEST))
         return own, baseline
@@ -245,10 +244,8 @@ class Search:
         if not (best := self.file.best()):
             errors = [candidate.error for candidate in self.file.candidates]
             raise _StoppedError(f"No setting could be run to its end. The first: {errors[0]}")
-        for number in self.file.confirmed:
-            self._include(self._again(self.file.candidates[number], EARLIER_BEST))
-        self.file.confirmed = [*(number for number in self.file.confirmed if number != best.number), best.number]
         own, baseline = self._finalists(best)
+        self.file.confirmed = [*(number for number in self.file.confirmed if number != best.number), best.number]
         self._write(own + baseline)
         self._advance(own + baseline, None)
         scores = {"score": self._score(own), "baseline": self._score(baseline) if baseline else None}

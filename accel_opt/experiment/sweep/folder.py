@@ -20,8 +20,8 @@ from accel_opt.experiment.sweep.trial import Trial, identify
 
 #: The version of sweep.json, and of the files that a sweep adds to its run folders.
 FORMAT = 1
-#: The exit status of a run that was stopped; and that which a worker reports for a trial that cannot share its program.
-INTERRUPTED, ALONE = 130, 76
+#: The exit status that a worker reports for a trial that cannot share its program.
+ALONE = 76
 _TAIL_BYTES = 1 << 16
 
 

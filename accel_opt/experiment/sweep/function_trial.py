@@ -19,7 +19,8 @@ from accel_opt.experiment.borrowing import working_folder_on_path
 from accel_opt.experiment.config import InUseError
 from accel_opt.experiment.locks import Heartbeat, try_lock
 from accel_opt.experiment.run_folder import Record
-from accel_opt.experiment.sweep.folder import INTERRUPTED, TrialFolder
+from accel_opt.experiment.stopping import INTERRUPTED
+from accel_opt.experiment.sweep.folder import TrialFolder
 from accel_opt.sync import world
 
 

@@ -101,7 +101,9 @@ class LocalRunner:
                 refused.add(need)
 
     def _begin(self, job: list[Trial], lease: Lease, worker: Worker | None) -> None:
-        first, folders = job[0], [self._folder.trial(self._waiting.pop(trial.id).id) for trial in job]
+        for trial in job:
+            del self._waiting[trial.id]
+        first, folders = job[0], [self._folder.trial(trial.id) for trial in job]
         try:
             if not (worker or first.group):
                 self._processes[Attempt(folders[0], first.ranks, lease, self._pause_at)] = None

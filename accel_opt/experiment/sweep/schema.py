@@ -123,6 +123,10 @@ class Distribution(_Section):
         low, high = self.uniform or self.log_uniform  # type: ignore[misc]
         return self.rounded(low + quantile * (high - low) if self.uniform else low ** (1 - quantile) * high**quantile)
 
+    def value(self, param: float) -> Any:
+        """What a drawn number stands for: with a choice, it is the index."""
+        return self.choice[int(param)] if self.choice else param
+
     def rounded(self, value: float) -> float:
         """It is easy to read, and its trial has the same id where `**` differs in the last bit."""
         low, high = self.uniform or self.log_uniform  # type: ignore[misc]

@@ -15,10 +15,12 @@ from accel_opt.experiment.config import ConfigError, InUseError
 from accel_opt.experiment.loading import load_config
 from accel_opt.experiment.loop import Turns
 from accel_opt.experiment.sharing import NotSharedError, SharedProgram
-from accel_opt.experiment.sweep.folder import ALONE, INTERRUPTED, TrialFolder
+from accel_opt.experiment.stopping import INTERRUPTED
+from accel_opt.experiment.sweep.folder import ALONE, TrialFolder
 from accel_opt.experiment.training import Run
 from accel_opt.rl import memory
-from accel_opt.rl.drivers.lockstep import Lane, size_of
+from accel_opt.rl.drivers.device import size_of
+from accel_opt.rl.drivers.lockstep import Lane
 from accel_opt.sync import world
 
 #: It gets None as a trial begins. Then it gets the status that `accel-opt train` would have ended with, or ALONE.

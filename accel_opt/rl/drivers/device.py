@@ -33,6 +33,10 @@ _STEPS_PER_CALL = 128
 _MOST_PARTS, _PART_BYTES = 16, 1 << 20
 
 
+def size_of(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
 class Given(NamedTuple):
     """This rank's random streams, and the run's numbers. As arguments, they leave the program the same for all."""
 
@@ -81,7 +85,7 @@ class DeviceDriver(Driver):
     @property
     def envs_per_part(self) -> int:
         """A part is copied as it is written, so a large state has many. Each costs a wait for the disk."""
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves((self.games, getattr(self.state, "replay", None))))
+        size = size_of((self.games, getattr(self.state, "replay", None)))
         return math.ceil(len(self.envs) / min(1 + size // _PART_BYTES, _MOST_PARTS))
 
     def _trace_begin(self, words: jax.Array) -> Games:

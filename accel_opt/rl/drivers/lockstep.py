@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from accel_opt.rl.agents.agent import Agent, Plan
-from accel_opt.rl.drivers.device import DeviceDriver
+from accel_opt.rl.drivers.device import DeviceDriver, size_of
 from accel_opt.rl.drivers.driver import Chunk
 from accel_opt.rl.drivers.games import Games
 from accel_opt.rl.envs.device import CheckedEnv
@@ -101,10 +101,6 @@ class Lockstep:
         for number, lane in enumerate(lanes):
             if lane.waits:  # A lane that stops takes no later round, so those that it took come first.
                 lane.answer, lane.waits = (rows[number, : taken[number]], seconds), False
-
-
-def size_of(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
 def _stacked(trees: list[Any]) -> Any:
