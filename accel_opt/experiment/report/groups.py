@@ -118,7 +118,7 @@ def rank_runs(runs: Sequence[Run], options: ReportSettings) -> dict[str, list[Gr
     for groups in by_env.values():
         keys = telling_keys(groups, swept)
         for group in groups:
-            group.values = {key: group.settings[key] for key in keys if key in group.settings}
+            group.values = _chosen(group, keys)
             group.label = default_label(group, keys)
         _rank(groups, options)
     return dict(sorted(by_env.items()))
@@ -128,13 +128,17 @@ def swept_keys(runs: Sequence[Run]) -> list[str]:
     return list(dict.fromkeys(key for run in runs for key in run.swept))
 
 
+def _chosen(group: Group, keys: Sequence[str]) -> dict[str, Any]:
+    return {key: group.settings[key] for key in keys if key in group.settings}
+
+
 def values_of(group: Group, keys: Sequence[str]) -> str:
     """The same text for groups that agree in these keys."""
-    return json.dumps({key: group.settings[key] for key in keys if key in group.settings}, sort_keys=True)
+    return json.dumps(_chosen(group, keys), sort_keys=True)
 
 
 def default_label(group: Group, keys: Sequence[str]) -> str:
-    values = {key: group.settings[key] for key in keys if key in group.settings}
+    values = _chosen(group, keys)
     return labels.label(values) or group.runs[0].function or labels.show(group.settings.get("agent.name", "runs"))
 
 
